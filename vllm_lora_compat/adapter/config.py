@@ -1,0 +1,171 @@
+"""`adapter_config.json`, checked and reduced to what changes the outputs."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from vllm_lora_compat.adapter import fields
+from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, printable
+
+Patterns = tuple[tuple[re.Pattern[str], float], ...]
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    rank: int
+    alpha: float
+    rslora: bool
+    rank_pattern: Patterns
+    alpha_pattern: Patterns
+    dora: bool
+    lora_bias: bool
+    residual_init: str  # "pissa", "olora" or ""
+    modules_to_save: tuple[str, ...]
+    token_indices: Mapping[str, tuple[int, ...]]  # by module; "" is the input embedding
+    ties_adapters: bool
+    task: str
+    peft_version: Version | None
+    context_length: int
+
+    def rank_of(self, module: str) -> int:
+        return int(_first_match(self.rank_pattern, module, self.rank))
+
+    def scale_of(self, module: str) -> float:
+        rank = max(self.rank_of(module), 1)
+        alpha = _first_match(self.alpha_pattern, module, self.alpha)
+        return alpha / (math.sqrt(rank) if self.rslora else rank)
+
+    def saves_copy_of(self, module: str) -> bool:
+        """Whether PEFT trained its own copy of this module, or of one that contains it."""
+        return any(f".{name}." in f".{module}." for name in self.modules_to_save)
+
+    def tokens_of(self, module: str) -> tuple[int, ...] | None:
+        named = (ids for name, ids in self.token_indices.items() if module.endswith(name))
+        return next(named, None)
+
+
+def parse_config(raw: object, findings: Findings) -> AdapterConfig:
+    if not isinstance(raw, Mapping):
+        raise _bad("it is not a JSON object")
+    values = {str(key): getattr(value, "value", value) for key, value in raw.items() if value is not None}
+    _check_method(values, findings)
+    return AdapterConfig(
+        rank=_whole("r", values.get("r"), least=1),
+        alpha=_number("lora_alpha", values.get("lora_alpha")),
+        rslora=_switch(values, "use_rslora"),
+        rank_pattern=_patterns(values, "rank_pattern"),
+        alpha_pattern=_patterns(values, "alpha_pattern"),
+        dora=_switch(values, "use_dora"),
+        lora_bias=_switch(values, "lora_bias"),
+        residual_init=_residual_init(values.get("init_lora_weights", True)),
+        modules_to_save=tuple(map(str, _listed("modules_to_save", values.get("modules_to_save", [])))),
+        token_indices=_token_indices(values.get("trainable_token_indices", {})),
+        ties_adapters=_switch(values, "ensure_weight_tying"),
+        task=str(values.get("task_type", "")),
+        peft_version=_version(values.get("peft_version")),
+        context_length=_whole("context_length", values.get("context_length", 0)),
+    )
+
+
+def _check_method(values: Mapping[str, Any], findings: Findings) -> None:
+    method = str(values.get("peft_type", "LORA"))
+    if method.upper() != "LORA":
+        cause = f"its peft_type is {printable(method)}, and only LORA can be served"
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, f"{MERGE}, if the method can be merged.")
+    for field, (name, mergeable) in fields.REFUSED.items():
+        if values.get(field):
+            remedy = f"{MERGE}." if mergeable else "Serve it with PEFT, or train it again as a plain LoRA."
+            raise AdapterRefused(Code.UNSUPPORTED_METHOD, f"it uses {name} ({field})", remedy)
+    for field in sorted(values.keys() - fields.KNOWN):
+        if not values[field]:
+            continue
+        # PEFT switches its variants on with fields named like this, and some keep the usual keys.
+        if field.startswith("use_") or field.endswith("_config"):
+            cause = f"it sets {printable(field)}, which this version of vllm-lora-compat does not know"
+            remedy = "Upgrade vllm-lora-compat, or remove the field if it has no effect on inference."
+            raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, remedy)
+        findings.note("ignored config fields that PEFT does not define", field)
+
+
+def _residual_init(value: object) -> str:
+    name = str(value).lower()
+    if name in fields.PLAIN_INITS:
+        return ""
+    if name in fields.RESIDUAL_INITS:
+        return name
+    cause = f"init_lora_weights={printable(value)} changed the base weights in a way that cannot be repeated"
+    if name == "loftq":
+        remedy = "Serve the quantised base that it was trained on, and set init_lora_weights to true."
+        raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, remedy)
+    raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, CONVERT)
+
+
+CONVERT = (
+    "Convert it to a plain LoRA with PEFT's save_pretrained(..., "
+    "path_initial_model_for_weight_conversion=UNTRAINED_ADAPTER), or serve the merged model."
+)
+
+
+def _first_match(patterns: Patterns, module: str, default: float) -> float:
+    return next((value for pattern, value in patterns if pattern.match(module)), default)
+
+
+def _patterns(values: Mapping[str, Any], field: str) -> Patterns:
+    patterns = values.get(field) or {}
+    if not isinstance(patterns, Mapping):
+        raise _bad(f"{field} must be an object")
+    read = _whole if field == "rank_pattern" else _number
+    try:
+        return tuple((re.compile(rf"(.*\.)?({key})$"), read(field, value)) for key, value in patterns.items())
+    except re.error as error:
+        raise _bad(f"a key of {field} is not a regular expression ({printable(error)})") from None
+
+
+def _token_indices(value: object) -> dict[str, tuple[int, ...]]:
+    field = "trainable_token_indices"
+    by_module = value if isinstance(value, Mapping) else {"": value}
+    return {
+        str(name): tuple(_whole(field, i) for i in _listed(field, ids)) for name, ids in by_module.items()
+    }
+
+
+def _listed(field: str, value: object) -> list[object]:
+    if not isinstance(value, list | tuple | set):
+        raise _bad(f"{field} must be a list")
+    return list(value)
+
+
+def _number(field: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 2**63:
+        raise _bad(f"{field} must be a number, not {'missing' if value is None else printable(repr(value))}")
+    return value
+
+
+def _whole(field: str, value: object, least: int = 0) -> int:
+    number = _number(field, value)
+    if number != int(number) or number < least:
+        raise _bad(f"{field} must be a whole number of at least {least}, not {number}")
+    return int(number)
+
+
+def _switch(values: Mapping[str, Any], field: str) -> bool:
+    value = values.get(field, False)
+    if value not in (True, False):
+        raise _bad(f"{field} must be true or false, not {printable(repr(value))}")
+    return bool(value)
+
+
+def _version(value: object) -> Version | None:
+    try:
+        return Version(str(value).partition("@")[0])
+    except InvalidVersion:
+        return None
+
+
+def _bad(why: str) -> AdapterRefused:
+    remedy = "Correct the file, or save the adapter again with PEFT."
+    return AdapterRefused(Code.BAD_CONFIG, f"adapter_config.json is not valid: {why}", remedy)

@@ -1,0 +1,73 @@
+"""What each field of PEFT's `LoraConfig` means for serving."""
+
+APPLIED = frozenset(
+    {
+        "peft_type",
+        "peft_version",
+        "task_type",
+        "r",
+        "lora_alpha",
+        "use_rslora",
+        "rank_pattern",
+        "alpha_pattern",
+        "use_dora",
+        "lora_bias",
+        "modules_to_save",
+        "trainable_token_indices",
+        "init_lora_weights",
+        "ensure_weight_tying",
+        "context_length",  # not PEFT's: long-context adapters for old vLLM releases
+    }
+)
+
+# The saved tensors show everything that these select.
+SHOWN_BY_TENSORS = frozenset(
+    {
+        "target_modules",
+        "exclude_modules",
+        "target_parameters",
+        "layers_to_transform",
+        "layers_pattern",
+        "bias",
+        "fan_in_fan_out",
+    }
+)
+
+NO_EFFECT = frozenset(
+    {
+        "auto_mapping",
+        "base_model_name_or_path",
+        "revision",
+        "inference_mode",
+        "lora_dropout",
+        "runtime_config",
+        "megatron_config",
+        "megatron_core",
+        "qalora_group_size",
+        "velora_config",
+        "monteclora_config",
+        # These only take effect through `init_lora_weights`.
+        "loftq_config",
+        "eva_config",
+        "corda_config",
+        "astra_config",
+        "lora_ga_config",
+    }
+)
+
+# Refused when set: the method's name, and whether merging it into the base model is a way out.
+REFUSED = {
+    "alora_invocation_tokens": ("activated LoRA", False),
+    "arrow_config": ("Arrow routing", False),
+    "kasa_config": ("KaSA", True),
+    "layer_replication": ("layer replication", True),
+    "use_bdlora": ("block-diagonal LoRA", True),
+    "use_qalora": ("QA-LoRA", False),
+}
+
+KNOWN = APPLIED | SHOWN_BY_TENSORS | NO_EFFECT | frozenset(REFUSED)
+
+# Values of `init_lora_weights` that leave the base weights alone.
+PLAIN_INITS = frozenset({"true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"})
+# These subtract the initial factors from the base weights, in a way that can be repeated.
+RESIDUAL_INITS = frozenset({"pissa", "olora"})

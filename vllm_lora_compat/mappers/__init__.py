@@ -1,0 +1,24 @@
+"""Name rules as data, a file for each family."""
+
+from importlib.metadata import entry_points
+
+from vllm_lora_compat.mappers import backbone, embeddings, experts, gpt2, heads, qwen2_5_vl, qwen2_vl
+from vllm_lora_compat.mappers.rules import Mapper
+
+__all__ = ["ENTRY_POINT_GROUP", "Mapper", "mappers_for"]
+
+ENTRY_POINT_GROUP = "vllm_lora_compat.mappers"
+BUILT_IN = tuple(
+    family.MAPPER for family in (qwen2_vl, qwen2_5_vl, gpt2, backbone, embeddings, heads, experts)
+)
+
+
+def mappers_for(model_type: str) -> list[Mapper]:
+    """The rules for one kind of model, in the order they are tried. Other packages' come first."""
+    added = []
+    for point in entry_points(group=ENTRY_POINT_GROUP):
+        mapper = point.load()
+        if not isinstance(mapper, Mapper):
+            raise TypeError(f"The {ENTRY_POINT_GROUP} entry point {point.name!r} is not a Mapper.")
+        added.append(mapper)
+    return [m for m in (*added, *BUILT_IN) if not m.model_types or model_type in m.model_types]

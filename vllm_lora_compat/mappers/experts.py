@@ -1,0 +1,23 @@
+"""Mixture-of-experts blocks."""
+
+from vllm_lora_compat.mappers.rules import Mapper
+
+PROJECTIONS = {
+    "gate_proj": "gate",
+    "w1": "gate",
+    "up_proj": "up",
+    "w3": "up",
+    "down_proj": "down",
+    "w2": "down",
+}
+# Model types whose stacked weight alternates gate and up rows, where the others have two halves.
+INTERLEAVED = frozenset({"gpt_oss"})
+
+# transformers 5 renamed Mixtral's block.
+MAPPER = Mapper(
+    "expert block",
+    renames=(
+        (r"\.mlp\.(?=experts|gate$)", ".block_sparse_moe."),
+        (r"\.block_sparse_moe\.", ".mlp."),
+    ),
+)

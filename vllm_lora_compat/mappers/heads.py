@@ -1,0 +1,13 @@
+"""Classifier and reward heads."""
+
+from vllm_lora_compat.mappers.rules import Mapper
+
+ROOT_NAMES = frozenset({"score", "classifier", "pre_classifier", "v_head"})
+
+# `v_head.summary` is TRL's value head, which LLaMA-Factory trains as a reward model's score.
+_HEAD = r"^(.*\.)?(score|classifier|v_head\.summary)$"
+MAPPER = Mapper("classifier head", renames=((_HEAD, "score"), (_HEAD, "classifier")))
+
+
+def is_in_head(module: str) -> bool:
+    return not ROOT_NAMES.isdisjoint(module.split(".")[:2])

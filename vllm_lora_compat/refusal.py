@@ -1,0 +1,120 @@
+"""The error that an adapter is refused with, and how its message is put together."""
+
+import re
+from collections.abc import Iterable
+from enum import Enum
+
+MAX_NAMES = 4
+MAX_NAME_LENGTH = 160
+
+
+class Code(str, Enum):
+    """Stable refusal codes. Each has an entry in docs/refusals.md."""
+
+    NOT_FOUND = "not-found"
+    BAD_FILE = "bad-file"
+    BAD_CONFIG = "bad-config"
+    UNSUPPORTED_METHOD = "unsupported-method"
+    NOT_REPRODUCIBLE = "not-reproducible"
+    SIDE_FILE = "side-file"
+    UNKNOWN_TENSOR = "unknown-tensor"
+    MISSING_TENSOR = "missing-tensor"
+    NOT_FINITE = "not-finite"
+    AMBIGUOUS = "ambiguous"
+    NO_SUCH_MODULE = "no-such-module"
+    WRONG_SHAPE = "wrong-shape"
+    UNSUPPORTED_LAYER = "unsupported-layer"
+    TOWER = "tower"
+    CLASSIFIER = "classifier"
+    VOCABULARY = "vocabulary"
+    BASE_UNREADABLE = "base-unreadable"
+    NO_ROOM = "no-room"
+    INTERNAL = "internal"
+
+
+class AdapterRefused(ValueError):
+    """An adapter cannot be served exactly. A ValueError, which old engines survive."""
+
+    def __init__(self, code: Code | str, cause: str, remedy: str, adapter: str = "") -> None:
+        self.code, self.cause, self.remedy, self.adapter = Code(code), cause, remedy, adapter
+        super().__init__(self.code.value, cause, remedy, adapter)
+
+    def __str__(self) -> str:
+        subject = f"Adapter '{printable(self.adapter)}'" if self.adapter else "The adapter"
+        return f"[lora-compat:{self.code.value}] {subject} was refused: {self.cause}. {self.remedy}"
+
+    def of(self, adapter: str) -> "AdapterRefused":
+        return AdapterRefused(self.code, self.cause, self.remedy, adapter)
+
+
+MERGE = "Merge the adapter into the base model (PEFT's merge_and_unload) and serve that"
+MERGE_OR_PARTIAL = f"{MERGE}, or set VLLM_LORA_COMPAT_MODE=partial to serve the rest of it."
+
+
+class Findings:
+    """Collects what is wrong with, or was repaired in, an adapter's modules, one line per kind."""
+
+    def __init__(self) -> None:
+        self._faults: dict[tuple[Code, str, str], list[str]] = {}
+        self._notes: dict[str, list[str]] = {}
+        self.warnings: list[str] = []
+
+    def fault(self, name: str, refusal: AdapterRefused) -> None:
+        self._faults.setdefault((refusal.code, refusal.cause, refusal.remedy), []).append(name)
+
+    def note(self, text: str, name: str = "") -> None:
+        self._notes.setdefault(text, []).extend([name] if name else [])
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"{text} ({list_names(names)})" if names else text for text, names in self._notes.items()]
+
+    def refusal(self) -> AdapterRefused | None:
+        """One error for the first kind of fault, which also names the others."""
+        if not self._faults:
+            return None
+        faults = list(self._faults.items())[:MAX_NAMES]
+        causes = [f"{list_names(names)}: {cause}" for (_, cause, _), names in faults]
+        if more := len(self._faults) - len(faults):
+            causes.append(f"and {more} more like these")
+        remedies = dict.fromkeys(remedy for (_, _, remedy), _ in faults)
+        return AdapterRefused(faults[0][0][0], "; ".join(causes), " ".join(remedies))
+
+    def left_out(self) -> list[str]:
+        """Every fault in full, for when the rest of the adapter is served anyway."""
+        return [
+            f"left out {list_names(names, None)}: {cause}" for (_, cause, _), names in self._faults.items()
+        ]
+
+
+def printable(text: object) -> str:
+    """Text from an adapter, short and free of terminal codes."""
+    text = str(text)
+    short = text if len(text) <= MAX_NAME_LENGTH else text[:MAX_NAME_LENGTH] + "..."
+    return "".join(char if char.isprintable() else "?" for char in short)
+
+
+def list_names(names: Iterable[str], limit: int | None = MAX_NAMES) -> str:
+    """Module names with runs of layers collapsed: `layers.[0-27].mlp.up_proj`."""
+    numbers: dict[tuple[str, str], set[int]] = {}
+    for name in names:
+        if found := re.fullmatch(r"(.*?\.)(\d{1,6})(\..*)", name):
+            numbers.setdefault((found[1], found[3]), set()).add(int(found[2]))
+        else:
+            numbers.setdefault((name, ""), set())
+    shown = [printable(head + _runs(sorted(found)) + tail) for (head, tail), found in numbers.items()]
+    if limit is None or len(shown) <= limit:
+        return ", ".join(shown)
+    return f"{', '.join(shown[:limit])} and {len(shown) - limit} more"
+
+
+def _runs(numbers: list[int]) -> str:
+    if len(numbers) < 2:
+        return "".join(map(str, numbers))
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return "[" + ",".join(str(low) if low == high else f"{low}-{high}" for low, high in runs) + "]"
