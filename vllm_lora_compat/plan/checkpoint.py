@@ -1,0 +1,134 @@
+"""Base weights, read on the CPU from the checkpoint. The live ones may be sharded, repacked or gone."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from vllm_lora_compat.plan.dequantise import dequantise, is_quantised
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Parameter, Site
+from vllm_lora_compat.plan.names import Found, Resolver
+from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, printable
+
+Stored = dict[str, Callable[[], Tensor]]  # one module's tensors, each read when it is called
+_OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # early BERT checkpoints
+
+
+def unreadable(why: str) -> AdapterRefused:
+    remedy = f"Serve the base model from safetensors files, unquantised or in AWQ, GPTQ or FP8. Or: {MERGE}."
+    return AdapterRefused(Code.BASE_UNREADABLE, f"needs the base model's weights, but {why}", remedy)
+
+
+class Checkpoint:
+    def __init__(self, locate: Callable[[], Path], model: ModelDescription) -> None:
+        self._locate, self._model = locate, model
+
+    def read(self, site: Site, parameter: Parameter) -> Tensor:
+        start, end = site.start, site.start + site.shape[0]
+        parts = []
+        for piece, stored in self._pieces(site):
+            tensor = self._load(piece, stored, parameter)
+            if site.host.is_token_table:
+                return tensor  # it has fewer rows than the host where tokens were added
+            piece = piece.sized(len(tensor))
+            if piece.start <= start < piece.start + len(tensor):
+                parts.append(tensor[start - piece.start : end - piece.start])
+                start += len(parts[-1])
+            if start == end:
+                whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+                if parameter == "bias" or whole.shape == site.shape:
+                    return whole
+                break
+        raise unreadable("the checkpoint does not hold this module in a layout that is known")
+
+    def is_quantised(self, site: Site) -> bool:
+        return any(is_quantised(stored) for _, stored in self._pieces(site))
+
+    def _pieces(self, site: Site) -> list[tuple[Site, Stored]]:
+        """What the checkpoint holds of the site's host, in row order: it may fuse more, or less."""
+        pieces = self._by_host.get(site.host.name, [])
+        embedding = self._model.table(Kind.EMBEDDING)
+        if site.host.kind is Kind.HEAD and self._model.is_tied and embedding:
+            own = pieces[0][1] if pieces else {}
+            shared = [(piece, {**own, **stored}) for piece, stored in self._by_host.get(embedding.name, [])]
+            pieces = shared or pieces
+        return [entry for entry in pieces if entry[0].name == site.name] or pieces
+
+    def _load(self, site: Site, stored: Stored, parameter: Parameter) -> Tensor:
+        try:
+            if parameter == "weight" and is_quantised(stored):
+                return dequantise({name: load() for name, load in stored.items()}, self._quantisation)
+            tensor = stored[parameter]()
+        except Exception as error:  # an unknown format, or files that have changed or gone
+            raise unreadable(f"reading them failed ({printable(error)})") from None
+        return tensor.t() if tensor.ndim == 2 and self._resolver.is_transposed(site) else tensor
+
+    @cached_property
+    def _resolver(self) -> Resolver:
+        return Resolver(self._model)
+
+    @cached_property
+    def _quantisation(self) -> dict[str, Any]:
+        folder = self._locate()
+        for name in ("config.json", "quantize_config.json", "quant_config.json"):
+            found = json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
+            if found := found.get("quantization_config") if name == "config.json" else found:
+                return dict(found)
+        return {}
+
+    @cached_property
+    def _by_host(self) -> dict[str, list[tuple[Site, Stored]]]:
+        modules: dict[str, Stored] = {}
+        try:
+            for key, load in _tensors(self._locate()):
+                module, _, parameter = key.rpartition(".")
+                if ".experts." not in module:
+                    modules.setdefault(module, {})[_OLD_NAMES.get(parameter, parameter)] = load
+        except AdapterRefused:
+            raise
+        except Exception as error:  # each reader and each hub has errors of its own
+            raise unreadable(f"its files cannot be opened ({printable(error)})") from None
+        by_host: dict[str, list[tuple[Site, Stored]]] = {}
+        for module, stored in modules.items():
+            try:
+                found = self._resolver.resolve(module)
+            except AdapterRefused:
+                continue
+            if isinstance(found, Found):
+                by_host.setdefault(found.site.host.name, []).append((found.site, stored))
+        for pieces in by_host.values():
+            pieces.sort(key=lambda entry: (entry[0].start < 0, entry[0].start))
+        return by_host
+
+
+def _tensors(folder: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    if paths := _files(folder, "model.safetensors"):
+        for path in paths:
+            with safe_open(path, "pt") as file:
+                yield from ((key, partial(_read_safetensors, path, key)) for key in list(file.keys()))
+    elif paths := _files(folder, "pytorch_model.bin"):
+        for path in paths:
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+            yield from ((key, partial(tensors.__getitem__, key)) for key in tensors)
+    else:
+        raise unreadable(f"there is no model.safetensors or pytorch_model.bin in {printable(folder)}")
+
+
+def _files(folder: Path, name: str) -> list[Path]:
+    index = folder / f"{name}.index.json"
+    if index.is_file():
+        listed = sorted({folder / file for file in json.loads(index.read_bytes())["weight_map"].values()})
+        return listed if all(path.is_file() for path in listed) else []
+    stem, suffix = name.split(".")
+    return sorted(folder.glob(f"{stem}*.{suffix}"))
+
+
+def _read_safetensors(path: Path, key: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(key)
+    return tensor

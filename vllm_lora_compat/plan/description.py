@@ -1,0 +1,112 @@
+"""The served model, as far as planning needs to know it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from itertools import accumulate
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.plan.memo import Memo
+from vllm_lora_compat.refusal import AdapterRefused
+
+Parameter = Literal["weight", "bias"]
+MAX_DIGIT_LABELS = 10
+
+
+class Kind(Enum):
+    LINEAR = "linear layer"
+    EMBEDDING = "embedding"
+    HEAD = "output head"
+    NORM = "norm"
+    EXPERTS = "block of experts"
+    CLASSIFIER = "classifier"
+    DIGITS = "classifier on a generating server"
+    OTHER = "layer"
+
+
+class Region(Enum):
+    """Which rows pass through a module, and so which of the engine's slot indices apply."""
+
+    LANGUAGE = "language"
+    TOWER = "tower"
+    CONNECTOR = "connector"
+    POOLER = "pooler"
+
+
+@dataclass
+class Host:
+    """One module of the served model. Shapes are whole, never a worker's shard."""
+
+    name: str
+    kind: Kind
+    shape: tuple[int, ...]  # of its weight; for experts, (experts, intermediate, hidden)
+    slices: tuple[int, ...] = ()  # output widths that the engine keeps separate factors for
+    has_bias: bool = False
+    region: Region = Region.LANGUAGE
+    is_token_table: bool = False
+    is_local: bool = True  # False on the other stages of a pipeline
+    obstacle: AdapterRefused | None = None  # why no change can be served here
+
+
+@dataclass(frozen=True)
+class Site:
+    """What trainers call a module: a host, or some output rows of a fused one."""
+
+    name: str
+    host: Host
+    start: int = 0
+    rows: int | None = None  # None where only the saved tensor tells; `start` is then 0, or -1 for the end
+
+    def sized(self, rows: int) -> "Site":
+        if self.rows is not None or not 0 < rows <= self.host.shape[0]:
+            return self
+        start = self.host.shape[0] - rows if self.start else 0
+        edges = {0, *accumulate(self.host.slices)}
+        return replace(self, start=start, rows=rows) if {start, start + rows} <= edges else self
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows or self.host.shape[0], *self.host.shape[1:])
+
+
+class BaseWeights(Protocol):
+    def read(self, site: Site, parameter: Parameter) -> Tensor:
+        """On the CPU, dequantised, as [out, in]. Raises a refusal when it cannot be read."""
+
+    def is_quantised(self, site: Site) -> bool: ...
+
+
+@dataclass
+class ModelDescription:
+    model_type: str
+    dtype: torch.dtype
+    hosts: dict[str, Host] = field(default_factory=dict)
+    sites: dict[str, Site] = field(default_factory=dict)
+    # Modules that this worker does not run: why not, or "" when another pipeline stage does.
+    absent: dict[str, str] = field(default_factory=dict)
+    engine_name: Callable[[str], str] = str  # the model's own mapper
+    vocabulary: int = 0  # the checkpoint's; the tables are larger when room was made for added tokens
+    is_tied: bool = False
+    gated_experts: bool = True
+    pooling_advice: str = "Serve it with --runner pooling --convert classify."
+
+    def add(self, host: Host, *aliases: str) -> Host:
+        self.hosts[host.name] = host
+        for name in (host.name, *aliases):
+            self.sites[name] = Site(host.name, host, 0, host.shape[0])
+        return host
+
+    def table(self, kind: Kind) -> Host | None:
+        return next((host for host in self.hosts.values() if host.kind is kind and host.is_token_table), None)
+
+
+@dataclass
+class ServedModel:
+    description: ModelDescription
+    base: BaseWeights
+    tokens: Callable[[], Mapping[str, int] | None]  # the served tokenizer's vocabulary, if there is one
+    reads_adapter_tokenizer: bool = False  # old engines tokenise with the adapter's own
+    memo: Memo = field(default_factory=Memo)

@@ -1,0 +1,155 @@
+"""Factors for a block of experts, from any saved layout, as stacks for gate, up and down."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+
+from vllm_lora_compat.adapter.changes import Change, Factors, LowRank
+from vllm_lora_compat.adapter.config import CONVERT
+from vllm_lora_compat.adapter.saved import SavedModule
+from vllm_lora_compat.mappers.experts import INTERLEAVED, PROJECTIONS
+from vllm_lora_compat.plan.description import Host, Kind, Site
+from vllm_lora_compat.plan.job import Job
+from vllm_lora_compat.plan.names import WRONG_BASE
+from vllm_lora_compat.plan.variants import checked_scale
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
+
+_NAME = re.compile(rf"(.*\.experts)(?:\.(\d{{1,6}})\.({'|'.join(PROJECTIONS)})|(?:\.base_layer)*)")
+_AXES_FIXED_IN = Version("0.19.0.dev0")
+
+
+@dataclass(frozen=True)
+class ExpertModule:
+    saved: SavedModule
+    block: str
+    expert: int | None  # None when all experts are stacked in one pair of factors
+    projection: str
+
+    @property
+    def factors(self) -> tuple[Tensor, Tensor]:
+        assert self.saved.a is not None and self.saved.b is not None
+        return self.saved.a, self.saved.b
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        a, b = self.factors
+        return a.shape[-1], len(b)
+
+
+def as_expert_module(saved: SavedModule) -> ExpertModule | None:
+    found = _NAME.fullmatch(saved.name)
+    if not found:
+        return None
+    return ExpertModule(saved, found[1], int(found[2]) if found[2] else None, PROJECTIONS.get(found[3], ""))
+
+
+def is_experts(site: Site) -> Site:
+    if site.host.kind is not Kind.EXPERTS:
+        raise AdapterRefused(Code.NO_SUCH_MODULE, "not a block of experts in the served model", WRONG_BASE)
+    return site
+
+
+def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
+    if host.obstacle:
+        raise host.obstacle
+    saved, (experts, inner, hidden) = module.saved, host.shape
+    extras = (saved.weight, saved.bias, saved.b_bias, saved.magnitude, saved.token_rows)
+    if saved.a is None or saved.is_embedding or any(tensor is not None for tensor in extras):
+        raise AdapterRefused(
+            Code.UNSUPPORTED_LAYER, "experts take plain low-rank factors only", MERGE_OR_PARTIAL
+        )
+    if job.config.residual_init:
+        raise AdapterRefused(Code.NOT_REPRODUCIBLE, f"{job.config.residual_init} on experts", CONVERT)
+    if module.expert is None:
+        fits = len(saved.a) % experts == 0 and any(_stacked_name(job, host, module, s) for s in (False, True))
+    elif module.expert >= experts:
+        raise AdapterRefused(Code.NO_SUCH_MODULE, f"the served model has {experts} experts", WRONG_BASE)
+    else:
+        fits = module.widths == ((inner, hidden) if module.projection == "down" else (hidden, inner))
+        fits &= job.served.description.gated_experts or module.projection != "gate"
+    if not fits or any(factor.ndim != 2 for factor in module.factors):
+        shapes = " and ".join(str(list(factor.shape)) for factor in module.factors)
+        cause = f"factors of shape {shapes} do not fit {experts} experts of {hidden} by {inner}"
+        raise AdapterRefused(Code.WRONG_SHAPE, cause, WRONG_BASE)
+
+
+def has_swapped_axes(job: Job, modules: Iterable[tuple[Host, ExpertModule]]) -> bool:
+    """Up to 0.18, PEFT took a stacked weight's input axis for its output. One adapter has one order."""
+    stacked = [(host, module) for host, module in modules if module.expert is None]
+    orders = [s for s in (False, True) if all(_stacked_name(job, *entry, s) for entry in stacked)]
+    if len(orders) == 1:
+        return orders[0]
+    if orders and (not stacked or (job.config.peft_version or Version("0")) >= _AXES_FIXED_IN):
+        return False
+    cause = "the shapes of its stacked expert factors do not tell their input axis from their output axis"
+    raise AdapterRefused(Code.AMBIGUOUS, cause, "Merge it with the PEFT release that trained it.")
+
+
+def expert_changes(job: Job, host: Host, modules: list[ExpertModule], swapped: bool) -> list[Change]:
+    experts, inner, hidden = host.shape
+    found: dict[str, dict[int | None, Factors]] = {"gate": {}, "up": {}, "down": {}}
+    for module in modules:
+        for projection, factors in _projections(job, host, module, swapped).items():
+            if found[projection].keys() & {module.expert, None} or (
+                module.expert is None and found[projection]
+            ):
+                raise AdapterRefused(Code.AMBIGUOUS, "has two pairs of factors for one weight", WRONG_BASE)
+            found[projection][module.expert] = factors
+    if not any(factors.b.any() for by_expert in found.values() for factors in by_expert.values()):
+        return []
+    gate, up = (_stack(found[name], experts, hidden, inner) for name in ("gate", "up"))
+    down = _stack(found["down"], experts, inner, hidden)
+    if not job.served.description.gated_experts:
+        return [LowRank((up, down) if len(host.slices) == 2 else (up, down, up))]
+    return [LowRank((_fuse(job, gate, up), down) if len(host.slices) == 2 else (gate, down, up))]
+
+
+def _stacked_name(job: Job, host: Host, module: ExpertModule, swapped: bool) -> str | None:
+    """The parameter that stacked factors belong to. Their keys do not say; their shapes do."""
+    _, inner, hidden = host.shape
+    first = (
+        {(hidden, 2 * inner): "gate_up_proj"}
+        if job.served.description.gated_experts
+        else {(hidden, inner): "up_proj"}
+    )
+    return {**first, (inner, hidden): "down_proj"}.get(module.widths[::-1] if swapped else module.widths)
+
+
+def _projections(job: Job, host: Host, module: ExpertModule, swapped: bool) -> dict[str, Factors]:
+    a, b = module.factors
+    if module.expert is not None:
+        return {module.projection: Factors(a, b, checked_scale(job, module.saved.name, len(a)))}
+    experts, name = host.shape[0], _stacked_name(job, host, module, swapped)
+    scale = checked_scale(job, f"{module.block}.{name}", len(a) // experts)
+    a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    if swapped:
+        a, b = b.mT, a.mT
+    if name != "gate_up_proj":
+        return {PROJECTIONS[str(name)]: Factors(a, b, scale)}
+    gate, up = (b[:, 0::2], b[:, 1::2]) if job.served.description.model_type in INTERLEAVED else b.chunk(2, 1)
+    return {"gate": Factors(a, gate, scale), "up": Factors(a, up, scale)}
+
+
+def _stack(by_expert: dict[int | None, Factors], experts: int, inputs: int, outputs: int) -> Factors:
+    if None in by_expert:
+        return by_expert[None]
+    rank = max((factors.rank for factors in by_expert.values()), default=1)
+    a, b = torch.zeros(experts, rank, inputs), torch.zeros(experts, outputs, rank)
+    for expert, factors in by_expert.items():
+        a[expert, : factors.rank], b[expert, :, : factors.rank] = factors.a, factors.scaled_b()
+    return Factors(a, b)
+
+
+def _fuse(job: Job, gate: Factors, up: Factors) -> Factors:
+    """For engines that hold gate and up as one weight. Two different A factors double the rank."""
+    a, halves = gate.a, [gate.scaled_b(), up.scaled_b()]
+    if gate.a is not up.a:
+        a = torch.cat([gate.a.float(), up.a.float()], dim=1)
+        pad = torch.nn.functional.pad
+        halves = [pad(halves[0], (0, up.rank)), pad(halves[1], (gate.rank, 0))]
+    axis = 2 if job.served.description.model_type in INTERLEAVED else 1
+    return Factors(a, torch.stack(halves, axis).flatten(1, 2))

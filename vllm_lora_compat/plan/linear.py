@@ -1,0 +1,79 @@
+"""Changes to linear layers, put together where the engine fuses several into one."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vllm_lora_compat.adapter.changes import Change, Factors, LowRank, ReplacedRows, ScaleShift
+from vllm_lora_compat.adapter.saved import SavedModule
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.plan.description import Host, Site
+from vllm_lora_compat.plan.job import Job
+from vllm_lora_compat.plan.variants import Update, update_of
+
+
+@dataclass(frozen=True)
+class Member:
+    """What one saved module does to its rows of a host."""
+
+    start: int
+    rows: int
+    update: Update
+    replaced: tuple[Tensor, Tensor] | None = None  # weight and bias
+
+
+def member_of(job: Job, site: Site, saved: SavedModule) -> Member:
+    # A head that the checkpoint lacks is random in the engine, so it is never compared.
+    weight = saved.weight if is_in_head(site.name) else job.if_changed(site, "weight", saved.weight)
+    if weight is None:
+        return Member(site.start, site.shape[0], update_of(job, site, saved))
+    return Member(site.start, site.shape[0], Update(), folded(job, site, saved, weight))
+
+
+def folded(job: Job, site: Site, saved: SavedModule, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """One weight and bias that do all that the saved module does."""
+    bias = job.base_bias(site, len(weight)) if saved.bias is None else saved.bias.float()
+    update = update_of(job, site, saved, bias)
+    if update.factors:
+        weight = weight.float() + update.factors.product()
+    if after := update.scale_shift:
+        weight, bias = weight.float() * after.scale[:, None], bias * after.scale + after.shift
+    return weight, bias
+
+
+def combine(host: Host, members: list[Member]) -> list[Change]:
+    changes: list[Change] = []
+    if any(member.update.factors for member in members):
+        widths = host.slices or host.shape[:1]
+        edges = zip(accumulate(widths, initial=0), widths, strict=False)
+        changes.append(LowRank(tuple(_slice(host, members, start, width) for start, width in edges)))
+    if any(member.update.scale_shift for member in members):
+        whole = ScaleShift(torch.ones(host.shape[0]), torch.zeros(host.shape[0]))
+        for member in members:
+            if part := member.update.scale_shift:
+                whole.scale[member.start : member.start + member.rows] = part.scale
+                whole.shift[member.start : member.start + member.rows] = part.shift
+        changes.append(whole)
+    if replaced := [(torch.arange(m.start, m.start + m.rows), *m.replaced) for m in members if m.replaced]:
+        changes.append(ReplacedRows(*(torch.cat(column) for column in zip(*replaced, strict=True))))
+    return changes
+
+
+def _slice(host: Host, members: list[Member], start: int, width: int) -> Factors:
+    """The factors for one of the engine's slices. Members that share a slice add up their ranks."""
+    parts = []
+    for member in members:
+        low, high = max(start, member.start), min(start + width, member.start + member.rows)
+        if low < high and (factors := member.update.factors):
+            b = factors.b[low - member.start : high - member.start]
+            if high - low < width:
+                b = pad(b, (0, 0, low - start, start + width - high))
+            parts.append(Factors(factors.a, b, factors.scale))
+    if not parts:  # old engines cannot shard a fused layer with a slice left out
+        return Factors(torch.zeros(1, host.shape[1]), torch.zeros(width, 1))
+    if len(parts) == 1:
+        return parts[0]
+    return Factors(torch.cat([part.a.float() for part in parts]), torch.cat([p.scaled_b() for p in parts], 1))

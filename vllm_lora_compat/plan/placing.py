@@ -1,0 +1,79 @@
+"""Places each saved module on the module of the served model that it was trained for."""
+
+from dataclasses import dataclass, field
+
+from vllm_lora_compat.adapter.saved import Adapter, SavedModule
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.plan import experts, shapes
+from vllm_lora_compat.plan.description import Kind, Site
+from vllm_lora_compat.plan.experts import ExpertModule
+from vllm_lora_compat.plan.job import Job
+from vllm_lora_compat.plan.names import Absent, Found, Resolver
+from vllm_lora_compat.refusal import AdapterRefused, Code
+
+
+@dataclass
+class Placement:
+    """By the name of the host."""
+
+    modules: dict[str, list[tuple[Site, SavedModule]]] = field(default_factory=dict)
+    experts: dict[str, list[ExpertModule]] = field(default_factory=dict)
+    elsewhere: int = 0  # modules that this worker does not run
+
+
+def place(job: Job, adapter: Adapter) -> Placement:
+    placer = _Placer(job)
+    modules = list(adapter.modules)
+    if adapter.value_head and any(h.kind is Kind.CLASSIFIER for h in job.served.description.hosts.values()):
+        modules.append(adapter.value_head)
+    elif adapter.value_head:
+        job.findings.warnings.append("its value head is not used, because this server does not classify")
+    for saved in modules:
+        try:
+            placer.add(saved)
+        except AdapterRefused as refusal:
+            if refusal.code is Code.NO_SUCH_MODULE and is_in_head(saved.name):
+                cause = "is a classifier head that this server does not have"
+                refusal = AdapterRefused(Code.CLASSIFIER, cause, job.served.description.pooling_advice)
+            job.findings.fault(saved.name, refusal)
+    return placer.placement
+
+
+class _Placer:
+    def __init__(self, job: Job) -> None:
+        self.placement = Placement()
+        self._job = job
+        self._resolver = Resolver(job.served.description)
+        self._blocks: dict[str, Found | Absent] = {}  # a block has hundreds of experts
+
+    def add(self, saved: SavedModule) -> None:
+        expert = experts.as_expert_module(saved)
+        if expert is None:
+            found = self._resolver.resolve(
+                saved.name, lambda site: shapes.fit(self._oriented(saved, site), site)
+            )
+        elif (known := self._blocks.get(expert.block)) is not None:
+            found = known
+        else:
+            found = self._blocks[expert.block] = self._resolver.resolve(expert.block, experts.is_experts)
+        if isinstance(found, Absent):
+            self.placement.elsewhere += 1
+            if found.reason:
+                self._job.findings.note(f"not used, because {found.reason}", saved.name)
+            return
+        site = found.site
+        if found.mapper:
+            self._job.findings.note(f"renamed modules with the {found.mapper} mapper")
+        if expert:
+            experts.check_expert(self._job, site.host, expert)
+            self.placement.experts.setdefault(site.host.name, []).append(expert)
+            return
+        members = self.placement.modules.setdefault(site.host.name, [])
+        for other, rival in members:
+            if other.start < site.start + site.shape[0] and site.start < other.start + other.shape[0]:
+                cause = f"lands on the same module as {rival.name}"
+                raise AdapterRefused(Code.AMBIGUOUS, cause, "Keep one of the two.")
+        members.append((site, self._oriented(saved, site)))
+
+    def _oriented(self, saved: SavedModule, site: Site) -> SavedModule:
+        return shapes.as_out_by_in(saved) if self._resolver.is_transposed(site) else saved

@@ -1,0 +1,161 @@
+"""What device memory is set aside for, and what to say to an adapter that needs more."""
+
+import shlex
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Host, Kind, ModelDescription, Region
+from vllm_lora_compat.plan.planner import Needs, Plan
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
+
+TOKEN_ROWS = 256
+LABELS = 128
+RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+Sizes = dict[Feature, int]
+
+
+def _embedding_lora(host: Host, rank: int) -> Sizes:
+    return {Feature.LOW_RANK: rank} if host.is_token_table else {}
+
+
+def _table_rows(limit: int) -> Callable[[Host, int], Sizes]:
+    def reserve(host: Host, _rank: int) -> Sizes:
+        shrinking = {Feature.VOCABULARY: 1} if host.kind is Kind.HEAD else {}
+        return {Feature.ROWS: min(limit, host.shape[0]), **shrinking} if host.is_token_table else {}
+
+    return reserve
+
+
+def _whole(host: Host, rank: int) -> Sizes:
+    if host.kind is Kind.LINEAR:
+        return {Feature.ROWS: host.shape[0], Feature.LOW_RANK: rank, Feature.SCALE_SHIFT: 1}
+    return _norms(host, rank)
+
+
+def _classifier(host: Host, rank: int) -> Sizes:
+    if host.kind is Kind.DIGITS:
+        return {Feature.WEIGHT: MAX_DIGIT_LABELS}
+    if host.kind is Kind.CLASSIFIER:
+        return {Feature.WEIGHT: max(LABELS, host.shape[0])}
+    return _whole(host, rank) if host.region is Region.POOLER else {}
+
+
+def _dora(host: Host, _rank: int) -> Sizes:
+    return {Feature.SCALE_SHIFT: 1} if host.kind is Kind.LINEAR or host.is_token_table else {}
+
+
+def _bias(host: Host, rank: int) -> Sizes:
+    if host.kind in (Kind.LINEAR, Kind.HEAD):
+        return {Feature.SCALE_SHIFT: 1}
+    return _norms(host, rank) if host.has_bias else {}
+
+
+def _norms(host: Host, _rank: int) -> Sizes:
+    return {Feature.WEIGHT: 1} if host.kind is Kind.NORM else {}
+
+
+def _tower(host: Host, rank: int) -> Sizes:
+    in_tower = host.region in (Region.TOWER, Region.CONNECTOR)
+    return {Feature.LOW_RANK: rank} if in_tower and host.kind is Kind.LINEAR else {}
+
+
+def _projector(host: Host, rank: int) -> Sizes:
+    return _whole(host, rank) if host.region is Region.CONNECTOR else {}
+
+
+# The names that VLLM_LORA_COMPAT_RESERVE takes, cheapest first.
+RESERVATIONS: dict[str, Callable[[Host, int], Sizes]] = {
+    "embedding-lora": _embedding_lora,
+    "token-rows": _table_rows(TOKEN_ROWS),
+    "classifier": _classifier,
+    "dora": _dora,
+    "norms": _norms,
+    "bias": _bias,
+    "tower": _tower,
+    "projector": _projector,
+    "tables": _table_rows(2**31),
+}
+DEFAULTS = ("embedding-lora", "token-rows", "classifier")
+NEED_TOWER_ROUTING = frozenset({"tower", "projector"})
+
+
+def reserved(names: Iterable[str], model: ModelDescription, rank: int) -> Needs:
+    return largest(
+        {(host.name, feature): size for feature, size in RESERVATIONS[name](host, rank).items()}
+        for name in names
+        for host in model.hosts.values()
+    )
+
+
+def largest(all_needs: Iterable[Needs]) -> Needs:
+    merged: Needs = {}
+    for needs in all_needs:
+        for key, size in needs.items():
+            merged[key] = max(size, merged.get(key, 0))
+    return merged
+
+
+def next_rank(needed: int, allowed: Iterable[int] = RANKS) -> int | None:
+    return min((rank for rank in allowed if rank >= needed), default=None)
+
+
+@dataclass
+class Room:
+    sizes: Needs = field(default_factory=dict)
+    obstacles: dict[tuple[str, Feature], AdapterRefused] = field(default_factory=dict)
+    rank: int = 16
+    allowed_ranks: tuple[int, ...] = RANKS
+
+
+def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findings, path: str) -> None:
+    """Takes out of the plan, and records, each module that this server cannot change as planned."""
+    lacking: Needs = {}
+    blocked = {}
+    for (name, feature), size in plan.needs().items():
+        host = model.hosts[name]
+        obstacle = host.obstacle or room.obstacles.get((name, feature))
+        if obstacle and obstacle.code is not Code.NO_ROOM:
+            blocked[name] = obstacle
+        elif host.is_local and size > room.sizes.get((name, feature), 0):
+            lacking[name, feature] = size
+    for name, obstacle in blocked.items():
+        findings.fault(name, obstacle)
+    remedy = _remedy(lacking, model, room, path) if lacking else ""
+    for (name, feature), size in lacking.items():
+        cause = f"no room was reserved for {feature.value}"
+        if available := room.sizes.get((name, feature)):
+            unit = {Feature.LOW_RANK: "rank", Feature.ROWS: "replaced rows"}.get(feature, "labels")
+            cause = f"needs more room than there is ({unit}: {size}, against {available})"
+        findings.fault(name, AdapterRefused(Code.NO_ROOM, cause, remedy))
+    for name in {*blocked, *(name for name, _ in lacking)}:
+        del plan.changes[name]
+
+
+def _remedy(lacking: Needs, model: ModelDescription, room: Room, path: str) -> str:
+    """One restart that makes room for everything."""
+    needed = max((size for (_, feature), size in lacking.items() if feature is Feature.LOW_RANK), default=0)
+    rank = max(room.rank, next_rank(needed, room.allowed_ranks) or 0)
+    if needed > rank:
+        return (
+            f"This engine takes ranks up to {max(room.allowed_ranks)}: merge the adapter, or lower its rank."
+        )
+    steps = [f"--max-lora-rank {rank}"] if rank > room.rank else []
+    names: dict[str, None] = {}
+    for (name, feature), size in lacking.items():
+        host = model.hosts[name]
+        if feature is Feature.LOW_RANK and (available := room.sizes.get((name, feature))):
+            if available < room.rank and host.kind is Kind.EXPERTS:
+                steps.append(f"--max-expert-lora-rank {size}")
+            if available == room.rank or host.kind is Kind.EXPERTS:
+                continue
+        covering = (n for n, reserve in RESERVATIONS.items() if reserve(host, rank).get(feature, 0) >= size)
+        names[next(covering, "")] = None
+        if host.obstacle:  # a tower that is not switched on
+            names["tower"] = None
+    if names:
+        by_path = f"{settings.RESERVE}={shlex.quote(path + (',tower' if 'tower' in names else ''))}"
+        by_name = f"{settings.RESERVE}={','.join(names)} (or {by_path}, for exactly what it needs)"
+        steps.append(by_path if "" in names else by_name)
+    return f"Restart with {' and '.join(dict.fromkeys(steps))}."
