@@ -1,0 +1,55 @@
+"""Low-rank factors for embeddings, output heads and linear layers that the engine does not wrap."""
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.layers.slots import Layout, SlotLayer
+
+
+class _Expanding(SlotLayer):
+    b: Tensor
+
+    def __init__(self, layout: Layout, rank: int, outputs: int) -> None:
+        super().__init__(layout)
+        self.reserve("b", rank, outputs, idle_entry=False)
+
+    def add_expanded(self, output: Tensor, shrunk: Tensor, slots: Tensor) -> Tensor:
+        """One product for all slots, in place: the other slots' columns of `shrunk` are zero."""
+        own = torch.where(self.one_hot(slots)[:, :, None], shrunk, 0).flatten(1)
+        if output.dtype == self.dtype:
+            return output.addmm_(own, self.b.flatten(0, 1))
+        return output.add_(own @ self.b.flatten(0, 1))
+
+
+class LinearLowRank(_Expanding):
+    a: Tensor
+
+    def __init__(self, layout: Layout, rank: int, inputs: int, outputs: int) -> None:
+        super().__init__(layout, rank, outputs)
+        self.reserve("a", rank, inputs, idle_entry=False)
+
+    def write(self, slot: int, a: Tensor, b: Tensor) -> None:
+        self.a[slot, : len(a)].copy_(a)
+        self.b[slot, : len(a)].copy_(b.t())
+
+    def forward(self, x: Tensor, output: Tensor, slots: Tensor) -> Tensor:
+        shrunk = (x.to(self.dtype) @ self.a.flatten(0, 1).t()).unflatten(1, self.a.shape[:2])
+        return self.add_expanded(output, shrunk, slots)
+
+
+class EmbeddingLowRank(_Expanding):
+    a: Tensor
+
+    def __init__(self, layout: Layout, rank: int, tokens: int, width: int, scale: float = 1.0) -> None:
+        super().__init__(layout, rank, width)
+        self.scale = scale
+        self.reserve("a", tokens, rank, idle_entry=False)
+
+    def write(self, slot: int, a: Tensor, b: Tensor) -> None:
+        self.a[slot, :, : len(a)].copy_(a.t())
+        self.b[slot, : len(a)].copy_(b.t() * self.scale)
+
+    def forward(self, ids: Tensor, output: Tensor, slots: Tensor) -> Tensor:
+        tokens = self.a.shape[1]
+        shrunk = self.a[slots % self.slots, ids.clamp(0, tokens - 1)]
+        return self.add_expanded(output, shrunk[:, None], torch.where(ids < tokens, slots, self.slots))
