@@ -1,0 +1,1 @@
+"""The release table, the patches, and reading the live model. The only place that imports the engine."""

@@ -1,0 +1,80 @@
+"""Admission on the first engine generation, where one object takes requests and drives the workers."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_lora_compat.engine import admission, package, requests
+from vllm_lora_compat.engine.package import Function
+
+
+def add_processed_request(original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def add(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if not engine.lora_config:
+            return original(engine, *args, **kwargs)
+        call = signature.bind(engine, *args, **kwargs)
+        request, inputs = call.arguments["lora_request"], call.arguments["processed_inputs"]
+        verdict = _admit(engine, request) if request else None
+        requests.check_prompt(
+            inputs.get("decoder", inputs).get("prompt_token_ids"), engine.lora_config, verdict
+        )
+        if verdict and verdict.answers_with_digit:
+            params = call.arguments["params"] = call.arguments["params"].clone()
+            requests.answer_with_digit(params)
+            if package.find(".sequence:ParallelSampleSequenceGroup") is None:
+                params.n = params.best_of = 1  # its greedy sampler cannot fork
+        return original(*call.args, **call.kwargs)
+
+    return add
+
+
+def add_lora(original: Function) -> Function:
+    def add(engine: Any, lora_request: Any) -> Any:
+        if engine.lora_config:
+            _admit(engine, lora_request)
+        return original(engine, lora_request)
+
+    return add
+
+
+def remove_lora(original: Function) -> Function:
+    def remove(engine: Any, lora_id: int) -> Any:
+        admission.verdicts_of(engine).forget(lora_id)
+        return original(engine, lora_id)
+
+    return remove
+
+
+def add_all_or_none(original: Function) -> Function:
+    """Requests queued before a refusal would otherwise come back in the next call's results."""
+
+    def add(llm: Any, *args: Any, **kwargs: Any) -> Any:
+        first = llm.request_counter.counter
+        try:
+            return original(llm, *args, **kwargs)
+        except ValueError:
+            if getattr(llm.llm_engine, "lora_config", None):
+                llm.llm_engine.abort_request([str(i) for i in range(first, llm.request_counter.counter)])
+            raise
+
+    return add
+
+
+def _admit(engine: Any, request: Any) -> admission.Verdict:
+    executor = engine.model_executor
+
+    def broadcast(method: str, *args: Any) -> list[Any]:
+        # While requests run, the other workers sit in a loop that takes no calls. The driver speaks for them.
+        if hasattr(executor, "_run_workers") and getattr(executor, "parallel_worker_tasks", None) is None:
+            return list(executor._run_workers(method, *args))
+        return [getattr(executor.driver_worker, method)(*args)]
+
+    return admission.admit(admission.verdicts_of(engine), request, broadcast, _running(engine))
+
+
+def _running(engine: Any) -> Iterator[Any]:
+    for scheduler in engine.scheduler:
+        for queue in (scheduler.waiting, scheduler.running, scheduler.swapped):
+            yield from (group.lora_request for group in queue)

@@ -1,0 +1,80 @@
+"""Where a worker gets the base model's weights and tokenizer from."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.engine import package
+from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine.describe import LiveModel
+from vllm_lora_compat.plan.checkpoint import Checkpoint, unreadable
+from vllm_lora_compat.plan.description import Host, Kind, Parameter, ServedModel, Site
+from vllm_lora_compat.refusal import AdapterRefused
+
+_PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class EngineWeights:
+    """The checkpoint's, or else the live ones, where this worker holds them whole and unquantised."""
+
+    def __init__(self, live: LiveModel, deployment: Deployment) -> None:
+        self._live = live
+        self.checkpoint = Checkpoint(lambda: _checkpoint_folder(deployment), live.description)
+
+    def read(self, site: Site, parameter: Parameter) -> Tensor:
+        try:
+            return self.checkpoint.read(site, parameter)
+        except AdapterRefused:
+            host = site.host
+            weight = self.live_tensor(host, "weight")
+            tensor = self.live_tensor(host, parameter)
+            if tensor is None or weight is None or weight.shape[1:] != host.shape[1:] or site.rows is None:
+                raise
+            if host.kind in (Kind.EMBEDDING, Kind.HEAD) and len(weight) >= host.shape[0]:
+                return tensor[: self._live.description.vocabulary if host.is_token_table else site.rows].cpu()
+            if len(weight) != host.shape[0]:
+                raise
+            return tensor[site.start : site.start + site.rows].cpu()
+
+    def is_quantised(self, site: Site) -> bool:
+        try:
+            return self.checkpoint.is_quantised(site)
+        except AdapterRefused:
+            return self.live_tensor(site.host, "weight") is None
+
+    def live_tensor(self, host: Host, parameter: Parameter) -> Tensor | None:
+        module = self._live.head_table if host.kind is Kind.HEAD else self._live.modules.get(host.name)
+        tensor = getattr(module, parameter, None) if host.is_local else None
+        return tensor.detach() if isinstance(tensor, Tensor) and tensor.dtype in _PLAIN_DTYPES else None
+
+
+def served_model(live: LiveModel, weights: EngineWeights, deployment: Deployment) -> ServedModel:
+    @functools.cache
+    def tokens() -> Mapping[str, int] | None:
+        if not deployment.tokenizer:
+            return None
+        load = package.find(".tokenizers:get_tokenizer", ".transformers_utils.tokenizer:get_tokenizer")
+        try:
+            return dict(load(deployment.tokenizer, **deployment.tokenizer_options).get_vocab())
+        except Exception as error:  # a worker on another machine may not have the files
+            package.logger.warning("The served tokenizer cannot be read on this worker: %r", error)
+            return None
+
+    has_own = package.find(".transformers_utils.tokenizer:get_lora_tokenizer") is not None
+    return ServedModel(live.description, weights, tokens, reads_adapter_tokenizer=has_own)
+
+
+def _checkpoint_folder(deployment: Deployment) -> Path:
+    if not deployment.checkpoint:
+        raise unreadable("this engine did not load them from files")
+    if Path(deployment.checkpoint).exists():
+        return Path(deployment.checkpoint)
+    # Only the hub's cache is read. With --download-dir, the config is cached apart from the weights.
+    cached = package.find("huggingface_hub:try_to_load_from_cache")
+    for name in ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "config.json"):
+        if isinstance(path := cached(deployment.checkpoint, name, **deployment.checkpoint_options), str):
+            return Path(path).parent
+    raise unreadable("they are not in a local folder or in the hub's cache")

@@ -1,0 +1,226 @@
+"""Describes the live model, before the engine wraps it, in the terms that planning uses."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
+
+from torch import nn
+
+from vllm_lora_compat.engine import package, releases
+from vllm_lora_compat.engine.package import inherits
+from vllm_lora_compat.engine.routing import Routing
+from vllm_lora_compat.engine.shards import input_width, output_widths, shard_of
+from vllm_lora_compat.mappers import embeddings
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Host, Kind, ModelDescription, Region, Site
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
+
+_NO_POOLING = "Serve it on vLLM 0.35.0 or later with --runner pooling --convert classify."
+
+
+@dataclass
+class LiveModel:
+    """The description, with the module behind each host. The head's is the logits processor."""
+
+    manager: Any
+    routing: Routing
+    description: ModelDescription
+    modules: dict[str, Any] = field(default_factory=dict)
+    paths: dict[str, list[str]] = field(default_factory=dict)  # every name that the module goes by
+    head_table: Any = None  # the module that holds the head's weight
+
+    def outermost(self, host: str) -> Any:
+        """The engine's LoRA wrapper around a host's module, or the module if it has none."""
+        return self.manager.model.get_submodule(self.paths[host][0])
+
+
+def describe(manager: Any, base_vocabulary: int) -> LiveModel:
+    config = manager.model.config
+    text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    description = ModelDescription(
+        model_type=getattr(config, "model_type", ""),
+        dtype=next(
+            (p.dtype for p in manager.model.parameters() if _is_plain(p)), manager.lora_config.lora_dtype
+        ),
+        engine_name=_engine_name(manager.model),
+        vocabulary=base_vocabulary or manager.vocab_size,
+        is_tied=bool(
+            getattr(config, "tie_word_embeddings", getattr(text_config, "tie_word_embeddings", False))
+        ),
+        gated_experts=not getattr(manager, "_is_non_gated_moe", False),
+    )
+    if not hasattr(package.find(".engine.arg_utils:EngineArgs"), "convert"):
+        description.pooling_advice = _NO_POOLING
+    live = LiveModel(manager, Routing(manager), description)
+    _Walk(live, getattr(text_config, "hidden_size", 0)).run()
+    return live
+
+
+def _is_plain(parameter: Any) -> bool:
+    return bool(parameter.is_floating_point() and parameter.element_size() > 1 and parameter.ndim == 2)
+
+
+def _engine_name(model: Any) -> Callable[[str], str]:
+    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    if mapper is None:
+        return str
+    # The full mapper would also turn q_proj into qkv_proj.
+    for reduction in ("get_rename_mapper", "get_unstacked_mapper"):
+        if hasattr(mapper, reduction):
+            mapper = getattr(mapper, reduction)()
+            break
+
+    @functools.lru_cache(maxsize=1 << 16)
+    def rename(module: str) -> str:
+        return str(mapper._map_name(f"{module}.weight") or module).removesuffix(".weight")
+
+    return rename
+
+
+class _Walk:
+    def __init__(self, live: LiveModel, hidden_size: int) -> None:
+        self.live, self.model, self.manager = live, live.description, live.manager
+        self.hidden_size = hidden_size
+        self.hosts: dict[int, Host] = {}
+        self.head: tuple[str, Any] | None = None
+        self.processor: tuple[str, Any] | None = None
+
+    def run(self) -> None:
+        inside: tuple[str, ...] = ()  # a module whose parts are not hosts of their own
+        for name, module in self.manager.model.named_modules(remove_duplicate=False):
+            if name and not name.startswith(inside) and self.visit(name, module):
+                inside = (f"{name}.",)
+        self.add_head()
+        self.find_classifier()
+        for prefix in getattr(self.manager.model, "lora_skip_prefixes", None) or ():
+            self.model.absent[prefix.rstrip(".")] = "the engine does not run this module with adapters"
+        is_pooling = getattr(self.manager, "is_pooling_model", False)
+        if is_pooling and not any(name.endswith("pooler.dense") for name in self.model.sites):
+            self.model.absent["pooler.dense"] = "this server's outputs do not pass through the pooler"
+
+    def visit(self, name: str, module: Any) -> bool:
+        """True if the module's parts are to be skipped."""
+        leaf = name.rpartition(".")[2]
+        if inherits(module, "StageMissingLayer"):
+            self.model.absent[name] = f"this server does not run the model's {module.stage_name} stage"
+        elif leaf in embeddings.OUTPUT_NAMES or inherits(module, "ParallelLMHead"):
+            self.head = self.head or (name, module)  # on old releases a tied head is the embedding itself
+        elif inherits(module, "PPMissingLayer", "PPMissingScalar"):
+            self.add_other_stage(name, leaf)
+        elif inherits(module, "LogitsProcessor"):
+            self.processor = self.processor or (name, module)
+        elif host := self.hosts.get(id(module)):
+            self.live.paths[host.name].append(name)
+            self.model.add(host, name)
+        elif host := self.host_for(name, leaf, module):
+            self.hosts[id(module)] = self.register(host, name, module)
+            if host.kind is Kind.LINEAR:
+                self.add_members(host, leaf, module)
+        else:
+            return False
+        return not (host := self.hosts.get(id(module))) or host.kind is not Kind.OTHER
+
+    def register(self, host: Host, path: str, module: Any) -> Host:
+        self.live.modules[host.name], self.live.paths[host.name] = module, [path]
+        return self.model.add(host)
+
+    def host_for(self, name: str, leaf: str, module: Any) -> Host | None:
+        region = self.live.routing.region_of(name, module)
+        weight = module._parameters.get("weight")
+        if inherits(module, "MoERunner", "FusedMoE"):
+            host = self.experts(name, module)
+        elif inherits(module, "LinearBase") or isinstance(module, nn.Linear):
+            host = Host(name, Kind.LINEAR, (sum(output_widths(module)), input_width(module)))
+        elif inherits(module, "VocabParallelEmbedding") and region is Region.LANGUAGE:
+            host = Host(name, Kind.EMBEDDING, (module.org_vocab_size, module.embedding_dim))
+        elif weight is None:
+            return None
+        elif isinstance(module, nn.Embedding) and leaf in embeddings.INPUT_NAMES | embeddings.PER_TOKEN_NAMES:
+            host = Host(name, Kind.EMBEDDING, tuple(weight.shape))
+        else:
+            is_norm = weight.ndim == 1 and "norm" in type(module).__name__.lower()
+            host = Host(name, Kind.NORM if is_norm else Kind.OTHER, tuple(weight.shape) or (1,))
+        host.region, host.has_bias = region, getattr(module, "bias", None) is not None
+        host.obstacle = host.obstacle or self.live.routing.obstacle(name, region)
+        if (
+            host.kind is Kind.EMBEDDING
+            and region is Region.LANGUAGE
+            and leaf not in embeddings.PER_TOKEN_NAMES
+        ):
+            host.is_token_table = host.shape[0] == self.manager.vocab_size and not self.model.table(host.kind)
+        return host
+
+    def experts(self, name: str, module: Any) -> Host:
+        sizes = getattr(module, "moe_config", None)
+        if sizes is None or package.find(".lora.layers:FusedMoEWithLoRA") is None:
+            remedy = f"Upgrade to vLLM {releases.FIRST_WITH_EXPERTS} or later. Or: {MERGE_OR_PARTIAL}"
+            obstacle = AdapterRefused(
+                Code.UNSUPPORTED_LAYER, "this vLLM release cannot adapt experts", remedy
+            )
+            return Host(name, Kind.EXPERTS, (0, 0, 0), obstacle=obstacle)
+        inner = getattr(sizes, "intermediate_size_per_partition_unpadded", None)
+        inner = inner or getattr(sizes, "intermediate_size_per_partition", None)
+        hidden = getattr(sizes, "hidden_dim_unpadded", None) or sizes.hidden_dim
+        shape = (sizes.num_experts, (inner or module.intermediate_size_per_partition) * sizes.tp_size, hidden)
+        # Only how many slices there are matters: gate and up as one weight, or apart.
+        return Host(
+            name,
+            Kind.EXPERTS,
+            shape,
+            slices=(0,) * (2 if getattr(self.manager, "_is_3d_moe_model", 0) else 3),
+        )
+
+    def add_members(self, host: Host, leaf: str, module: Any) -> None:
+        members = getattr(module, "lora_packed_modules", None) or self.manager.packed_modules_mapping.get(
+            leaf, ()
+        )
+        widths, prefix = output_widths(module), host.name.removesuffix(leaf)
+        host.slices = widths if len(members) > 1 else host.shape[:1]
+        if len(members) == len(widths):
+            spans = zip(members, accumulate(widths, initial=0), widths, strict=False)
+            sites = [Site(prefix + member, host, start, width) for member, start, width in spans]
+        elif len(members) > 1:  # some member covers several slices
+            sites = [Site(prefix + members[0], host, 0), Site(prefix + members[-1], host, -1)]
+        else:
+            sites = [Site(prefix + member, host, 0, host.shape[0]) for member in members]
+        for site in sites:
+            self.model.sites.setdefault(site.name, site)
+
+    def add_other_stage(self, name: str, leaf: str) -> None:
+        if leaf not in embeddings.INPUT_NAMES:
+            self.model.absent[name] = ""
+            return
+        # Every stage plans both tables: a tie or a resize on one reaches the other.
+        shape = (self.manager.vocab_size, self.hidden_size)
+        self.model.add(Host(name, Kind.EMBEDDING, shape, is_token_table=True, is_local=False))
+
+    def add_head(self) -> None:
+        if not (self.head or self.processor):
+            return
+        path, processor = self.processor or ("", None)
+        name, module = self.head or (path.removesuffix("logits_processor") + "lm_head", None)
+        is_local = processor is not None and package.find(".distributed:get_pp_group")().is_last_rank
+        width = getattr(module, "embedding_dim", self.hidden_size)
+        has_bias = getattr(module, "bias", None) is not None
+        head = Host(name, Kind.HEAD, (self.manager.vocab_size, width), has_bias=has_bias, is_token_table=True)
+        hosts = [head]
+        if not any(map(is_in_head, self.model.sites)):
+            hosts.append(Host("score", Kind.DIGITS, (MAX_DIGIT_LABELS, width)))
+        for host in hosts:
+            host.is_local = is_local
+            self.register(host, path, processor)
+        self.live.head_table = module
+
+    def find_classifier(self) -> None:
+        """The last layer of a head may change its number of labels, where the engine lets the width vary."""
+        layers = [h for h in self.model.hosts.values() if h.kind is Kind.LINEAR and is_in_head(h.name)]
+        if not layers:
+            return
+        last = layers[-1]
+        is_whole = shard_of(self.live.modules[last.name]).inputs == slice(None)
+        if last.name in getattr(self.manager, "supported_modules_to_save", ()) or (
+            last.region is Region.POOLER and is_whole
+        ):
+            last.kind = Kind.CLASSIFIER

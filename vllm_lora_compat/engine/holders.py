@@ -1,0 +1,232 @@
+"""Builds the slot layer for one feature of one module, and turns changes into what that layer takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.adapter.changes import Feature, LowRank, ReplacedRows, ReplacedWeight, ScaleShift
+from vllm_lora_compat.engine import hooks, norms, package
+from vllm_lora_compat.engine.bypass import is_bypassed
+from vllm_lora_compat.engine.casting import owned, owned_factors
+from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine.describe import LiveModel
+from vllm_lora_compat.engine.shards import Shard, shard_of
+from vllm_lora_compat.layers.classifier import Classifier, DigitClassifier
+from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
+from vllm_lora_compat.layers.norm import NormWeights
+from vllm_lora_compat.layers.rows import EmbeddingRows, OutputRows
+from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
+from vllm_lora_compat.layers.slots import Layout
+from vllm_lora_compat.layers.vocabulary import VocabularyMask
+from vllm_lora_compat.plan.description import Host, Kind, Region
+from vllm_lora_compat.plan.vocabulary import MAX_PADDING
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
+
+# The order in which a module's slot layers apply.
+ORDER = (Feature.ROWS, Feature.LOW_RANK, Feature.SCALE_SHIFT, Feature.VOCABULARY, Feature.WEIGHT)
+
+
+class Writable(Protocol):
+    @property
+    def write(self) -> Callable[..., None]: ...
+
+    def clear(self, slot: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Holder:
+    layer: Writable
+    # Runs when the adapter loads, and gives what `layer.write` takes after the slot.
+    prepare: Callable[[Any], tuple[Any, ...]]
+
+
+def unsupported(cause: str) -> AdapterRefused:
+    return AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
+
+
+class Builder:
+    """Each method hooks the live module, or raises a refusal before touching it."""
+
+    def __init__(self, live: LiveModel, deployment: Deployment) -> None:
+        self.live, self.deployment, self.manager = live, deployment, live.manager
+        device = live.routing.token_slots().indices.device
+        self.layout = Layout(self.manager.lora_slots, live.description.dtype, device)
+
+    def build(self, host: Host, feature: Feature, size: int) -> Holder:
+        if host.kind in (Kind.HEAD, Kind.DIGITS):
+            return self._head(host, feature, size)
+        if self.deployment.is_encoder_decoder:
+            raise unsupported("an encoder-decoder model takes only the engine's own low-rank layers")
+        if host.kind is Kind.EMBEDDING:
+            return self._embedding(host, feature, size)
+        if host.kind is Kind.CLASSIFIER:
+            return self._classifier(host, size)
+        if host.kind not in (Kind.LINEAR, Kind.NORM):
+            raise unsupported("the engine has no LoRA layer for this module")
+        if is_bypassed(self.manager.model, host.name):
+            raise unsupported("the model's fused code reads this layer's weight without calling the layer")
+        return self._norm(host) if host.kind is Kind.NORM else self._linear(host, feature, size)
+
+    def _head(self, host: Host, feature: Feature, size: int) -> Holder:
+        processor = self.live.modules[host.name]
+        if self.deployment.shards_sampling:
+            remedy = "Restart without --enable-batch-sharded-sampling."
+            raise AdapterRefused(Code.UNSUPPORTED_LAYER, "sampling is sharded over the workers", remedy)
+        if processor.logits_as_input:
+            raise unsupported("this model computes its logits in its own way")
+        tokens, width = self.manager.vocab_size, host.shape[1]
+        before, after = hooks.hook_logits(
+            self.live.outermost(host.name), self.live.routing.request_slots(), tokens
+        )
+        if host.kind is Kind.DIGITS:
+            digits = DigitClassifier(replace(self.layout, dtype=torch.float32), size, width)
+            after.add(digits)
+            return Holder(digits, lambda c: (*_weight_and_bias(c), torch.tensor(c.label_tokens)))
+        if feature is Feature.VOCABULARY:
+            base = self.live.description.vocabulary
+            after.add(mask := VocabularyMask(self.layout, base, int(base * (1 - MAX_PADDING)), tokens))
+            return Holder(mask, lambda change: (change.tokens,))
+        every = torch.arange(tokens)
+        return _on_outputs(before, self.layout, Shard(every, every, slice(None)), width, feature, size)
+
+    def _linear(self, host: Host, feature: Feature, size: int) -> Holder:
+        base = self.live.modules[host.name]
+        shard = shard_of(base)
+        if host.has_bias and getattr(base, "skip_bias_add", False) and feature is not Feature.LOW_RANK:
+            raise unsupported("the model adds this layer's bias elsewhere")
+        if shard.inputs != slice(None) and not base.input_is_parallel:
+            if not shard.needs_sum:
+                raise unsupported("this layer is sharded in an unusual way")
+            shard = replace(shard, inputs=slice(None), needs_sum=False)
+        if feature is Feature.LOW_RANK and shard.needs_sum:
+            raise unsupported("the engine has no LoRA layer for this sharded layer")
+        slots = self.live.routing.token_slots(host.name, host.region)
+        stack = hooks.hook(self._called(host), hooks.Linear, slots)
+        layout = replace(self.layout, dtype=self._dtype(base))
+        return _on_outputs(stack, layout, shard, len(range(host.shape[1])[shard.inputs]), feature, size)
+
+    def _embedding(self, host: Host, feature: Feature, size: int) -> Holder:
+        base = self.live.modules[host.name]
+        if getattr(base, "tp_size", 1) > 1 and not getattr(base, "reduce_results", True):
+            raise unsupported("this embedding leaves its workers' parts to be summed later")
+        stack = hooks.hook(self._wrapped_embedding(host), hooks.Embedding, self.live.routing.token_slots())
+        (tokens, width), dtype = host.shape, self.layout.dtype
+        scale = float(torch.as_tensor(getattr(base, "embed_scale", 1.0)).to(dtype))
+        if feature is Feature.ROWS:
+            stack.add(rows := EmbeddingRows(self.layout, size, tokens, width, scale))
+            return Holder(rows, lambda change: (change.ids, owned(change.rows, dtype)))
+        if feature is Feature.LOW_RANK:
+            stack.add(low_rank := EmbeddingLowRank(self.layout, size, tokens, width, scale))
+            return Holder(low_rank, lambda change: owned_factors(change.slices[0], dtype))
+        stack.add(scale_shift := ChannelScaleShift(self.layout, width))
+        return Holder(scale_shift, lambda change: (change.scale, change.shift))
+
+    def _wrapped_embedding(self, host: Host) -> Any:
+        outer = self.live.outermost(host.name)
+        if outer is not self.live.modules[host.name]:
+            return outer
+        wrapper = hooks.wrap(outer)
+        for path in self.live.paths[host.name]:
+            parent, _, leaf = path.rpartition(".")
+            setattr(self.manager.model.get_submodule(parent), leaf, wrapper)
+            # The engine's dummy adapters would take the wrapper for one of its own.
+            self.manager.supported_lora_modules = [
+                n for n in self.manager.supported_lora_modules if n != leaf
+            ]
+        return wrapper
+
+    def _norm(self, host: Host) -> Holder:
+        norm = self.live.modules[host.name]
+        form, rows = norms.form_of(norm), norms.rows_per_token(self.live, host)
+        if form is None or rows is None:
+            raise unsupported("this kind of norm cannot be replaced for one adapter")
+        layer = NormWeights(replace(self.layout, dtype=norm.weight.dtype), host.shape[0], form, rows)
+        hooks.hook_norm(norm, self.live.routing.token_slots(host.name, host.region)).add(layer)
+
+        def prepare(change: ReplacedWeight) -> tuple[Tensor | None, ...]:
+            kept = (norm.weight, getattr(norm, "bias", None))
+            chosen = (
+                base if own is None else own
+                for own, base in zip((change.weight, change.bias), kept, strict=True)
+            )
+            return tuple(
+                None if tensor is None else owned(tensor.detach().cpu(), layer.dtype) for tensor in chosen
+            )
+
+        return Holder(layer, prepare)
+
+    def _classifier(self, host: Host, labels: int) -> Holder:
+        module = self._called(host)
+        if host.region is not Region.POOLER:
+            if not hasattr(module, "set_module_to_save"):
+                raise unsupported("the engine has no way to give this head other labels")
+            return Holder(_EngineHead(module), _weight_and_bias)
+        layout = replace(self.layout, dtype=self._dtype(self.live.modules[host.name]))
+        layer = Classifier(layout, max(labels, host.shape[0]), host.shape[1])
+        hooks.hook(module, hooks.PooledClassifier, self.live.routing.request_slots()).add(layer)
+        return Holder(layer, _weight_and_bias)
+
+    def _called(self, host: Host) -> Any:
+        """The module that really runs: a pooler may still hold the layer from before it was wrapped."""
+        outer = self.live.outermost(host.name)
+        if host.region is not Region.POOLER:
+            return outer
+        for module in self.live.routing.pooler_modules():
+            if package.inherits(module, "TokenClassifierPoolerHead"):
+                hooks.hook(module, hooks.TokenPoolerHead, self.live.routing.request_slots())
+        used = self.live.routing.pooler_modules(getattr(self.manager, "_pooling_task", None))
+        return outer if any(module is outer for module in used) else self.live.modules[host.name]
+
+    def _dtype(self, linear: Any) -> torch.dtype:
+        dtype: torch.dtype = getattr(linear, "params_dtype", None) or linear.weight.dtype
+        return dtype
+
+
+def _on_outputs(
+    stack: hooks.Stack, layout: Layout, shard: Shard, inputs: int, feature: Feature, size: int
+) -> Holder:
+    """For a linear layer or the head. Changes are whole, and are cut to this worker's shard here."""
+    outputs, dtype = shard.outputs, layout.dtype
+
+    def low_rank(change: LowRank) -> tuple[Tensor, Tensor]:
+        a, b = owned_factors(change.slices[0], dtype)
+        return a[:, shard.inputs], b[outputs]
+
+    def scale_shift(change: ScaleShift) -> tuple[Tensor, Tensor]:
+        return change.scale[outputs], change.shift[outputs] * shard.adds_bias
+
+    def rows(change: ReplacedRows) -> tuple[Tensor, Tensor, Tensor | None]:
+        source = torch.full((max(int(outputs.max()), int(change.ids.max())) + 1,), -1)
+        source[change.ids] = torch.arange(len(change.ids))
+        columns = (source[outputs] >= 0).nonzero().flatten()
+        picked = source[outputs[columns]]
+        bias = change.bias[picked] if change.bias is not None and shard.adds_bias else None
+        return columns, owned(change.rows[picked, shard.inputs], dtype, is_ours=True), bias
+
+    if feature is Feature.LOW_RANK:
+        stack.add(factors := LinearLowRank(layout, size, inputs, len(outputs)))
+        return Holder(factors, low_rank)
+    if feature is Feature.SCALE_SHIFT:
+        stack.add(scales := ChannelScaleShift(layout, len(outputs)))
+        return Holder(scales, scale_shift)
+    summed = package.find(".distributed:tensor_model_parallel_all_reduce") if shard.needs_sum else None
+    stack.add(replaced := OutputRows(layout, min(size, len(outputs)), inputs, summed))
+    return Holder(replaced, rows)
+
+
+def _weight_and_bias(change: ReplacedWeight) -> tuple[Tensor, Tensor]:
+    assert change.weight is not None and change.bias is not None
+    return owned(change.weight, torch.float32), owned(change.bias, torch.float32)
+
+
+class _EngineHead:
+    """The engine's own token-level head, which it clears itself on every activation."""
+
+    def __init__(self, head: Any) -> None:
+        self.write = head.set_module_to_save
+
+    def clear(self, slot: int) -> None:
+        pass

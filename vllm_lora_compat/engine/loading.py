@@ -1,0 +1,124 @@
+"""Loads an adapter in a worker: our parser and target-module check in place of the engine's."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.changes import LowRank
+from vllm_lora_compat.adapter.saved import Adapter
+from vllm_lora_compat.engine import holding, package, reading, state
+from vllm_lora_compat.engine.package import Function, logger
+from vllm_lora_compat.mappers.trainer_prefixes import PEFT_PREFIX, clean_key
+from vllm_lora_compat.plan.planner import Plan, make_plan
+from vllm_lora_compat.plan.room import fit_to_room
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
+
+
+def load_adapter(original: Function) -> Function:
+    def load(worker_manager: Any, lora_request: Any) -> Any:
+        made = state.state_of(worker_manager._adapter_manager)
+        if made is None or _is_engines_own_format(worker_manager, lora_request):
+            return original(worker_manager, lora_request)
+        shelf = holding.shelf_of(worker_manager)
+        if lora := shelf.take(lora_request):
+            return lora
+        try:
+            lora = _load(worker_manager, made, lora_request, original)
+        except AdapterRefused as refusal:
+            raise refusal.of(lora_request.lora_name) from None
+        shelf.reloaded(lora_request, lora)
+        return lora
+
+    return load
+
+
+def _is_engines_own_format(worker_manager: Any, request: Any) -> bool:
+    """Formats that PEFT does not write, and that the user has asked the engine for by name."""
+    is_shared = getattr(worker_manager.lora_config, "enable_moe_shared_loras", False)
+    if is_own := bool(is_shared or getattr(request, "tensorizer_config_dict", None)):
+        logger.warning("Adapter '%s' is left to vLLM's own loader, unchecked.", printable(request.lora_name))
+    return is_own
+
+
+def _load(worker_manager: Any, made: state.ModelState, request: Any, original: Function) -> Any:
+    findings, path = Findings(), reading.path_of(request)
+    adapter = reading.read_request(request, findings)
+    plan = make_plan(adapter, made.served, findings, path)
+    fit_to_room(plan, made.served.description, made.room, findings, path)
+    is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
+    if (refusal := findings.refusal()) and not is_partial:
+        raise refusal
+    lora = _build(worker_manager, made, plan, request.lora_int_id)
+    _add_old_engine_parts(worker_manager, adapter, lora, request, original)
+    worker_manager._adapter_manager._create_merged_loras_inplace(lora)  # its checks, before any request runs
+    if package.find(".distributed:get_tensor_model_parallel_rank")() == 0:
+        name = printable(request.lora_name)
+        notes = "".join(f"; {note}" for note in findings.notes)
+        logger.info("Adapter '%s' applies %s%s.", name, plan.summary(made.served.description), notes)
+        for warning in (*findings.left_out(), *findings.warnings):
+            logger.warning("Adapter '%s': %s", name, warning)
+    return lora
+
+
+def _build(worker_manager: Any, made: state.ModelState, plan: Plan, lora_id: int) -> Any:
+    model, overflows = made.served.description, Findings()
+    loras, writes, rank = {}, [], 1
+    for host, changes in plan.changes.items():
+        for change in changes if model.hosts[host].is_local else ():
+            try:
+                if isinstance(change, LowRank) and (layer := made.native.get(host)):
+                    loras[layer.name] = layer.weights(change, worker_manager.lora_config.lora_dtype)
+                    rank = max(rank, change.size)
+                else:
+                    holder = made.holders[host, change.feature]
+                    writes.append((holder.layer, holder.prepare(change)))
+            except AdapterRefused as refusal:
+                overflows.fault(host, refusal)
+    if overflow := overflows.refusal():
+        raise overflow
+    size = _bytes([*((w.lora_a, w.lora_b) for w in loras.values()), *(values for _, values in writes)])
+    lora = worker_manager._lora_model_cls(lora_id, rank, loras)
+    setattr(
+        lora, state.ATTRIBUTE, state.Loaded(writes, plan.vocabulary, plan.answers_with_digit(model), size)
+    )
+    return lora
+
+
+def _bytes(values: Iterable[Any]) -> int:
+    nested = (_bytes(value) if isinstance(value, list | tuple) else value for value in values)
+    return sum(value.nbytes if isinstance(value, Tensor) else value or 0 for value in nested)
+
+
+def _add_old_engine_parts(
+    worker_manager: Any, adapter: Adapter, lora: Any, request: Any, original: Function
+) -> None:
+    """Long-context scaling and `new_embeddings`, which old releases serve with layers of their own."""
+    if adapter.config.context_length and hasattr(lora, "scaling_factor"):
+        longest = worker_manager.max_position_embeddings or adapter.config.context_length
+        lora.scaling_factor = float(math.ceil(adapter.config.context_length / longest))
+    if reading.is_in_memory(request):
+        return
+    if not reading.has_engine_tables(reading.folder_of(request.lora_name, reading.path_of(request))):
+        return
+    remedy = "Save the resized tables in the adapter itself, with save_embedding_layers=True."
+    try:
+        theirs = original(worker_manager, request).loras
+    except Exception as error:
+        cause = f"vLLM cannot load its new_embeddings file ({printable(error.__cause__ or error)})"
+        raise AdapterRefused(Code.SIDE_FILE, cause, remedy) from None
+    tables = {name: weights for name, weights in theirs.items() if weights.embeddings_tensor is not None}
+    if not tables or not tables.keys() <= worker_manager._adapter_manager.modules.keys():
+        raise AdapterRefused(Code.SIDE_FILE, "vLLM would not apply its new_embeddings file", remedy)
+    lora.loras.update(tables)
+
+
+def parse_name(original: Function) -> Function:
+    def parse(name: str, *args: Any, **kwargs: Any) -> Any:
+        cleaned, removed = clean_key(name)
+        plain = cleaned.replace(".default.", ".").removesuffix(".default")
+        return original(PEFT_PREFIX + plain if removed or plain != cleaned else name, *args, **kwargs)
+
+    return parse

@@ -1,0 +1,150 @@
+"""Patches on the engine's model manager: reserving room at start-up, and filling a slot."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_lora_compat import __version__
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.engine import declare, native, reading, state
+from vllm_lora_compat.engine.base_weights import EngineWeights, served_model
+from vllm_lora_compat.engine.deployment import Deployment, current_config, deployment_of
+from vllm_lora_compat.engine.describe import LiveModel, describe
+from vllm_lora_compat.engine.holders import ORDER, Builder
+from vllm_lora_compat.engine.package import Function, logger
+from vllm_lora_compat.plan.description import Kind, Region, ServedModel
+from vllm_lora_compat.plan.planner import Needs, make_plan
+from vllm_lora_compat.plan.room import RANKS, Room, largest, next_rank, reserved
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
+
+_ENGINE_HEAD_LIMIT = 258_048  # above this many tokens, the engine's own head layer stops start-up
+
+
+def create_lora_modules(original: Function) -> Function:
+    def create(manager: Any) -> Any:
+        config = manager.lora_config
+        deployment = deployment_of(config)
+        fused = declare.declare_fused(manager)
+        live = describe(manager, deployment.base_vocabulary)
+        weights = EngineWeights(live, deployment)
+        declare.check_declared(live, weights, fused)
+        served = served_model(live, weights, deployment)
+        ranks = native.allowed_ranks(config, RANKS)
+        sampled = largest(_sample_needs(deployment, served))
+        if deployment.may_raise_rank:
+            _raise_rank(config, sampled, ranks)
+        needs = largest([sampled, reserved(deployment.reservations, live.description, config.max_lora_rank)])
+        if manager.vocab_size > live.description.vocabulary and (head := live.description.table(Kind.HEAD)):
+            needs[head.name, Feature.VOCABULARY] = 1  # the base model must not emit the added tokens
+        _prepare_engine_heads(live, needs)
+        result = original(manager)
+        room = Room(rank=config.max_lora_rank, allowed_ranks=ranks)
+        made = state.ModelState(served, live.routing, room, native.native_layers(live))
+        _reserve(made, live, deployment, needs)
+        setattr(manager, state.ATTRIBUTE, made)
+        _key_compile_cache(made)
+        return result
+
+    return create
+
+
+def _sample_needs(deployment: Deployment, served: ServedModel) -> Iterator[Needs]:
+    for path in deployment.samples:
+        findings = Findings()
+        try:
+            yield make_plan(reading.read_path(path, path, findings), served, findings, path).needs()
+            refusal = findings.refusal()
+        except AdapterRefused as error:
+            refusal = error
+        if refusal:
+            logger.warning("No room can be made for all of %s: %s.", path, refusal.cause)
+
+
+def _raise_rank(config: Any, needs: Needs, allowed: tuple[int, ...]) -> None:
+    ranks = (size for (_, feature), size in needs.items() if feature is Feature.LOW_RANK)
+    rank = max((next_rank(size, allowed) or 0 for size in ranks), default=0)
+    if rank > config.max_lora_rank:
+        config.max_lora_rank = rank
+        logger.info("Raised --max-lora-rank to %d to fit the start-up adapters.", rank)
+
+
+def _prepare_engine_heads(live: LiveModel, needs: Needs) -> None:
+    manager, config = live.manager, live.manager.lora_config
+    if manager.vocab_size > _ENGINE_HEAD_LIMIT:
+        manager.supported_lora_modules = [
+            name for name in manager.supported_lora_modules if name != "lm_head"
+        ]
+    for host in (host for host in live.description.hosts.values() if host.kind is Kind.CLASSIFIER):
+        key = (host.name, Feature.WEIGHT)
+        if chosen := getattr(config, "max_lora_cls_labels", None):
+            needs[key] = chosen
+        elif key in needs and host.region is not Region.POOLER:
+            config.max_lora_cls_labels = needs[key] = max(needs[key], host.shape[0])
+
+
+def _reserve(made: state.ModelState, live: LiveModel, deployment: Deployment, needs: Needs) -> None:
+    room, builder, manager = made.room, Builder(live, deployment), live.manager
+    room.sizes = {(host, Feature.LOW_RANK): layer.rank for host, layer in made.native.items()}
+    for host in live.description.hosts.values():
+        if host.obstacle or not host.is_local:
+            continue
+        low_rank = (host.name, Feature.LOW_RANK)
+        if getattr(manager.lora_config, "target_modules", None) and not manager._match_target_modules(
+            host.name
+        ):
+            remedy = (
+                "Add it to --lora-target-modules, or set VLLM_LORA_COMPAT_MODE=partial to serve the rest."
+            )
+            room.obstacles[low_rank] = AdapterRefused(
+                Code.UNSUPPORTED_LAYER, "is not a LoRA target here", remedy
+            )
+        elif host.kind is Kind.EXPERTS:
+            needs.setdefault(low_rank, 1)  # so that experts without an engine layer are refused as such
+        for feature in ORDER:
+            key = (host.name, feature)
+            if key not in needs or key in room.sizes or key in room.obstacles:
+                continue
+            size = min(needs[key], room.rank) if feature is Feature.LOW_RANK else needs[key]
+            try:
+                made.holders[key] = builder.build(host, feature, size)
+                room.sizes[key] = size
+            except AdapterRefused as obstacle:
+                room.obstacles[key] = obstacle
+    layers: list[Any] = [holder.layer for holder in made.holders.values()]
+    size = sum(buffer.nbytes for layer in layers if hasattr(layer, "buffers") for buffer in layer.buffers())
+    logger.info("Reserved %.1f MiB of device memory for %d slot layers.", size / 2**20, len(layers))
+
+
+def _key_compile_cache(made: state.ModelState) -> None:
+    """Without this, a warm compile cache would bring back a graph that lacks the slot layers."""
+    config = current_config()
+    extra = getattr(config, "additional_config", NotImplemented)
+    if extra is None or isinstance(extra, dict):
+        layout = sorted((host, feature.name, size) for (host, feature), size in made.room.sizes.items())
+        key = {"version": __version__, "layout": hashlib.sha256(repr(layout).encode()).hexdigest()[:16]}
+        config.additional_config = {**(extra or {}), "lora_compat": key}
+
+
+def activate_adapter(original: Function) -> Function:
+    def activate(manager: Any, lora_id: int) -> Any:
+        is_new = original(manager, lora_id)
+        if is_new and (made := state.state_of(manager)):
+            lora = manager.list_adapters()[lora_id]
+            made.fill_slot(manager.lora_index_to_id.index(lora_id), state.loaded_part(lora))
+            manager._last_mapping = None  # old releases keep the indices when only the slots have moved
+        return is_new
+
+    return activate
+
+
+def merge_once(original: Function) -> Function:
+    """An adapter that was held across an eviction is added again, and may have no factors at all."""
+
+    def merge(manager: Any, lora_model: Any) -> Any:
+        if loaded := state.loaded_part(lora_model):
+            if loaded.is_merged or not lora_model.loras:
+                return None
+            loaded.is_merged = True
+        return original(manager, lora_model)
+
+    return merge

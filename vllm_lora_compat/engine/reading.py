@@ -1,0 +1,58 @@
+"""Reads an adapter from wherever the engine would."""
+
+from pathlib import Path
+from typing import Any
+
+from vllm_lora_compat.adapter import files
+from vllm_lora_compat.adapter.saved import Adapter, read_folder, read_memory
+from vllm_lora_compat.engine import package
+from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
+from vllm_lora_compat.mappers.trainer_prefixes import clean_key
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
+
+
+def path_of(request: Any) -> str:
+    return str(request.lora_path or getattr(request, "lora_local_path", ""))
+
+
+def is_in_memory(request: Any) -> bool:
+    return getattr(request, "_lora_tensors", None) is not None
+
+
+def read_request(request: Any, findings: Findings) -> Adapter:
+    if is_in_memory(request):
+        return read_memory(request._peft_config, request._lora_tensors, clean_key, findings)
+    return read_path(request.lora_name, path_of(request), findings)
+
+
+def read_path(name: str, path: str, findings: Findings) -> Adapter:
+    folder = folder_of(name, path)
+    if not has_engine_tables(folder):
+        return read_folder(folder, clean_key, findings)
+    adapter = read_folder(folder, clean_key, findings, files.NEW_EMBEDDINGS)
+    tables = INPUT_NAMES | OUTPUT_NAMES
+    adapter.modules = [module for module in adapter.modules if module.name.rpartition(".")[2] not in tables]
+    return adapter
+
+
+def folder_of(name: str, path: str) -> Path:
+    """Downloads the adapter if `path` is a Hub id."""
+    try:
+        folder = Path(package.find(".lora.utils:get_adapter_absolute_path")(path))
+    except Exception as error:  # the hubs' errors have no common class
+        cause = f"{printable(path)} is not a folder, and downloading it failed ({printable(error)})"
+        raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path or the Hub id.") from None
+    if folder.is_file():
+        cause = f"{printable(path)} is a file"
+        raise AdapterRefused(Code.NOT_FOUND, cause, f"Give the folder that holds {files.CONFIG}.")
+    if not folder.is_dir():
+        # The API server looks for these words to answer 404.
+        cause = f"Loading lora {printable(name)} failed: No adapter found for {printable(path)}"
+        raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path or the Hub id.")
+    return folder
+
+
+def has_engine_tables(folder: Path) -> bool:
+    """Old engines have their own way to add tokens, and load the tables of an adapter that uses it."""
+    is_supported = hasattr(package.find(".config:LoRAConfig"), "lora_extra_vocab_size")
+    return is_supported and files.find(folder, files.NEW_EMBEDDINGS) is not None

@@ -1,0 +1,139 @@
+"""Reads the start-up adapters in the front end, and settles what the workers cannot change later."""
+
+import inspect
+from types import FrameType
+from typing import Any
+
+from vllm_lora_compat import __version__, settings
+from vllm_lora_compat.adapter.saved import Adapter
+from vllm_lora_compat.engine import growth, package, reading
+from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine.gate import Decision
+from vllm_lora_compat.engine.package import Function, logger
+from vllm_lora_compat.mappers.towers import is_in_tower
+from vllm_lora_compat.plan.room import DEFAULTS, NEED_TOWER_ROUTING, RESERVATIONS
+from vllm_lora_compat.plan.vocabulary import table_length
+from vllm_lora_compat.refusal import AdapterRefused, Findings
+
+_STATIC = "_lora_compat_static"
+_decision = Decision()
+
+
+def on_activation(decision: Decision) -> None:
+    global _decision
+    _decision = decision
+    # On 0.6 and 0.7 the plugin is loaded inside the very call that it needs to see.
+    frame: FrameType | None = inspect.currentframe()
+    engine_args = None
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "__post_init__" and package.inherits(
+            frame.f_locals.get("self"), "EngineArgs"
+        ):
+            engine_args = frame.f_locals["self"]
+        elif frame.f_code.co_name == "from_cli_args" and engine_args is not None:
+            _keep_static(engine_args, frame.f_locals.get("args"))
+
+
+def from_cli_args(original: Function) -> Function:
+    def build(cls: type, args: Any) -> Any:
+        engine_args = original(cls, args)
+        _keep_static(engine_args, args)
+        return engine_args
+
+    return build
+
+
+def _keep_static(engine_args: Any, args: Any) -> None:
+    setattr(engine_args, _STATIC, [module.path for module in getattr(args, "lora_modules", None) or ()])
+
+
+def create_engine_config(original: Function) -> Function:
+    def create(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.enable_lora:
+            return original(self, *args, **kwargs)
+        mode = settings.mode()
+        static = list(dict.fromkeys(getattr(self, _STATIC, [])))
+        deployment = _requested(static)
+        deployment.samples += (getattr(self, "default_mm_loras", None) or {}).values()
+        deployment.may_raise_rank = self.max_lora_rank == type(self).max_lora_rank
+        wants_tower, tokens = _survey(deployment, static)
+        if wants_tower and getattr(self, "enable_tower_connector_lora", True) is False:
+            self.enable_tower_connector_lora = True
+            logger.info("Switched on --enable-tower-connector-lora for the start-up adapters.")
+        if not self.max_cpu_loras and len(named := getattr(self, _STATIC, [])) > self.max_loras:
+            self.max_cpu_loras = len(named)
+            logger.info("Raised --max-cpu-loras to %d to hold the start-up adapters.", len(named))
+        config = original(self, *args, **kwargs)
+        _finish(config, deployment.read_config(config), tokens)
+        _announce(deployment, mode)
+        return config
+
+    return create
+
+
+def _requested(static: list[str]) -> Deployment:
+    items = settings.reserve()
+    is_closed = bool(static) and not settings.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    defaults = () if is_closed or "none" in items else DEFAULTS
+    names = [item for item in items if item in RESERVATIONS]
+    paths = [item for item in items if item not in RESERVATIONS and item != "none"]
+    return Deployment(list(dict.fromkeys([*defaults, *names])), list(dict.fromkeys([*static, *paths])))
+
+
+def _survey(deployment: Deployment, static: list[str]) -> tuple[bool, int]:
+    """Whether any sample changes a tower, and the longest table among them."""
+    wants_tower, tokens = not NEED_TOWER_ROUTING.isdisjoint(deployment.reservations), 0
+    for path in deployment.samples:
+        try:
+            adapter = reading.read_path(path, path, Findings())
+        except AdapterRefused as refusal:
+            if path in settings.reserve() and path not in static:
+                known = ", ".join([*RESERVATIONS, "none"])
+                raise ValueError(
+                    f"{settings.RESERVE} lists {path!r}, which is not one of {known}, "
+                    f"and not a sound adapter: {refusal.cause}."
+                ) from None
+            continue  # it is refused when it loads
+        wants_tower |= _changes_tower(adapter)
+        tokens = max(tokens, table_length(adapter))
+    return wants_tower, tokens
+
+
+def _changes_tower(adapter: Adapter) -> bool:
+    def is_untrained(module: Any) -> bool:
+        others = (module.weight, module.bias, module.magnitude, module.b_bias)
+        return module.b is not None and all(other is None for other in others) and not module.b.any()
+
+    return any(is_in_tower(module.name) and not is_untrained(module) for module in adapter.modules)
+
+
+def _finish(config: Any, deployment: Deployment, tokens: int) -> None:
+    # A draft model would keep the base's vocabulary, so the adapter is refused when it loads.
+    if (
+        tokens > deployment.base_vocabulary
+        and not config.speculative_config
+        and not deployment.shards_sampling
+    ):
+        growth.grow(config.model_config, tokens)
+        deployment.vocabulary = tokens
+        logger.info(
+            "Raised the vocabulary from %d to %d for added tokens.", deployment.base_vocabulary, tokens
+        )
+    deployment.attach(config.lora_config)
+
+
+def _announce(deployment: Deployment, mode: str) -> None:
+    room = [
+        *deployment.reservations,
+        *([f"{len(deployment.samples)} start-up adapters"] * bool(deployment.samples)),
+    ]
+    logger.info(
+        "vllm-lora-compat %s is active on vLLM %s in %s mode. Patches: %s. Room for: %s.",
+        __version__,
+        package.version(),
+        mode,
+        ", ".join(patch.name for patch in _decision.chosen),
+        ", ".join(room) or "plain LoRA",
+    )
+    if _decision.warning:
+        logger.warning("vLLM %s. Check an adapter against PEFT before relying on it.", _decision.warning)

@@ -1,0 +1,52 @@
+"""What the plugin keeps on a worker's model manager and on each adapter that it loaded."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.engine.holders import Holder, Writable
+from vllm_lora_compat.engine.native import NativeLayer
+from vllm_lora_compat.engine.routing import Routing
+from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.plan.room import Room
+
+ATTRIBUTE = "lora_compat"
+
+
+@dataclass
+class Loaded:
+    """The part of an adapter that the engine's own LoRAModel has no place for."""
+
+    writes: list[tuple[Writable, tuple[Any, ...]]]
+    vocabulary: int
+    answers_with_digit: bool
+    size: int  # bytes of host memory, with the engine's part
+    is_merged: bool = False
+
+
+@dataclass
+class ModelState:
+    served: ServedModel
+    routing: Routing
+    room: Room
+    native: dict[str, NativeLayer]
+    holders: dict[tuple[str, Feature], Holder] = field(default_factory=dict)
+    _written: dict[int, list[Writable]] = field(default_factory=dict)
+
+    def fill_slot(self, slot: int, loaded: Loaded | None) -> None:
+        for layer in self._written.pop(slot, []):
+            layer.clear(slot)
+        if loaded:
+            self._written[slot] = [layer for layer, _ in loaded.writes]
+            for layer, values in loaded.writes:
+                layer.write(slot, *values)
+
+
+def state_of(manager: Any) -> ModelState | None:
+    """None for a manager that was built before the plugin was switched on."""
+    return getattr(manager, ATTRIBUTE, None)
+
+
+def loaded_part(lora: Any) -> Loaded | None:
+    """None for the engine's dummy adapters, and for those that a trainer's own loader built."""
+    return getattr(lora, ATTRIBUTE, None)
