@@ -66,7 +66,7 @@ class Builder:
             return self._classifier(host, size)
         if host.kind not in (Kind.LINEAR, Kind.NORM):
             raise unsupported("the engine has no LoRA layer for this module")
-        if is_bypassed(self.manager.model, host.name):
+        if is_bypassed(self.manager.model, host.name, is_norm=host.kind is Kind.NORM):
             raise unsupported("the model's fused code reads this layer's weight without calling the layer")
         return self._norm(host) if host.kind is Kind.NORM else self._linear(host, feature, size)
 

@@ -35,7 +35,8 @@ class Stack(nn.Module):
 def hook(module: Any, mixin: type, slots: Slots, name: str = "lora_compat") -> Stack:
     """The module's stack of that name, made on first use."""
     if not isinstance(module, mixin):
-        module.__class__ = _subclass(mixin, type(module))
+        cls: type = type(module)
+        module.__class__ = _subclass(mixin, cls)
     if name not in module._modules:
         module.add_module(name, Stack(slots))
     stack: Stack = module._modules[name]

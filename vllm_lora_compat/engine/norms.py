@@ -44,7 +44,7 @@ def rows_per_token(live: LiveModel, norm: Host) -> int | None:
         h for h in live.description.hosts.values() if h.name.startswith(prefix) and h.kind is not Kind.NORM
     ]
     for host in near:
-        qkv = live.modules.get(host.name)
+        qkv: Any = live.modules.get(host.name)
         if (
             host.name.rpartition(".")[0] == parent
             and getattr(qkv, "head_size", 0) == width

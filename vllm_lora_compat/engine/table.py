@@ -7,6 +7,7 @@ from vllm_lora_compat.engine import (
     declare,
     growth,
     holding,
+    http_status,
     loading,
     manager,
     prompt_logprobs,
@@ -141,6 +142,18 @@ PATCHES = (
         _V1,
         "The output head gets slices of prompt rows with nothing to say which adapter each belongs to.",
         _SOURCE + "main/vllm/v1/worker/gpu/sample/prompt_logprob.py",
+    ),
+    Patch(
+        "http-status",
+        (
+            Target(
+                (".entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter",),
+                http_status.load_lora_adapter,
+            ),
+        ),
+        _V1,
+        "A refused load is answered with 500, so controllers retry it.",
+        _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
     ),
     Patch(
         "key-names",

@@ -63,4 +63,4 @@ class SlotLayer(nn.Module):
         """Each row of x through its own slot's [out, in] weight. Rows without an adapter get slot 0's."""
         every = (x.to(weights.dtype) @ weights.flatten(0, 1).t()).unflatten(1, weights.shape[:2])
         chosen = (slots % self.slots)[:, None, None].expand(-1, 1, weights.shape[1])
-        return every.gather(1, chosen).squeeze(1)
+        return torch.gather(every, 1, chosen).squeeze(1)

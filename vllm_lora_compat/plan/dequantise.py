@@ -33,7 +33,7 @@ def _unpack(words: Tensor, bits: int) -> Tensor:
     if bits not in (2, 4, 8):
         raise ValueError(f"{bits}-bit weights cannot be read")
     shifts = torch.arange(0, 32, bits, dtype=torch.int32)
-    return ((words[..., None] >> shifts) & (2**bits - 1)).flatten(-2)
+    return torch.flatten((words[..., None] >> shifts) & (2**bits - 1), -2)
 
 
 def _awq(stored: Mapping[str, Tensor]) -> Tensor:
@@ -42,7 +42,7 @@ def _awq(stored: Mapping[str, Tensor]) -> Tensor:
         for name in ("qweight", "qzeros")
     )
     group = torch.arange(len(values)) // (len(values) // len(zeros))
-    return ((values - zeros[group]) * stored["scales"].float()[group]).t()
+    return torch.t((values - zeros[group]) * stored["scales"].float()[group])
 
 
 def _gptq(stored: Mapping[str, Tensor], zero_offset: int) -> Tensor:

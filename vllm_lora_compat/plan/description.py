@@ -21,9 +21,9 @@ class Kind(Enum):
     EMBEDDING = "embedding"
     HEAD = "output head"
     NORM = "norm"
-    EXPERTS = "block of experts"
+    EXPERTS = "expert block"
     CLASSIFIER = "classifier"
-    DIGITS = "classifier on a generating server"
+    DIGITS = "classifier that answers with a digit"
     OTHER = "layer"
 
 

@@ -40,8 +40,13 @@ class Plan:
         return any(model.hosts[host].kind is Kind.DIGITS for host in self.changes)
 
     def summary(self, model: ModelDescription) -> str:
-        counts = Counter((feature.value, model.hosts[host].kind.value) for host, feature in self.needs())
-        parts = [f"{feature}: {count} x {kind}" for (feature, kind), count in counts.items()]
+        counts: dict[Feature, Counter[str]] = {}
+        for host, feature in self.needs():
+            counts.setdefault(feature, Counter())[model.hosts[host].kind.value] += 1
+        parts = [
+            f"{feature.value} ({', '.join(f'{n} {kind}' + 's' * (n > 1) for kind, n in kinds.items())})"
+            for feature, kinds in counts.items()
+        ]
         return ", ".join(parts) or "no change to this worker's modules"
 
 

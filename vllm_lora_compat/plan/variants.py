@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm_lora_compat.adapter.changes import Factors, ScaleShift
 from vllm_lora_compat.adapter.config import CONVERT
 from vllm_lora_compat.adapter.saved import SavedModule
-from vllm_lora_compat.plan.description import Site
+from vllm_lora_compat.plan.description import Kind, Site
 from vllm_lora_compat.plan.job import CHUNK_ROWS, Job
 from vllm_lora_compat.plan.memo import digest
 from vllm_lora_compat.refusal import AdapterRefused, Code
@@ -58,7 +58,10 @@ def checked_scale(job: Job, name: str, rank: int) -> float:
 def _factors(job: Job, site: Site, saved: SavedModule, weight: Callable[[], Tensor]) -> Factors | None:
     if saved.a is None or saved.b is None:
         return None
-    trained = Factors(saved.a, saved.b, checked_scale(job, saved.name, len(saved.a)))
+    # A head whose factors are tied to the embedding's has that one's rank, but keeps its own scale.
+    is_tied = job.config.ties_adapters and site.host.kind is Kind.HEAD
+    scale = job.config.scale_of(saved.name) if is_tied else checked_scale(job, saved.name, len(saved.a))
+    trained = Factors(saved.a, saved.b, scale)
     method = job.config.residual_init
     # PEFT starts embeddings in the plain way, and a weight saved beside the factors is the residual.
     if not method or saved.is_embedding or saved.weight is not None:
