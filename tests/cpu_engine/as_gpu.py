@@ -1,0 +1,146 @@
+"""For old releases, whose CPU executor has no LoRA: their GPU worker, with its tensors on the CPU."""
+
+import os
+import sys
+import tempfile
+import types
+from functools import partial
+from pathlib import Path
+
+CACHED_TOKENS = 8192
+LORA_KERNELS = [
+    f"{kind}_{step}" for kind in ("bgmv", "sgmv") for step in ("shrink", "expand", "expand_slice")
+]
+
+
+def prepare():
+    os.environ["VLLM_ATTENTION_BACKEND"] = "XFORMERS"
+    sys.modules["vllm._C"] = types.ModuleType("vllm._C")  # the real one needs the GPU driver
+    sys.modules["vllm.cumem_allocator"] = None
+    # outlines imports this for 0.5.4. The package of that name is now an unrelated placeholder.
+    sys.modules["pyairports.airports"] = types.SimpleNamespace(AIRPORT_LIST=[])
+    kernels = [f"vllm.lora.ops.{folder}{name}" for folder in ("", "triton_ops.") for name in LORA_KERNELS]
+    return {
+        "vllm.platforms": platform,
+        "vllm.utils": memory,
+        "vllm.config": device,
+        "vllm.worker.worker": worker,
+        "vllm.worker.cache_engine": cache,
+        "vllm.executor.multiproc_gpu_executor": several_workers,
+        "vllm.executor.mp_distributed_executor": several_workers,
+        "vllm.lora.punica": index_tensors,
+        "vllm.model_executor.custom_op": pytorch_forms,
+        "vllm._custom_ops": decoding,
+        "xformers.ops": prompts,
+        **dict.fromkeys(kernels, lora_kernel),
+    }
+
+
+def platform(platforms):
+    from vllm.platforms import cuda, interface
+
+    capability = interface.DeviceCapability(8, 0) if hasattr(interface, "DeviceCapability") else (8, 0)
+
+    class Pretended(getattr(cuda, "NonNvmlCudaPlatform", cuda.CudaPlatform)):
+        dispatch_key = "CPU"
+        get_device_capability = staticmethod(lambda device_id=0: capability)
+        get_device_name = staticmethod(lambda device_id=0: "cpu")
+        get_device_total_memory = staticmethod(lambda device_id=0: 2**30)
+        is_pin_memory_available = staticmethod(lambda: False)
+
+    platforms.current_platform = Pretended()
+
+
+def memory(utils):
+    utils.is_pin_memory_available = lambda: False
+    for name in {"DeviceMemoryProfiler", "CudaMemoryProfiler"} & vars(utils).keys():
+        getattr(utils, name).current_memory_usage = lambda _self: 0
+
+
+def device(config):
+    import torch
+
+    # The type picks the executor, and the device places the tensors.
+    config.DeviceConfig.__init__ = lambda self, device="auto": vars(self).update(
+        device_type="cuda", device=torch.device("cpu")
+    )
+
+
+def several_workers(executor):
+    executor.cuda_device_count_stateless = lambda: 8
+
+
+def worker(module):
+    import torch
+
+    def init_device(self):
+        self.device, self.model_config.enforce_eager = torch.device("cpu"), True
+        # The workers meet through a file, because a TCP store listens on every interface.
+        meeting = Path(tempfile.gettempdir(), "meeting-" + self.distributed_init_method.rpartition(":")[2])
+        layout = self.parallel_config
+        module.init_distributed_environment(layout.world_size, self.rank, meeting.as_uri(), self.rank, "gloo")
+        module.ensure_model_parallel_initialized(layout.tensor_parallel_size, layout.pipeline_parallel_size)
+        module.set_random_seed(self.model_config.seed)
+
+    @torch.inference_mode()
+    def count_blocks(self):
+        self.model_runner.profile_run()  # it builds dummy adapters, as every real start does
+        if self.model_runner.lora_manager:
+            self.model_runner.remove_all_loras()
+        return max(CACHED_TOKENS, self.model_config.max_model_len) // self.cache_config.block_size + 1, 0
+
+    torch.cuda.synchronize = lambda device=None: None
+    module.Worker.init_device, module.Worker.determine_num_available_blocks = init_device, count_blocks
+
+
+def cache(module):
+    allocate = module.CacheEngine._allocate_kv_cache
+    module.CacheEngine._allocate_kv_cache = lambda self, blocks, _device: allocate(self, blocks, "cpu")
+
+
+def index_tensors(punica):
+    """0.5.4 asks for device="cuda" by name."""
+    import torch
+
+    def on_cpu(factory, *args, **kwargs):
+        return factory(*args, **kwargs | {"device": "cpu"})
+
+    factories = {
+        name: partial(on_cpu, getattr(torch, name)) for name in ("tensor", "empty", "zeros", "arange")
+    }
+    punica.torch = types.SimpleNamespace(**vars(torch) | factories)
+
+
+def pytorch_forms(custom_op):
+    import torch
+
+    custom_op.CustomOp.dispatch_forward = lambda self: self.forward_native
+    # Layers look these up when they are built, and then use their PyTorch form.
+    for name in ("silu_and_mul", "mul_and_silu", "fatrelu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
+        setattr(torch.ops._C, name, None)
+    torch.ops._C.gelu_new = torch.ops._C.gelu_fast = torch.ops._C.gelu_quick = None
+
+
+def decoding(ops):
+    import gpu_kernels
+
+    for name in ("reshape_and_cache", "copy_blocks", "paged_attention_v1", "paged_attention_v2"):
+        setattr(ops, name, getattr(gpu_kernels, name))
+    ops.cutlass_scaled_mm_supports_fp8 = ops.cutlass_scaled_mm_supports_block_fp8 = lambda _capability: False
+
+
+def prompts(xformers_ops):
+    import gpu_kernels
+
+    xformers_ops.memory_efficient_attention_forward = gpu_kernels.prompt_attention
+
+
+def lora_kernel(module):
+    import gpu_kernels
+
+    name = module.__name__.rpartition(".")[2]
+    setattr(
+        module,
+        name,
+        gpu_kernels.lora_kernel(name, getattr(module, f"_{name}", None) or getattr(module, name)),
+    )

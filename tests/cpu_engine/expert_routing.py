@@ -1,0 +1,34 @@
+"""The compiled helpers around vLLM's Triton expert kernels. No expert parallelism."""
+
+import torch
+
+
+def _sort(choices, is_included, experts, block, order, block_experts):
+    """Lists each expert's choices, padded to whole blocks, and returns the padded length."""
+    order.fill_(len(choices))
+    block_experts.fill_(-1)
+    used_blocks = 0
+    for expert in range(experts):
+        for part in torch.where((choices == expert) & is_included)[0].split(block):
+            if len(part):
+                order[used_blocks * block :][: len(part)] = part
+                block_experts[used_blocks] = expert
+                used_blocks += 1
+    return used_blocks * block
+
+
+def align(topk_ids, experts, block, order, block_experts, length, *_):
+    length[0] = _sort(topk_ids.flatten(), True, experts, block, order, block_experts)
+
+
+def align_by_adapter(
+    topk_ids, token_slots, experts, block, slots, _ids, _blocks, order, block_experts, lengths, *_
+):
+    slot_of_choice = token_slots[: len(topk_ids), None].expand_as(topk_ids).flatten()
+    for slot, outputs in enumerate(zip(order.view(slots, -1), block_experts.view(slots, -1), strict=True)):
+        lengths[slot] = _sort(topk_ids.flatten(), slot_of_choice == slot, experts, block, *outputs)
+
+
+def silu_and_mul(out, gate_and_up):
+    gate, up = gate_and_up.chunk(2, -1)
+    torch.mul(torch.nn.functional.silu(gate), up, out=out)

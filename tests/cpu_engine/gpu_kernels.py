@@ -1,0 +1,85 @@
+"""PyTorch versions of the GPU kernels of old releases.
+
+Their key cache is [block, kv head, head size / x, place, x], and their value cache
+[block, kv head, head size, place].
+"""
+
+import inspect
+
+import torch
+
+
+def reshape_and_cache(key, value, key_cache, value_cache, slots, cache_dtype, *_):
+    assert cache_dtype == "auto", "no stand-in for an FP8 cache"
+    is_real, block_size = slots >= 0, value_cache.shape[3]
+    blocks, places = slots[is_real] // block_size, slots[is_real] % block_size
+    key_cache[blocks, :, :, places] = key[is_real].unflatten(-1, (-1, key_cache.shape[4]))
+    value_cache[blocks, :, :, places] = value[is_real]
+
+
+def copy_blocks(key_caches, value_caches, pairs):
+    sources, targets = pairs.unbind(1)
+    for cache in key_caches + value_caches:
+        cache[targets] = cache[sources]
+
+
+def paged_attention_v1(
+    out, query, key_cache, value_cache, kv_heads, scale, tables, lengths, block_size, _n, alibi, *_
+):
+    assert alibi is None, "no stand-in for ALiBi"
+    for row, length in enumerate(lengths.tolist()):
+        past = torch.arange(length)
+        keys, values = (
+            cache[tables[row, past // block_size].long(), :, :, past % block_size]
+            .flatten(2)
+            .repeat_interleave(query.shape[1] // kv_heads, 1)
+            .float()
+            for cache in (key_cache, value_cache)
+        )
+        scores = torch.einsum("hd,khd->hk", query[row].float(), keys) * scale
+        out[row] = torch.einsum("hk,khd->hd", scores.softmax(-1), values)
+
+
+def paged_attention_v2(out, _sums, _maxima, _partial, *rest):
+    paged_attention_v1(out, *rest)
+
+
+def prompt_attention(query, key, value, attn_bias=None, p=0.0, scale=None):
+    heads_first = [part.flatten(2, -2).transpose(1, 2).float() for part in (query, key, value)]
+    mask = attn_bias.materialize((query.shape[1], key.shape[1])) if attn_bias is not None else None
+    out = torch.nn.functional.scaled_dot_product_attention(*heads_first, attn_mask=mask, scale=scale)
+    return out.transpose(1, 2).reshape(query.shape).to(query.dtype).contiguous()
+
+
+def lora_kernel(name, original):
+    """Arguments move between releases, so they are taken by name."""
+    signature, is_shrink = inspect.signature(original), name.endswith("shrink")
+
+    def kernel(*args, **kwargs):
+        call = signature.bind(*args, **kwargs)
+        call.apply_defaults()
+        given = call.arguments
+        slots, stacks = (
+            given["lora_indices_tensor"],
+            given["lora_a_weights" if is_shrink else "lora_b_weights"],
+        )
+        if name.startswith("sgmv"):
+            slots = slots.repeat_interleave(given["seq_len_tensor"])
+        x, out, first = (
+            given["inputs"],
+            given["output_tensor"],
+            given.get("slice_offset", given.get("offset_start", 0)),
+        )
+        is_fused = not isinstance(stacks, torch.Tensor)  # all slices of a layer in one call
+        for index, stack in enumerate(stacks if is_fused else [stacks]):
+            source = x[index] if is_fused and not is_shrink else x
+            target = out[index] if is_fused and is_shrink else out[:, first : first + stack.shape[-2]]
+            first += stack.shape[-2]
+            for slot in set(slots.tolist()) - {-1}:
+                rows = torch.where(slots == slot)[0]
+                weight = stack[slot].flatten(0, -2)
+                product = source[rows].to(weight.dtype).float() @ weight.float().t() * given.get("scaling", 1)
+                kept = target[rows] if given.get("add_inputs", True) else 0
+                target[rows] = product.to(out.dtype) + kept
+
+    return kernel

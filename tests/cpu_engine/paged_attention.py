@@ -1,0 +1,41 @@
+"""Attention over a cache of [block, kv head, place in block, head size]."""
+
+from itertools import pairwise
+
+import torch
+
+
+def store(key, value, key_cache, value_cache, slots, *_, **__):
+    slots, block_size = slots[: len(key)], key_cache.shape[2]
+    is_real = slots >= 0
+    blocks, places = slots[is_real] // block_size, slots[is_real] % block_size
+    for cache, new in ((key_cache, key), (value_cache, value)):
+        cache[blocks, :, places] = new[is_real]
+
+
+def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **options):
+    assert options["alibi_slopes"] is None and options["s_aux"] is None, "no stand-in for ALiBi or sinks"
+    block_size, group = key_cache.shape[2], query.shape[1] // key_cache.shape[1]
+    spans = pairwise(query_start_loc.tolist())
+    for (start, end), length, blocks in zip(spans, seq_lens.tolist(), block_table, strict=False):
+        past = torch.arange(length)
+        keys, values = (
+            cache[blocks[past // block_size].long(), :, past % block_size].repeat_interleave(group, 1).float()
+            for cache in (key_cache, value_cache)
+        )
+        scores = torch.einsum("qhd,khd->hqk", query[start:end].float(), keys) * options["scale"]
+        if cap := options["softcap"]:
+            scores = cap * (scores / cap).tanh()
+        back = past[length - (end - start) :, None] - past
+        hidden = (back < 0) & bool(options["causal"])
+        if options["sliding_window"] > 0:
+            hidden |= back.abs() >= options["sliding_window"]
+        output[start:end] = torch.einsum(
+            "hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values
+        )
+
+
+def map_slots(query_start_loc, positions, block_table, slots, block_size):
+    request = torch.repeat_interleave(query_start_loc.diff().long())
+    at = positions[: len(request)]
+    slots[: len(request)] = block_table[request, at // block_size] * block_size + at % block_size

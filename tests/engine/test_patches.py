@@ -1,0 +1,44 @@
+"""The patch table against the real engine."""
+
+import pytest
+
+from tests.support import in_engine
+from tests.support.machine import RELEASE
+from tests.support.models import base_model
+from tests.support.offline import EngineError, fresh_process, offline
+from tests.support.oracle import assert_matches_base
+from vllm_lora_compat.engine.table import PATCHES
+
+
+@pytest.fixture(scope="module")
+def exercised():
+    with fresh_process() as process:
+        return process.run(in_engine.exercise_patches)
+
+
+def test_this_release_gets_the_patches_of_its_range(exercised):
+    assert exercised["chosen"] == [patch.name for patch in PATCHES if RELEASE in patch.releases]
+    assert not exercised["warning"]
+
+
+def test_a_source_build_gets_at_least_the_same_patches_by_probing(exercised):
+    assert set(exercised["by_probing"]) >= set(exercised["chosen"])
+
+
+def test_patching_is_idempotent_and_can_be_undone(exercised):
+    assert exercised["all_changed"] and exercised["idempotent"] and exercised["undone"]
+
+
+def test_without_lora_the_plugin_does_nothing():
+    base = base_model("qwen2")
+    with offline(base, enable_lora=False) as engine:
+        assert_matches_base(base, *engine.complete([None]))
+        assert "vllm-lora-compat" not in engine.log() and "slot layers" not in engine.log()
+
+
+@pytest.mark.releases(">0.5.4")
+def test_start_up_stops_when_the_plugin_is_required_but_cannot_patch():
+    settings = {"VLLM_LORA_COMPAT_REQUIRE": "1", "VLLM_LORA_COMPAT_DISABLE": "layers"}
+    with pytest.raises(EngineError, match="load cannot work without layers"):
+        with offline(base_model("qwen2"), settings):
+            pass

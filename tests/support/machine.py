@@ -1,0 +1,51 @@
+"""How engines are started here: on the CPU, on the loopback interface, with small buffers."""
+
+import contextlib
+import os
+import signal
+from importlib.metadata import version
+from pathlib import Path
+
+from packaging.version import Version
+
+RELEASE = Version(version("vllm"))
+IS_OLD = Version("0.9") > RELEASE
+STOCK = {"VLLM_LORA_COMPAT_DISABLE": "all"}
+TRITON = {"CPU_ENGINE_LORA_KERNELS": "triton"}
+
+SMALL = {
+    "enable_lora": True,
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 256,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 256,
+    "max_loras": 2,
+}
+if IS_OLD:
+    SMALL |= {"swap_space": 0}
+else:
+    SMALL |= {"kv_cache_memory_bytes": 2**25, "kernel_config": {"enable_jit_warmup": False}}
+
+
+def environment():
+    root = Path(__file__).parents[2]
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "PYTHONDONTWRITEBYTECODE"))}
+    return kept | {
+        "PYTHONPATH": str(root / "tests" / "cpu_engine"),
+        "OMP_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    }
+
+
+def reserve(*items):
+    """Takes names of features, and adapters."""
+    return {"VLLM_LORA_COMPAT_RESERVE": ",".join(str(getattr(item, "path", item)) for item in items)}
+
+
+def stop_group(leader):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)

@@ -1,0 +1,150 @@
+"""Tiny base models: real architectures with random weights, and a byte-level tokenizer."""
+
+import functools
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY = 400
+END, IMAGE_START, IMAGE_END, IMAGE, VIDEO = range(256, 261)
+SPECIAL = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+IMAGE_PROMPT = "<|vision_start|><|image_pad|><|vision_end|>Describe it."
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{% for part in m['content'] %}"
+    "{{ part['text'] if part['type'] == 'text' else '<|vision_start|><|image_pad|><|vision_end|>' }}"
+    "{% endfor %}{% endfor %}"
+)
+
+_SHARED = {"vocab_size": VOCABULARY, "initializer_range": 0.08, "bos_token_id": END, "eos_token_id": END}
+_ENCODER = _SHARED | {
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+# One key head, so that two workers each hold a copy of it.
+DECODER = _ENCODER | {
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+    "pad_token_id": END,
+}
+
+
+def _vision_language(**vision):
+    text = DECODER | {"rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]}}
+    ids = {"vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
+    ids |= {"image_token_id": IMAGE, "video_token_id": VIDEO, "tie_word_embeddings": False}
+    nested = {"text_config": text} if int(transformers.__version__.split(".")[0]) >= 5 else text
+    return nested | ids | {"vision_config": {"depth": 1, "num_heads": 2, **vision}}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    config: dict = field(default_factory=lambda: DECODER)
+
+
+_MOE = {
+    "head_dim": 64,
+    "num_experts": 3,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "num_hidden_layers": 1,
+}
+ARCHITECTURES = {
+    "qwen2": Architecture("Qwen2ForCausalLM"),
+    "qwen2_tied": Architecture("Qwen2ForCausalLM", DECODER | {"tie_word_embeddings": True}),
+    "qwen3": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64}),
+    "qwen3_moe": Architecture("Qwen3MoeForCausalLM", DECODER | _MOE),
+    "llama": Architecture("LlamaForCausalLM"),
+    "llama_classifier": Architecture("LlamaForSequenceClassification"),
+    "phi3": Architecture("Phi3ForCausalLM", DECODER | {"original_max_position_embeddings": 8192}),
+    "gemma2": Architecture(
+        "Gemma2ForCausalLM",
+        DECODER | {"head_dim": 64, "tie_word_embeddings": True, "final_logit_softcapping": 3.0},
+    ),
+    "gemma3_large_vocabulary": Architecture(
+        "Gemma3ForCausalLM", DECODER | {"head_dim": 64, "tie_word_embeddings": True, "vocab_size": 262_144}
+    ),
+    "gpt2": Architecture(
+        "GPT2LMHeadModel", _SHARED | {"n_embd": 128, "n_layer": 2, "n_head": 2, "n_positions": 512}
+    ),
+    "bert_classifier": Architecture("BertForSequenceClassification", _ENCODER),
+    "bert_tagger": Architecture("BertForTokenClassification", _ENCODER),
+    "roberta_classifier": Architecture("XLMRobertaForSequenceClassification", _ENCODER),
+    "qwen2_vl": Architecture(
+        "Qwen2VLForConditionalGeneration",
+        _vision_language(embed_dim=64, hidden_size=128, mlp_ratio=2, in_chans=3),
+    ),
+    "qwen2_5_vl": Architecture(
+        "Qwen2_5_VLForConditionalGeneration",
+        _vision_language(
+            hidden_size=64, out_hidden_size=128, intermediate_size=96, fullatt_block_indexes=[0]
+        ),
+    ),
+}
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="lora-compat-")
+
+
+def scratch():
+    """A folder that lasts as long as the test run."""
+    return Path(_scratch().name)
+
+
+def make_tokenizer():
+    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *SPECIAL]
+    pieces += [f"<unused{index}>" for index in range(len(pieces), VOCABULARY)]
+    core = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, [])
+    )
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.Qwen2TokenizerFast(tokenizer_object=core, additional_special_tokens=SPECIAL[1:])
+
+
+@dataclass(frozen=True)
+class Base:
+    path: Path
+    model_class: str
+
+    def load(self, model_class=None, **options):
+        # Eager attention, since the others leave out Gemma's soft cap.
+        model_class = getattr(transformers, model_class or self.model_class)
+        return model_class.from_pretrained(self.path, attn_implementation="eager", **options).float().eval()
+
+
+@functools.cache
+def base_model(name):
+    architecture, path = ARCHITECTURES[name], scratch() / name
+    if not hasattr(transformers, architecture.name):
+        pytest.skip(f"this release's transformers has no {architecture.name}")
+    model_class = getattr(transformers, architecture.name)
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**architecture.config))
+    with torch.no_grad():
+        for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
+            vector += 0.1 * torch.randn_like(vector)  # zero biases and unit norms would hide mistakes
+    model.save_pretrained(path)
+    (
+        _processor(architecture) if "vision_config" in architecture.config else make_tokenizer()
+    ).save_pretrained(path)
+    return Base(path, architecture.name)
+
+
+def _processor(architecture):
+    sizes = {"min_pixels": 56 * 56, "max_pixels": 84 * 84}
+    parts = {"tokenizer": make_tokenizer(), "image_processor": transformers.Qwen2VLImageProcessor(**sizes)}
+    parts["chat_template"] = parts["tokenizer"].chat_template = CHAT_TEMPLATE
+    if hasattr(transformers, "Qwen2VLVideoProcessor"):
+        parts["video_processor"] = transformers.Qwen2VLVideoProcessor(**sizes)
+    return getattr(transformers, architecture.name.replace("ForConditionalGeneration", "Processor"))(**parts)

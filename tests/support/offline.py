@@ -1,0 +1,84 @@
+"""A real `vllm.LLM`, in a process of its own.
+
+The processes are forked from one that has already imported vLLM, which saves most of the start-up.
+"""
+
+import contextlib
+import functools
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from tests.support import in_engine, machine
+from tests.support.models import IMAGE_PROMPT
+from tests.support.oracle import IMAGE, PROMPT, Completion
+
+
+class EngineError(Exception):
+    """Carries the names of the original error's classes, and its message."""
+
+
+@functools.cache
+def _context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(in_engine.SLOW_IMPORTS)
+    with mock.patch.dict(os.environ, machine.environment(), clear=True):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
+@contextlib.contextmanager
+def fresh_process(settings=None):
+    ours, theirs = _context().Pipe()
+    with tempfile.NamedTemporaryFile() as log:
+        process = _context().Process(target=in_engine.serve, args=(theirs, settings or {}, log.name))
+        process.start()
+        theirs.close()
+        engine = Engine(ours, Path(log.name))
+        try:
+            yield engine
+        finally:
+            print(engine.log()[-8000:])  # pytest shows it if the test fails
+            machine.stop_group(process.pid)
+            process.join()
+
+
+@contextlib.contextmanager
+def offline(base, settings=None, **options):
+    with fresh_process(settings) as engine:
+        engine.run(in_engine.start, str(base.path), machine.SMALL | options)
+        yield engine
+
+
+class Engine:
+    def __init__(self, connection, log):
+        self._connection, self.log = connection, log.read_text
+
+    def run(self, function, *args):
+        """Calls a function of `in_engine` there."""
+        self._connection.send((function, args))
+        assert self._connection.poll(900), "the engine hangs"
+        error, result = self._connection.recv()
+        if error:
+            raise EngineError(error)
+        return result
+
+    def complete(self, adapters, prompts=None, **sampling):
+        """One batch, with None for the base model and for the image prompt."""
+        prompts = prompts or [PROMPT] * len(adapters)
+        image = {"prompt": IMAGE_PROMPT, "multi_modal_data": {"image": IMAGE}}
+        inputs = [{"prompt_token_ids": prompt} if prompt else image for prompt in prompts]
+        sampling = {"temperature": 0, "max_tokens": 3, "ignore_eos": True, "logprobs": 5} | sampling
+        answers = self.run(in_engine.generate, inputs, [reference(adapter) for adapter in adapters], sampling)
+        return [Completion(prompt, *answer) for prompt, answer in zip(prompts, answers, strict=True)]
+
+    def pool(self, task, adapters, prompts=None):
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts or [PROMPT] * len(adapters)]
+        return self.run(in_engine.pool, task, inputs, [reference(adapter) for adapter in adapters])
+
+
+def reference(adapter):
+    return adapter and (adapter.name, adapter.id, str(adapter.path))

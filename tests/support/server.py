@@ -1,0 +1,125 @@
+"""A real vLLM API server."""
+
+import base64
+import contextlib
+import io
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from tests.support import machine
+from tests.support.oracle import IMAGE, PROMPT, Completion
+
+VLLM_SERVE = (str(Path(sys.executable).with_name("vllm")), "serve")
+API_SERVER = (sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model")
+RUN_TIME_LOADING = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+
+
+class RequestFailed(Exception):
+    def __init__(self, status, message):
+        super().__init__(f"{status}: {message}")
+        self.status = status
+
+
+class DidNotStart(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    line = [
+        *command,
+        str(base.path),
+        "--served-model-name",
+        "base",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    for name, value in (machine.SMALL | {"return_tokens_as_token_ids": True} | options).items():
+        text = [] if value is True else [json.dumps(value) if isinstance(value, dict) else str(value)]
+        line += [f"--{name.replace('_', '-')}", *text] if value is not None else []
+    line += [*arguments, *(["--lora-modules", *(f"{a.name}={a.path}" for a in static)] if static else [])]
+    with tempfile.NamedTemporaryFile("w") as log:
+        environment = machine.environment() | (settings or {})
+        process = subprocess.Popen(line, env=environment, stdout=log, stderr=log, start_new_session=True)
+        server = Server(port, Path(log.name))
+        try:
+            deadline = time.monotonic() + 600
+            while not server.is_alive():
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise DidNotStart(server.log())
+                time.sleep(0.3)
+            yield server
+        finally:
+            machine.stop_group(process.pid)
+            process.wait()
+
+
+class Server:
+    def __init__(self, port, log):
+        self.url, self.log = f"http://127.0.0.1:{port}", log.read_text
+
+    def call(self, route, **body):
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                request, timeout=300
+            ) as reply:
+                text = reply.read().decode()
+        except urllib.error.HTTPError as error:
+            raise RequestFailed(error.code, error.read().decode()) from None
+        except OSError as error:
+            raise RequestFailed(None, repr(error)) from None
+        return json.loads(text) if text.startswith("{") else text
+
+    def is_alive(self):
+        try:
+            self.call("/health")
+        except RequestFailed:
+            return False
+        return True
+
+    def load(self, adapter, **options):
+        self.call("/v1/load_lora_adapter", lora_name=adapter.name, lora_path=str(adapter.path), **options)
+
+    def complete(self, adapter=None, prompt=PROMPT, **options):
+        body = {"temperature": 0, "max_tokens": 3, "ignore_eos": True, "logprobs": 5} | options
+        reply = self.call("/v1/completions", model=_name(adapter), prompt=prompt, **body)["choices"][0][
+            "logprobs"
+        ]
+        steps = [{_id(token): value for token, value in step.items()} for step in reply["top_logprobs"]]
+        return Completion(prompt, [_id(token) for token in reply["tokens"]], steps)
+
+    def describe_image(self, adapter=None):
+        IMAGE.save(png := io.BytesIO(), "png")
+        image = {"url": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()}
+        content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": "Describe it."}]
+        body = {"temperature": 0, "max_tokens": 3, "ignore_eos": True, "logprobs": True, "top_logprobs": 5}
+        messages = [{"role": "user", "content": content}]
+        reply = self.call("/v1/chat/completions", model=_name(adapter), messages=messages, **body)
+        steps = reply["choices"][0]["logprobs"]["content"]
+        logprobs = [{_id(top["token"]): top["logprob"] for top in step["top_logprobs"]} for step in steps]
+        return Completion(None, [_id(step["token"]) for step in steps], logprobs)
+
+    def classify(self, adapter=None, prompt=PROMPT):
+        return self.call("/classify", model=_name(adapter), input=prompt)["data"][0]["probs"]
+
+
+def _name(adapter):
+    return adapter.name if adapter else "base"
+
+
+def _id(token):
+    return int(token.removeprefix("token_id:"))

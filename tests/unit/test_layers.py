@@ -1,0 +1,184 @@
+"""Every slot layer against the rules that keep it right under torch.compile and CUDA graphs."""
+
+import importlib
+import pkgutil
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from vllm_lora_compat import layers
+from vllm_lora_compat.engine.hooks import Stack
+from vllm_lora_compat.layers.classifier import IMPOSSIBLE, Classifier, DigitClassifier
+from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
+from vllm_lora_compat.layers.norm import NormForm, NormWeights
+from vllm_lora_compat.layers.rows import EmbeddingRows, OutputRows
+from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
+from vllm_lora_compat.layers.slots import Layout, SlotLayer, Slots
+from vllm_lora_compat.layers.vocabulary import VocabularyMask
+
+SLOTS, ROWS, IN, OUT = 2, 6, 8, 12
+STALE = 977  # what an uninitialised or padding row of the engine's buffer may hold
+rand = torch.randn
+
+
+def with_columns(base, columns, values):
+    return base.index_copy(0, columns, values)
+
+
+# For each layer: how to build it, what to write to a slot, and one row's answer from first principles.
+CASES = {
+    LinearLowRank: (
+        lambda layout: LinearLowRank(layout, 4, IN, OUT),
+        lambda rank: (rand(rank + 1, IN), rand(OUT, rank + 1)),
+        lambda x, base, a, b: base + b @ a @ x,
+    ),
+    EmbeddingLowRank: (
+        lambda layout: EmbeddingLowRank(layout, 4, IN, OUT, scale=3.0),
+        lambda rank: (rand(rank + 1, IN), rand(OUT, rank + 1)),
+        lambda token, base, a, b: base + 3 * b @ a[:, token],
+    ),
+    ChannelScaleShift: (
+        lambda layout: ChannelScaleShift(layout, OUT),
+        lambda _: (rand(OUT), rand(OUT)),
+        lambda _, base, scale, shift: base * scale + shift,
+    ),
+    EmbeddingRows: (
+        lambda layout: EmbeddingRows(layout, 7, IN, OUT, scale=3.0),
+        lambda count: (torch.randperm(IN)[: 4 + count], rand(4 + count, OUT)),
+        lambda token, base, ids, rows: 3 * rows[ids == token][0] if token in ids else base,
+    ),
+    OutputRows: (
+        lambda layout: OutputRows(layout, 5, IN),
+        lambda count: (torch.randperm(OUT)[: count + 1], rand(count + 1, IN), rand(count + 1)),
+        lambda x, base, ids, rows, bias: with_columns(base, ids, rows @ x + bias),
+    ),
+    NormWeights: (
+        lambda layout: NormWeights(layout, OUT, NormForm(1e-5, centred=True, offset=1.0)),
+        lambda _: (rand(OUT), rand(OUT)),
+        lambda x, _, weight, bias: torch.nn.functional.layer_norm(x, (OUT,), weight + 1, bias),
+    ),
+    Classifier: (
+        lambda layout: Classifier(layout, OUT, IN),
+        lambda labels: (rand(labels + 1, IN), rand(labels + 1)),
+        lambda x, base, weight, bias: with_columns(base * 0, torch.arange(len(bias)), weight @ x + bias),
+    ),
+    DigitClassifier: (
+        lambda layout: DigitClassifier(layout, 10, IN),
+        lambda labels: (rand(labels + 2, IN), rand(labels + 2), torch.randperm(OUT)[: labels + 2]),
+        lambda x, base, w, bias, tokens: with_columns(
+            base * 0 + IMPOSSIBLE, tokens, (w @ x + bias).log_softmax(0)
+        ),
+    ),
+    VocabularyMask: (
+        lambda layout: VocabularyMask(layout, OUT, OUT - 5, OUT),
+        lambda fewer: (OUT - 1 - fewer,),
+        lambda _, base, tokens: base.masked_fill(torch.arange(OUT) >= tokens, -torch.inf),
+    ),
+}
+
+
+class Rig:
+    """A layer behind the same index buffer and stack as in the engine."""
+
+    def __init__(self, cls, device="cpu"):
+        torch.manual_seed(0)
+        build, self.draw, self.answer = CASES[cls]
+        self.layer = build(Layout(SLOTS, torch.float32, torch.device(device)))
+        self.indices = torch.full((32,), -1, device=device)
+        self.stack = Stack(Slots(self.indices, SLOTS))
+        self.stack.add(self.layer)
+        self.written = {}
+        takes_tokens = cls in (EmbeddingLowRank, EmbeddingRows)
+        self.x = (torch.arange(ROWS) if takes_tokens else rand(ROWS, OUT if cls is NormWeights else IN)).to(
+            device
+        )
+        self.base = rand(ROWS, OUT, device=device)
+
+    def forward(self, x, base):
+        return self.stack(x, base.clone())
+
+    def check_through_swaps(self, run):
+        """Larger adapters come first, so that what a slot held before would show."""
+        steps = [
+            ({0: 3, 1: 2}, [0, 1, -1, 1, 0, STALE]),
+            ({1: 0}, [1, 1, 0, -STALE, -1, 0]),
+            ({0: None}, [0, 1] * 3),
+        ]
+        for sizes, indices in steps:
+            for slot, size in sizes.items():
+                self.layer.clear(slot)
+                self.written[slot] = None if size is None else self.draw(size)
+                if self.written[slot]:
+                    self.layer.write(slot, *self.written[slot])
+            self.indices[:ROWS] = torch.tensor(indices)
+            rows = zip(self.x.cpu(), self.base.cpu(), map(self.written.get, indices), strict=True)
+            expected = torch.stack(
+                [self.answer(x, base, *values) if values else base for x, base, values in rows]
+            )
+            assert not torch.equal(expected, self.base.cpu())
+            torch.testing.assert_close(run().cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+every_layer = pytest.mark.parametrize("cls", CASES, ids=lambda cls: cls.__name__)
+
+
+def test_no_layer_is_left_out():
+    def descendants(cls):
+        return {each for child in cls.__subclasses__() for each in (child, *descendants(child))}
+
+    for module in pkgutil.iter_modules(layers.__path__):
+        importlib.import_module(f"{layers.__name__}.{module.name}")
+    assert {cls for cls in descendants(SlotLayer) if not cls.__name__.startswith("_")} == set(CASES)
+
+
+@every_layer
+def test_each_row_gets_its_own_slot(cls):
+    rig = Rig(cls)
+    rig.check_through_swaps(lambda: rig.forward(rig.x, rig.base))
+
+
+@every_layer
+def test_compiles_as_one_graph_and_only_once(cls):
+    torch._dynamo.reset()
+    rig = Rig(cls)
+    compiled = torch.compile(rig.forward, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(rig.x, rig.base)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        rig.check_through_swaps(lambda: compiled(rig.x, rig.base))
+
+
+@every_layer
+def test_a_graph_traced_with_no_adapter_is_right_after_swaps(cls):
+    rig = Rig(cls)
+    traced = make_fx(lambda x, base: rig.forward(x, base))(rig.x, rig.base)
+    rig.check_through_swaps(lambda: traced(rig.x, rig.base))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@every_layer
+def test_a_cuda_graph_captured_with_no_adapter_is_right_after_swaps(cls):
+    rig, graph = Rig(cls, "cuda"), torch.cuda.CUDAGraph()
+    rig.forward(rig.x, rig.base)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        output = rig.forward(rig.x, rig.base)
+    rig.check_through_swaps(lambda: graph.replay() or output)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3])
+@pytest.mark.parametrize("heads", [1, 2, 3])
+@pytest.mark.parametrize("layout", ["flat", "tokens_first", "heads_first"])
+def test_a_head_norm_finds_the_token_axis(tokens, heads, layout):
+    arrange = {
+        "flat": lambda t: t.view(-1, IN),
+        "tokens_first": lambda t: t.view(1, tokens, heads, IN),
+        "heads_first": lambda t: t.view(1, tokens, heads, IN).transpose(1, 2),
+    }[layout]
+    layer = NormWeights(Layout(SLOTS, torch.float32, torch.device("cpu")), IN, NormForm(0, False, 0), heads)
+    layer.write(1, torch.full((IN,), 2.0), None)
+    x, expected = torch.ones(tokens, heads * IN), torch.zeros(tokens, heads * IN)
+    expected[-1] = 2
+    slots = torch.tensor([SLOTS] * (tokens - 1) + [1])
+    assert layer.tokens(arrange(x)) == tokens
+    torch.testing.assert_close(layer(arrange(x), arrange(x * 0), slots), arrange(expected))

@@ -1,0 +1,191 @@
+"""Planning against a small hand-made description, for the cases that PEFT cannot be asked to make."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.models import base_model
+from tests.support.quantise import FORMATS, quantised
+from vllm_lora_compat import mappers
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.adapter.saved import read_memory
+from vllm_lora_compat.mappers.trainer_prefixes import clean_key
+from vllm_lora_compat.plan.checkpoint import Checkpoint
+from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, ServedModel, Site
+from vllm_lora_compat.plan.planner import make_plan
+from vllm_lora_compat.refusal import AdapterRefused, Findings
+
+ATTENTION = "model.layers.0.self_attn."
+QKV, EXPERTS = ATTENTION + "qkv_proj", "model.layers.0.mlp.experts"
+
+
+def describe(slices=(128, 64, 64), expert_shape=(3, 48, 128), expert_slices=3):
+    model = ModelDescription("qwen2", torch.float32, vocabulary=400, absent={"model.layers.1": ""})
+    qkv = model.add(Host(QKV, Kind.LINEAR, (256, 128), slices, has_bias=True))
+    for name, start, rows in (("q_proj", 0, 128), ("k_proj", 128, 64), ("v_proj", 192, 64)):
+        model.sites[ATTENTION + name] = Site(ATTENTION + name, qkv, start, rows)
+    model.add(Host("model.embed_tokens", Kind.EMBEDDING, (400, 128), is_token_table=True))
+    model.add(Host("lm_head", Kind.HEAD, (400, 128), is_token_table=True))
+    model.add(Host("model.norm", Kind.NORM, (128,)))
+    model.add(Host("model.patches", Kind.OTHER, (8, 3, 2, 2)))
+    model.add(Host(EXPERTS, Kind.EXPERTS, expert_shape, (0,) * expert_slices))
+    return model
+
+
+def factors(module, outputs, inputs=128, rank=2):
+    return {
+        f"{module}.lora_A.weight": torch.randn(rank, inputs),
+        f"{module}.lora_B.weight": torch.randn(outputs, rank),
+    }
+
+
+def product(tensors, module):
+    return 3 * tensors[f"{module}.lora_B.weight"] @ tensors[f"{module}.lora_A.weight"]
+
+
+def plan(tensors, model=None, folder=None, **config):
+    model, findings = model or describe(), Findings()
+    served = ServedModel(model, Checkpoint(lambda: folder or base_model("qwen2").path, model), lambda: None)
+    adapter = read_memory({"r": 2, "lora_alpha": 6} | config, tensors, clean_key, findings)
+    result = make_plan(adapter, served, findings, "path")
+    if refusal := findings.refusal():
+        raise refusal
+    return result
+
+
+def base_tensor(key):
+    return load_file(base_model("qwen2").path / "model.safetensors")[key].clone()
+
+
+def test_a_fused_adapter_is_split_over_the_engines_slices():
+    tensors = factors(QKV, 256)
+    (change,) = plan(tensors).changes[QKV]
+    assert change.size == 2
+    torch.testing.assert_close(torch.cat([part.product() for part in change.slices]), product(tensors, QKV))
+
+
+def test_separate_members_of_one_slice_add_up_their_ranks():
+    tensors = factors(ATTENTION + "q_proj", 128) | factors(ATTENTION + "v_proj", 64)
+    (change,) = plan(tensors, describe(slices=(256,))).changes[QKV]
+    parts = [
+        product(tensors, ATTENTION + "q_proj"),
+        torch.zeros(64, 128),
+        product(tensors, ATTENTION + "v_proj"),
+    ]
+    assert change.size == 4
+    torch.testing.assert_close(change.slices[0].product(), torch.cat(parts))
+
+
+def test_a_member_of_unstated_size_is_placed_by_its_tensor():
+    model = describe()
+    model.sites[ATTENTION + "kv"] = Site(ATTENTION + "kv", model.hosts[QKV], -1)
+    tensors = factors(ATTENTION + "kv", 128)
+    (change,) = plan(tensors, model).changes[QKV]
+    expected = torch.cat([torch.zeros(128, 128), product(tensors, ATTENTION + "kv")])
+    torch.testing.assert_close(torch.cat([part.product() for part in change.slices]), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_saved_copies_of_the_base_cost_nothing_and_changed_rows_only_themselves(dtype):
+    keys = ("model.embed_tokens.weight", "lm_head.weight", "model.norm.weight", ATTENTION + "k_proj.bias")
+    tensors = {key: base_tensor(key).to(dtype) for key in keys}
+    assert plan(tensors).needs() == {}
+    tensors["lm_head.weight"][[3, 399], 0] += 1
+    assert plan(tensors).needs() == {("lm_head", Feature.ROWS): 2}
+
+
+def test_untrained_and_rank_zero_factors_cost_nothing():
+    conv = {
+        "model.patches.lora_A.weight": torch.ones(2, 3, 2, 2),
+        "model.patches.lora_B.weight": torch.zeros(8, 2, 1, 1),
+    }
+    assert plan(conv | factors(QKV, 256, rank=0), rank_pattern={"qkv_proj": 0}).needs() == {}
+
+
+def test_a_layer_of_another_pipeline_stage_is_neither_an_error_nor_a_match():
+    result = plan(factors("base_model.model.layers.1.self_attn.q_proj", 128))
+    assert (result.changes, result.elsewhere) == ({}, 1)
+
+
+def test_experts_with_separate_factors_are_fused_for_an_engine_that_holds_one_weight():
+    gate, up = f"{EXPERTS}.1.w1", f"{EXPERTS}.1.w3"
+    tensors = factors(gate, 48) | factors(up, 48)
+    fused, down = plan(tensors, describe(expert_slices=2)).changes[EXPERTS][0].slices
+    torch.testing.assert_close(fused.product()[1], torch.cat([product(tensors, gate), product(tensors, up)]))
+    assert not fused.product()[[0, 2]].any() and not down.product().any()
+
+
+def test_stacked_experts_whose_axes_cannot_be_told_apart_are_refused_unless_peft_is_new():
+    tensors, model = factors(EXPERTS, 128, rank=6), describe(expert_shape=(3, 64, 128))
+    with pytest.raises(AdapterRefused, match="ambiguous"):
+        plan(tensors, model)
+    assert plan(tensors, model, peft_version="0.19.0").needs() == {(EXPERTS, Feature.LOW_RANK): 2}
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        (factors("model.layers.2.self_attn.q_proj", 128), r"no-such-module.*layers\.2"),
+        (factors("other.self_attn.q_proj", 128), "no-such-module"),
+        (factors(ATTENTION + "k_proj", 128), r"wrong-shape.*lora_B has shape \[128, 2\].*\[64, 2\]"),
+        (factors(ATTENTION + "k_proj", 64, rank=3), "wrong-shape.*rank 3, but the config says 2"),
+        (factors(QKV, 256) | factors(ATTENTION + "k_proj", 64), "ambiguous.*same module"),
+        (factors("model.embed_tokens", 400), "wrong-shape.*linear factors"),
+        (factors("lm_head", 300), "wrong-shape.*300 rows"),
+        (factors("lm_head", 401), "vocabulary.*save_embedding_layers"),
+        (
+            {"lm_head.weight": torch.ones(399, 128), "model.embed_tokens.weight": torch.ones(400, 128)},
+            "399 and 400",
+        ),
+        ({"model.patches.weight": torch.ones(8, 3, 2, 2)}, "unsupported-layer.*model.patches"),
+        ({"score.weight": torch.ones(2, 128)}, "classifier.*--convert classify"),
+        (factors(f"{EXPERTS}.3.up_proj", 48), "no-such-module.*3 experts"),
+        (factors(EXPERTS, 50, rank=6), "wrong-shape.*3 experts"),
+    ],
+)
+def test_refusals(tensors, message):
+    with pytest.raises(AdapterRefused, match=message):
+        plan(tensors)
+
+
+def test_two_modules_that_fit_are_never_guessed_between():
+    model = describe()
+    model.add(Host("language_model.model.norm", Kind.NORM, (128,)))
+    with pytest.raises(AdapterRefused, match=r"ambiguous.*model\.norm, language_model\.model\.norm"):
+        plan({"norm.weight": torch.ones(128)}, model)
+
+
+def test_other_packages_add_mappers(tmp_path, monkeypatch):
+    (tmp_path / "theirs-1.dist-info").mkdir()
+    (tmp_path / "theirs-1.dist-info" / "METADATA").write_text("Name: theirs\nVersion: 1\n")
+    (tmp_path / "theirs-1.dist-info" / "entry_points.txt").write_text(
+        f"[{mappers.ENTRY_POINT_GROUP}]\nx = theirs:M\n"
+    )
+    rule = "Mapper('theirs', (('^out$', 'lm_head'),), ('qwen2',))"
+    (tmp_path / "theirs.py").write_text(f"from vllm_lora_compat.mappers import Mapper\nM = {rule}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert plan(factors("out", 400)).needs() == {("lm_head", Feature.LOW_RANK): 2}
+
+
+@pytest.mark.parametrize("method", FORMATS)
+def test_quantised_weights_are_read_and_fused(method):
+    packed, restored = quantised(base_model("qwen2"), method)
+    model, weights = describe(), load_file(restored.path / "model.safetensors")
+    expected = torch.cat([weights[f"{ATTENTION}{name}_proj.weight"] for name in "qkv"])
+    torch.testing.assert_close(
+        Checkpoint(lambda: packed.path, model).read(model.sites[QKV], "weight"), expected
+    )
+
+
+def test_an_unreadable_format_refuses_only_what_needs_the_weights():
+    folder = quantised(base_model("qwen2"), "gptq")[0].path
+    (folder / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "novel"}}))
+    tensors = factors(QKV, 256) | {
+        "model.norm.weight": torch.ones(128),
+        f"{QKV}.base_layer.bias": torch.ones(256),
+    }
+    assert len(plan(tensors, folder=folder).needs()) == 3
+    with pytest.raises(AdapterRefused, match=r"base-unreadable.*novel"):
+        plan(tensors | {f"{QKV}.lora_magnitude_vector": torch.ones(256)}, folder=folder, use_dora=True)

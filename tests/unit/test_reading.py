@@ -1,0 +1,114 @@
+"""Adapter folders as people have them."""
+
+import io
+import json
+
+import pytest
+import torch
+from safetensors.torch import save
+
+from vllm_lora_compat.adapter.saved import read_folder
+from vllm_lora_compat.mappers.trainer_prefixes import clean_key
+from vllm_lora_compat.refusal import AdapterRefused, Findings
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SETTINGS = {"r": 2, "lora_alpha": 4}
+FACTORS = {"q.lora_A.weight": torch.ones(2, 3), "q.lora_B.weight": torch.ones(5, 2)}
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+
+
+def pickled(value):
+    torch.save(value, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def weights(**changes):
+    tensors = FACTORS | {f"q.{name.replace('__', '.')}": value for name, value in changes.items()}
+    return {WEIGHTS: save({key: value for key, value in tensors.items() if value is not None})}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(files):
+        for name, content in ({CONFIG: json.dumps(SETTINGS).encode(), **weights()} | files).items():
+            if content is not None:
+                (tmp_path / name).parent.mkdir(exist_ok=True)
+                (tmp_path / name).write_bytes(content)
+        adapter = read_folder(tmp_path, clean_key, findings := Findings())
+        if refusal := findings.refusal():
+            raise refusal
+        return adapter, findings
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {CONFIG: json.dumps(SETTINGS, indent=1).replace("\n", "\r\n").encode("utf-8-sig")},
+        {CONFIG: json.dumps(SETTINGS).encode("utf-16")},
+        {WEIGHTS: None, "adapter_model.bin": pickled(FACTORS)},
+        {"optimizer.pt": b"never opened", "training_args.bin": b"never opened"},
+        {"non_lora_trainables.bin": pickled({})},
+    ],
+)
+def test_reads(read, files):
+    adapter, findings = read(files)
+    (module,) = adapter.modules
+    assert (module.name, module.a.shape, adapter.config.scale_of("q")) == ("q", (2, 3), 2)
+    assert not findings.warnings
+
+
+class Code:
+    def __reduce__(self):
+        return pytest.fail, ("the pickle ran code",)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({CONFIG: None, f"checkpoint-5/{CONFIG}": b"{}"}, "not-found.*checkpoint-5"),
+        ({WEIGHTS: None}, "not-found.*adapter_model"),
+        ({CONFIG: b""}, "bad-config.*JSON"),
+        ({CONFIG: b"[]"}, "bad-config.*object"),
+        ({CONFIG: POINTER}, "bad-file.*git lfs pull"),
+        ({WEIGHTS: POINTER}, "bad-file.*git lfs pull"),
+        ({WEIGHTS: weights()[WEIGHTS][:-4]}, "bad-file.*adapter_model.safetensors"),
+        ({WEIGHTS: None, "adapter_model.bin": pickled({"q": Code()})}, "bad-file.*more than tensors"),
+        ({WEIGHTS: None, "adapter_model.bin": pickled([1])}, "bad-file.*table of tensors"),
+        ({WEIGHTS: save({})}, "missing-tensor.*empty"),
+        (weights(lora_B__weight=None), "missing-tensor.*q: lora_B is missing"),
+        (
+            {CONFIG: json.dumps(SETTINGS | {"use_dora": True}).encode()},
+            "missing-tensor.*lora_magnitude_vector",
+        ),
+        (weights(lora_A__weight=torch.full((2, 3), torch.nan)), "not-finite.*q.lora_A"),
+        (weights(bias=torch.tensor([1, -torch.inf]).bfloat16()), "not-finite.*q.bias"),
+        (weights(lora_A__weight=torch.ones(6)), "wrong-shape.*ZeRO-3"),
+        (weights(lora_A__weight=torch.ones(3, 3)), "wrong-shape.*rank"),
+        (weights(lora_A__weight=torch.ones(2, 3, dtype=torch.int8)), "bad-file.*floating"),
+        (weights(lora_diag=torch.ones(2)), "unknown-tensor.*q.lora_diag"),
+        (weights(lora_A__default__weight=torch.zeros(2, 3)), "ambiguous.*twice"),
+        (
+            weights(lora_A__one__weight=torch.ones(2, 3), lora_A__two__weight=torch.ones(2, 3)),
+            "ambiguous.*one, two",
+        ),
+        (
+            weights(token_adapter__trainable_tokens_delta=torch.ones(2, 3)),
+            "bad-config.*trainable_token_indices",
+        ),
+        ({"non_lora_trainables.bin": pickled(FACTORS)}, "side-file.*non_lora_trainables.bin"),
+        ({"new_embeddings.safetensors": save(FACTORS)}, "side-file.*new_embeddings"),
+        ({"value_head.safetensors": save({})}, "missing-tensor"),
+    ],
+)
+def test_refuses(read, files, message):
+    with pytest.raises(AdapterRefused, match=message):
+        read(files)
+
+
+def test_says_what_it_does_that_peft_does_not(read):
+    adapter, findings = read(weights(lora_B__bias=torch.ones(5)) | {"model.safetensors": save(FACTORS)})
+    assert adapter.modules[0].b_bias is not None
+    assert "applied lora_B.bias" in findings.notes[0]
+    assert "model.safetensors was not read" in findings.warnings[0]
