@@ -1,19 +1,42 @@
 """For current releases: vLLM's own CPU platform, with PyTorch for the kernels that the CUDA wheel lacks."""
 
 import os
+import sys
+import types
+
+import as_gpu
 
 KERNELS_SETTING = "CPU_ENGINE_LORA_KERNELS"  # "triton" runs the GPU's LoRA kernels in Triton's interpreter
 
 
-def prepare():
+def prepare(release):
     os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    if release < (0, 11):
+        os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "all"  # what "nobind" was called
     return {
+        "vllm.platforms": cpu_platform,
+        "vllm._custom_ops": attention if release >= (0, 11) else as_gpu.decoding,
         "vllm._cpu_ops": attention,
+        **({"vllm.v1.attention.backends.cpu_attn": chunked_prompts} if release < (0, 11) else {}),
+        **(
+            {"vllm.lora.ops.torch_ops.lora_ops": as_gpu.skipping_rows_without_adapter}
+            if release < (0, 35)
+            else {}
+        ),
+        "vllm.v1.worker.cpu_worker": small_cache,
         "vllm.platforms.cpu": lora_kernels,
         "vllm.model_executor.custom_op": pytorch_forms,
         "vllm.model_executor.layers.fused_moe.experts.triton_moe": experts,
         "vllm.model_executor.kernels.linear": four_bit_weights,
     }
+
+
+def cpu_platform(platforms):
+    platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cpu.CpuPlatform"
+
+
+def small_cache(worker):
+    worker.CPUWorker.determine_available_memory = lambda _self: 2**25
 
 
 def attention(ops):
@@ -27,6 +50,29 @@ def attention(ops):
     torch.ops._C.init_cpu_memory_env = lambda _nodes: None
 
 
+def chunked_prompts(backend):
+    """The backend imports Intel's extension for this one kernel. Nothing else may find it."""
+    import gpu_kernels
+
+    kernels = types.SimpleNamespace(flash_attn_varlen_func=gpu_kernels.cached_prompt_attention)
+    modules, name = types.SimpleNamespace(PagedAttention=kernels), "intel_extension_for_pytorch"
+    extension = {
+        name: types.SimpleNamespace(llm=types.SimpleNamespace(modules=modules)),
+        f"{name}.llm.modules": modules,
+    }
+    usual = backend.TorchSDPABackendImpl.forward
+
+    def forward(*args, **kwargs):
+        sys.modules.update(extension)
+        try:
+            return usual(*args, **kwargs)
+        finally:
+            for module in extension:
+                del sys.modules[module]
+
+    backend.TorchSDPABackendImpl.forward = forward
+
+
 def lora_kernels(cpu):
     usual = cpu.CpuPlatform.get_punica_wrapper
     on_gpu = "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
@@ -36,12 +82,8 @@ def lora_kernels(cpu):
 
 
 def pytorch_forms(custom_op):
-    import torch
-
     custom_op.CustomOp.enabled = classmethod(lambda _cls: False)
-    # Layers look these up when they are built, and then use their PyTorch form.
-    for name in ("gelu_quick", "gelu_new", "gelu_fast", "gelu_and_mul", "gelu_tanh_and_mul"):
-        setattr(torch.ops._C, name, None)
+    as_gpu.declare_activations()
 
 
 def experts(triton_moe):
@@ -57,6 +99,9 @@ def experts(triton_moe):
 
 def four_bit_weights(kernels):
     """The GPU's Triton kernel, interpreted, so that vLLM's own code unpacks the checkpoint."""
+
+    if not hasattr(kernels, "TritonW4A16LinearKernel"):
+        return
 
     class Interpreted(kernels.TritonW4A16LinearKernel):
         can_implement = classmethod(lambda _cls, _config: (True, None))

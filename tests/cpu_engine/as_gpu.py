@@ -13,15 +13,15 @@ LORA_KERNELS = [
 ]
 
 
-def prepare():
-    os.environ["VLLM_ATTENTION_BACKEND"] = "XFORMERS"
+def prepare(release):
+    os.environ.update(VLLM_ATTENTION_BACKEND="XFORMERS", VLLM_USE_V1="0")
     sys.modules["vllm._C"] = types.ModuleType("vllm._C")  # the real one needs the GPU driver
     sys.modules["vllm.cumem_allocator"] = None
     # outlines imports this for 0.5.4. The package of that name is now an unrelated placeholder.
     sys.modules["pyairports.airports"] = types.SimpleNamespace(AIRPORT_LIST=[])
     kernels = [f"vllm.lora.ops.{folder}{name}" for folder in ("", "triton_ops.") for name in LORA_KERNELS]
     return {
-        "vllm.platforms": platform,
+        "vllm.platforms": partial(platform, release=release),
         "vllm.utils": memory,
         "vllm.config": device,
         "vllm.worker.worker": worker,
@@ -32,11 +32,12 @@ def prepare():
         "vllm.model_executor.custom_op": pytorch_forms,
         "vllm._custom_ops": decoding,
         "xformers.ops": prompts,
+        "vllm.lora.ops.torch_ops.lora_ops": skipping_rows_without_adapter,
         **dict.fromkeys(kernels, lora_kernel),
     }
 
 
-def platform(platforms):
+def platform(platforms, release):
     from vllm.platforms import cuda, interface
 
     capability = interface.DeviceCapability(8, 0) if hasattr(interface, "DeviceCapability") else (8, 0)
@@ -48,6 +49,10 @@ def platform(platforms):
         get_device_total_memory = staticmethod(lambda device_id=0: 2**30)
         is_pin_memory_available = staticmethod(lambda: False)
 
+    if release >= (0, 8):  # the GPU's LoRA kernels have changed, and there are now PyTorch ones
+        Pretended.get_punica_wrapper = staticmethod(
+            lambda: "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+        )
     platforms.current_platform = Pretended()
 
 
@@ -112,10 +117,14 @@ def index_tensors(punica):
 
 
 def pytorch_forms(custom_op):
+    custom_op.CustomOp.dispatch_forward = lambda self: self.forward_native
+    declare_activations()
+
+
+def declare_activations():
+    """Layers look these up when they are built, and then use their PyTorch form."""
     import torch
 
-    custom_op.CustomOp.dispatch_forward = lambda self: self.forward_native
-    # Layers look these up when they are built, and then use their PyTorch form.
     for name in ("silu_and_mul", "mul_and_silu", "fatrelu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
         setattr(torch.ops._C, name, None)
     torch.ops._C.gelu_new = torch.ops._C.gelu_fast = torch.ops._C.gelu_quick = None
@@ -144,3 +153,11 @@ def lora_kernel(module):
         name,
         gpu_kernels.lora_kernel(name, getattr(module, f"_{name}", None) or getattr(module, name)),
     )
+
+
+def skipping_rows_without_adapter(ops):
+    """The GPU's kernels skip slot -1. These PyTorch ones index with it, and so apply the last slot."""
+    import gpu_kernels
+
+    for name in (name for name in LORA_KERNELS if name.startswith("bgmv")):
+        setattr(ops, name, gpu_kernels.lora_kernel(name, getattr(ops, name)))

@@ -24,7 +24,7 @@ def copy_blocks(key_caches, value_caches, pairs):
 
 
 def paged_attention_v1(
-    out, query, key_cache, value_cache, kv_heads, scale, tables, lengths, block_size, _n, alibi, *_
+    out, query, key_cache, value_cache, _kv_heads, scale, tables, lengths, block_size, _n, alibi, *_
 ):
     assert alibi is None, "no stand-in for ALiBi"
     for row, length in enumerate(lengths.tolist()):
@@ -32,7 +32,7 @@ def paged_attention_v1(
         keys, values = (
             cache[tables[row, past // block_size].long(), :, :, past % block_size]
             .flatten(2)
-            .repeat_interleave(query.shape[1] // kv_heads, 1)
+            .repeat_interleave(query.shape[1] // value_cache.shape[1], 1)
             .float()
             for cache in (key_cache, value_cache)
         )
@@ -42,6 +42,18 @@ def paged_attention_v1(
 
 def paged_attention_v2(out, _sums, _maxima, _partial, *rest):
     paged_attention_v1(out, *rest)
+
+
+def cached_prompt_attention(
+    out, query, key_cache, value_cache, starts, key_starts, _q, _k, scale, _causal, tables, alibi
+):
+    """Each prompt token attends as if it were being decoded."""
+    request = torch.repeat_interleave(starts.diff().long())
+    lengths = (key_starts.diff() - starts[1:])[request] + torch.arange(len(request)) + 1
+    block_size = value_cache.shape[3]
+    paged_attention_v1(
+        out, query, key_cache, value_cache, 0, scale, tables[request], lengths, block_size, 0, alibi
+    )
 
 
 def prompt_attention(query, key, value, attn_bias=None, p=0.0, scale=None):
@@ -61,7 +73,7 @@ def lora_kernel(name, original):
         given = call.arguments
         slots, stacks = (
             given["lora_indices_tensor"],
-            given["lora_a_weights" if is_shrink else "lora_b_weights"],
+            given.get("lora_a_weights", given.get("lora_b_weights")),
         )
         if name.startswith("sgmv"):
             slots = slots.repeat_interleave(given["seq_len_tensor"])

@@ -16,6 +16,8 @@ def store(key, value, key_cache, value_cache, slots, *_, **__):
 def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **options):
     assert options["alibi_slopes"] is None and options["s_aux"] is None, "no stand-in for ALiBi or sinks"
     block_size, group = key_cache.shape[2], query.shape[1] // key_cache.shape[1]
+    window = options["sliding_window"]
+    window = window[0] + 1 if isinstance(window, tuple) else window  # earlier: tokens to the left and right
     spans = pairwise(query_start_loc.tolist())
     for (start, end), length, blocks in zip(spans, seq_lens.tolist(), block_table, strict=False):
         past = torch.arange(length)
@@ -28,8 +30,8 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
             scores = cap * (scores / cap).tanh()
         back = past[length - (end - start) :, None] - past
         hidden = (back < 0) & bool(options["causal"])
-        if options["sliding_window"] > 0:
-            hidden |= back.abs() >= options["sliding_window"]
+        if window > 0:
+            hidden |= back.abs() >= window
         output[start:end] = torch.einsum(
             "hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values
         )

@@ -45,7 +45,7 @@ def install():
     else:
         import as_cpu as stand_ins
     os.environ.update(LOCAL_ONLY)
-    sys.meta_path.insert(0, AfterImport(stand_ins.prepare()))
+    sys.meta_path.insert(0, AfterImport(stand_ins.prepare(release)))
 
 
 install()

@@ -24,12 +24,12 @@ def case(name, *adapters, releases=">=0.5.4", **options):
     ("name", "configs", "options"),
     [
         case("llama", WITH_TABLES, {"modules_to_save": [*TABLES, *NORMS]}),
-        case("gemma2", WITH_TABLES, {"modules_to_save": [*TABLES, *NORMS]}),
+        case("gemma2", WITH_TABLES, {"modules_to_save": [*TABLES, *NORMS]}, releases=">=0.8"),
         case(
-            "phi3", {"target_modules": FUSED}, {"target_modules": FUSED, "use_dora": True}, releases=">=0.35"
+            "phi3", {"target_modules": FUSED}, {"target_modules": FUSED, "use_dora": True}, releases=">=0.8"
         ),
         case("qwen3", QK_NORMS, {"target_modules": LINEAR}),
-        case("qwen3", QK_NORMS, model_impl="transformers", releases=">=0.35"),
+        case("qwen3", QK_NORMS, model_impl="transformers", releases=">=0.11"),
         case(
             "gpt2",
             CONV1D | {"bias": "all"},
@@ -39,7 +39,7 @@ def case(name, *adapters, releases=">=0.5.4", **options):
                 "modules_to_save": ["attn.c_proj"],
                 "init_lora_weights": "pissa",
             },
-            releases=">=0.35",
+            releases=">=0.10",
         ),
     ],
 )

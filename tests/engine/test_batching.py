@@ -73,5 +73,5 @@ def test_a_drafter_does_not_change_the_answers():
     speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     with offline(base, reserve(grown), speculative_config=speculation) as engine:
         assert_matches_peft(adapter, *engine.complete([adapter], [[5, 6, 7] * 4], max_tokens=6))
-        with pytest.raises(EngineError, match="lora-compat:vocabulary.*speculative decoding"):
+        with pytest.raises(EngineError, match=r"lora-compat:vocabulary.*speculative decoding"):
             engine.complete([grown])

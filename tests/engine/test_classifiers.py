@@ -11,7 +11,7 @@ from tests.support.models import base_model, make_tokenizer
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import PROMPT, TOLERANCE, assert_classifies_as_peft, assert_matches_base
 
-needs_pooling = pytest.mark.releases(">=0.35")
+needs_pooling = pytest.mark.releases(">=0.10")
 SAMPLING = [
     {},
     {"temperature": 2.0, "top_k": 1, "top_p": 0.1, "max_tokens": 20, "min_tokens": 5, "seed": 3},

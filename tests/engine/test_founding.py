@@ -69,7 +69,8 @@ def test_stock_refuses_the_qwen2_5_vl_mlp_once_it_can_import_it(qwen2_5_vl, tmp_
         "import runpy, transformers.models.qwen2_5_vl as package\n"
         "package.Qwen2_5_VLImageProcessor = __import__('transformers').Qwen2VLImageProcessor\n"
         "import vllm.model_executor.models.qwen2_5_vl as model, vllm\n"
-        "vllm.ModelRegistry.register_model(name := 'Qwen2_5_VLForConditionalGeneration', getattr(model, name))\n"
+        "name = 'Qwen2_5_VLForConditionalGeneration'\n"
+        "vllm.ModelRegistry.register_model(name, getattr(model, name))\n"
         "runpy.run_module('vllm.entrypoints.openai.api_server', run_name='__main__')\n"
     )
     options = {

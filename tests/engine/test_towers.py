@@ -16,7 +16,7 @@ def base(request):
     return base_model(request.param)
 
 
-@pytest.mark.releases(">=0.35")
+@pytest.mark.releases(">=0.14")
 def test_one_image_under_several_tower_adapters(base):
     adapters = [
         train(base, target_modules=TOWER),

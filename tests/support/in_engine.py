@@ -9,6 +9,7 @@ SLOW_IMPORTS = [
     "vllm.lora.worker_manager",
     "vllm.v1.engine.async_llm",
     "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.gpu_model_runner",
     "vllm.worker.worker",
     "transformers.modeling_utils",
 ]
@@ -60,7 +61,8 @@ def pool(task, inputs, adapters):
     from vllm import PoolingParams
 
     requests = [lora_request(adapter) for adapter in adapters]
-    params = PoolingParams(use_activation=False)
+    names = ("normalize",) * (task == "embed") + ("use_activation", "activation")
+    params = PoolingParams(**{next(name for name in names if name in PoolingParams.__struct_fields__): False})
     results = llm.encode(inputs, params, pooling_task=task, lora_request=requests, use_tqdm=False)
     return [result.outputs.data.tolist() for result in results]
 
@@ -90,7 +92,7 @@ def exercise_patches():
 
     activation.deactivate()
     decision = decide(package.version(), PATCHES)
-    places = [target.probe() for patch in decision.chosen for target in patch.targets]
+    places = [target.probe() for patch in decision.chosen for target in patch.targets_here()]
     stock = snapshot()
     activation.activate()
     once = snapshot()

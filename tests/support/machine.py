@@ -24,7 +24,9 @@ SMALL = {
 }
 if IS_OLD:
     SMALL |= {"swap_space": 0}
-else:
+if RELEASE.release >= (0, 20):
+    SMALL |= {"gpu_memory_utilization": 0.1}
+if RELEASE.release >= (0, 34):
     SMALL |= {"kv_cache_memory_bytes": 2**25, "kernel_config": {"enable_jit_warmup": False}}
 
 

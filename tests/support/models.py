@@ -67,7 +67,13 @@ ARCHITECTURES = {
     "phi3": Architecture("Phi3ForCausalLM", DECODER | {"original_max_position_embeddings": 8192}),
     "gemma2": Architecture(
         "Gemma2ForCausalLM",
-        DECODER | {"head_dim": 64, "tie_word_embeddings": True, "final_logit_softcapping": 3.0},
+        DECODER
+        | {
+            "head_dim": 64,
+            "tie_word_embeddings": True,
+            "final_logit_softcapping": 3.0,
+            "hidden_act": "gelu_pytorch_tanh",
+        },
     ),
     "gemma3_large_vocabulary": Architecture(
         "Gemma3ForCausalLM", DECODER | {"head_dim": 64, "tie_word_embeddings": True, "vocab_size": 262_144}

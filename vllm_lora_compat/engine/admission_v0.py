@@ -25,6 +25,8 @@ def add_processed_request(original: Function) -> Function:
             requests.answer_with_digit(params)
             if package.find(".sequence:ParallelSampleSequenceGroup") is None:
                 params.n = params.best_of = 1  # its greedy sampler cannot fork
+            elif params.n > 1:
+                params.temperature = 1.0  # forks are validated; each comes back here with n=1
         return original(*call.args, **call.kwargs)
 
     return add
@@ -47,28 +49,16 @@ def remove_lora(original: Function) -> Function:
     return remove
 
 
-def add_all_or_none(original: Function) -> Function:
-    """Requests queued before a refusal would otherwise come back in the next call's results."""
-
-    def add(llm: Any, *args: Any, **kwargs: Any) -> Any:
-        first = llm.request_counter.counter
-        try:
-            return original(llm, *args, **kwargs)
-        except ValueError:
-            if getattr(llm.llm_engine, "lora_config", None):
-                llm.llm_engine.abort_request([str(i) for i in range(first, llm.request_counter.counter)])
-            raise
-
-    return add
-
-
 def _admit(engine: Any, request: Any) -> admission.Verdict:
     executor = engine.model_executor
 
     def broadcast(method: str, *args: Any) -> list[Any]:
         # While requests run, the other workers sit in a loop that takes no calls. The driver speaks for them.
-        if hasattr(executor, "_run_workers") and getattr(executor, "parallel_worker_tasks", None) is None:
-            return list(executor._run_workers(method, *args))
+        if getattr(executor, "parallel_worker_tasks", None) is None:
+            if hasattr(executor, "collective_rpc"):
+                return list(executor.collective_rpc(method, args=args))
+            if hasattr(executor, "_run_workers"):
+                return list(executor._run_workers(method, *args))
         return [getattr(executor.driver_worker, method)(*args)]
 
     return admission.admit(admission.verdicts_of(engine), request, broadcast, _running(engine))

@@ -1,11 +1,11 @@
-"""Admission on the current engine generation, where a front end talks to a core in another process."""
+"""Admission in the core of the current engine generation, which may be a process of its own."""
 
 from dataclasses import asdict
 from typing import Any
 
-from vllm_lora_compat.engine import admission, package, requests
+from vllm_lora_compat.engine import admission, package
 from vllm_lora_compat.engine.admission import Verdict, verdicts_of
-from vllm_lora_compat.engine.package import Function, argument_reader, logger
+from vllm_lora_compat.engine.package import Function, logger
 from vllm_lora_compat.refusal import AdapterRefused
 
 ADMIT = "lora_compat_admit"  # the method that the core gains
@@ -34,17 +34,29 @@ def core_add_request(original: Function) -> Function:
 
     def add(core: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         adapter = request.lora_request
-        if adapter and core.vllm_config.lora_config and verdicts_of(core).get(adapter) is None:
-            try:
+        try:
+            if adapter and core.vllm_config.lora_config and verdicts_of(core).get(adapter) is None:
                 _admit_in_core(core, adapter)
-            except AdapterRefused as refusal:
-                if not hasattr(core, "_send_error_outputs_to_client"):
-                    raise  # in the caller's own process
-                logger.error("Request %s failed: %s", request.request_id, refusal)
-                return core._send_error_outputs_to_client([request.request_id], request.client_index)
+        except AdapterRefused as refusal:
+            if not hasattr(core, "output_queue"):
+                raise  # in the caller's own process
+            logger.error("Request %s failed: %s", request.request_id, refusal)
+            original(core, request, *args, **kwargs)  # which keeps the image caches of both sides in step
+            return _fail(core, request)
         return original(core, request, *args, **kwargs)
 
     return add
+
+
+def _fail(core: Any, request: Any) -> None:
+    core.abort_requests([request.request_id])
+    reasons = package.find(".v1.engine:FinishReason")
+    reason = getattr(reasons, "ERROR", reasons.ABORT)
+    output = package.find(".v1.engine:EngineCoreOutput")(request.request_id, [], finish_reason=reason)
+    outputs = package.find(".v1.engine:EngineCoreOutputs")(outputs=[output])
+    core.output_queue.put_nowait(
+        (request.client_index, outputs) if hasattr(request, "client_index") else outputs
+    )
 
 
 def core_remove_lora(original: Function) -> Function:
@@ -53,78 +65,3 @@ def core_remove_lora(original: Function) -> Function:
         return original(core, lora_id)
 
     return remove
-
-
-def admitting(original: Function) -> Function:
-    read_request = argument_reader(original, "lora_request")
-
-    def add(*args: Any, **kwargs: Any) -> Any:
-        front, request = args[0], read_request(args, kwargs)
-        if request and front.vllm_config.lora_config:
-            if core := getattr(front.engine_core, "engine_core", None):  # in this process
-                _record(front, request, admit(core, request), (*args, *kwargs.values()))
-            elif not _verdicts(front).is_settled(request):
-                _record(
-                    front, request, front.engine_core.call_utility(ADMIT, request), (*args, *kwargs.values())
-                )
-        return original(*args, **kwargs)
-
-    return add
-
-
-def admitting_async(original: Function) -> Function:
-    read_request = argument_reader(original, "lora_request")
-
-    async def add(*args: Any, **kwargs: Any) -> Any:
-        front, request = args[0], read_request(args, kwargs)
-        if request and front.vllm_config.lora_config and not _verdicts(front).is_settled(request):
-            reply = await front.engine_core.call_utility_async(ADMIT, request)
-            _record(front, request, reply, (*args, *kwargs.values()))
-        return await original(*args, **kwargs)
-
-    return add
-
-
-def remove_lora(original: Function) -> Function:
-    def remove(front: Any, lora_id: int) -> Any:
-        _verdicts(front).forget(lora_id)
-        return original(front, lora_id)
-
-    return remove
-
-
-def process_inputs(original: Function) -> Function:
-    def process(processor: Any, *args: Any, **kwargs: Any) -> Any:
-        request = original(processor, *args, **kwargs)
-        if not processor.lora_config:
-            return request
-        verdict = verdicts_of(processor).get(request.lora_request) if request.lora_request else None
-        try:
-            requests.check_prompt(request.prompt_token_ids, processor.lora_config, verdict)
-        except Exception:
-            _forget_images(processor, (*args, *kwargs.values()))
-            raise
-        if verdict and verdict.answers_with_digit and request.sampling_params:
-            requests.answer_with_digit(request.sampling_params)
-        return request
-
-    return process
-
-
-def _verdicts(front: Any) -> admission.Verdicts:
-    return verdicts_of(front.input_processor)
-
-
-def _record(front: Any, request: Any, reply: dict[str, Any], arguments: tuple[Any, ...]) -> None:
-    if "refusal" in reply:
-        _forget_images(front.input_processor, arguments)
-        raise requests.as_client_error(AdapterRefused(*reply["refusal"]).of(request.lora_name))
-    _verdicts(front).record(request, Verdict(**reply))
-
-
-def _forget_images(processor: Any, arguments: tuple[Any, ...]) -> None:
-    """The front end has noted this request's images as sent, and would leave them out of the next."""
-    forget = getattr(getattr(processor, "renderer", None), "queue_mm_cache_invalidations", None)
-    for prompt in (argument for argument in arguments if isinstance(argument, dict)):
-        if forget and prompt.get("type") == "multimodal":
-            forget([image for images in prompt["mm_hashes"].values() for image in images])

@@ -12,7 +12,7 @@ _SET_UP = re.compile(r"__init__|.*load.*|.*weights.*|_?init_.*|get_(input|output
 
 
 def is_bypassed(model: nn.Module, path: str, is_norm: bool = False) -> bool:
-    """A norm that is handed to a function counts. A linear layer does not: that is to pick its input's format."""
+    """A norm counts once it is handed to a function. A linear layer is handed on to pick a format."""
     *parents, leaf = path.split(".")
     if leaf.isdigit():
         return False

@@ -18,18 +18,20 @@ _MARK = "_lora_compat_declared"
 
 
 def is_lora_supported(original: Function) -> Function:
-    def is_supported(config: Any) -> bool:
-        # In these kinds of model, not every linear layer sees one row for each scheduled token.
-        kinds = ("is_multimodal_model", "is_encoder_decoder", "is_attention_free", "is_hybrid", "is_moe")
-        return bool(original(config)) or not any(getattr(config, kind, False) for kind in kinds)
+    return lambda config: bool(original(config)) or _can_declare(config)
 
-    return is_supported
+
+def _can_declare(model_config: Any) -> bool:
+    # In these kinds of model, not every linear layer sees one row for each scheduled token.
+    kinds = ("is_multimodal_model", "is_encoder_decoder", "is_attention_free", "is_hybrid", "is_moe")
+    return not any(getattr(model_config, kind, False) for kind in kinds)
 
 
 def load_lora_model(original: Function) -> Function:
     def load(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not getattr(model, "supports_lora", False):
+        if not getattr(model, "supports_lora", False) and _can_declare(self.model_config):
             setattr(model, _MARK, True)
+            model.config = getattr(model, "config", self.model_config.hf_config)
             interface = find(".model_executor.models.interfaces:SupportsLoRA")
             for name in (*vars(interface), *interface.__annotations__):
                 if not name.startswith("_") and not hasattr(model, name):

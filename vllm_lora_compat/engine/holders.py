@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_lora_compat.adapter.changes import Feature, LowRank, ReplacedRows, ReplacedWeight, ScaleShift
-from vllm_lora_compat.engine import hooks, norms, package
+from vllm_lora_compat.engine import hooks, norms, package, pooling
 from vllm_lora_compat.engine.bypass import is_bypassed
 from vllm_lora_compat.engine.casting import owned, owned_factors
 from vllm_lora_compat.engine.deployment import Deployment
@@ -166,7 +166,7 @@ class Builder:
             return Holder(_EngineHead(module), _weight_and_bias)
         layout = replace(self.layout, dtype=self._dtype(self.live.modules[host.name]))
         layer = Classifier(layout, max(labels, host.shape[0]), host.shape[1])
-        hooks.hook(module, hooks.PooledClassifier, self.live.routing.request_slots()).add(layer)
+        hooks.hook(module, pooling.PooledClassifier, self.live.routing.request_slots()).add(layer)
         return Holder(layer, _weight_and_bias)
 
     def _called(self, host: Host) -> Any:
@@ -174,11 +174,10 @@ class Builder:
         outer = self.live.outermost(host.name)
         if host.region is not Region.POOLER:
             return outer
-        for module in self.live.routing.pooler_modules():
-            if package.inherits(module, "TokenClassifierPoolerHead"):
-                hooks.hook(module, hooks.TokenPoolerHead, self.live.routing.request_slots())
+        pooling.follow_requests(self.manager.model.pooler, self.live.routing.request_slots())
+        base = self.live.modules[host.name]
         used = self.live.routing.pooler_modules(getattr(self.manager, "_pooling_task", None))
-        return outer if any(module is outer for module in used) else self.live.modules[host.name]
+        return base if base in used and outer not in used else outer
 
     def _dtype(self, linear: Any) -> torch.dtype:
         dtype: torch.dtype = getattr(linear, "params_dtype", None) or linear.weight.dtype

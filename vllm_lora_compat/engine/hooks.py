@@ -5,7 +5,6 @@ wrappers, and a new wrapper would miss the references that poolers keep and woul
 """
 
 import functools
-import itertools
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,13 +33,17 @@ class Stack(nn.Module):
 
 def hook(module: Any, mixin: type, slots: Slots, name: str = "lora_compat") -> Stack:
     """The module's stack of that name, made on first use."""
-    if not isinstance(module, mixin):
-        cls: type = type(module)
-        module.__class__ = _subclass(mixin, cls)
+    mix_in(module, mixin)
     if name not in module._modules:
         module.add_module(name, Stack(slots))
     stack: Stack = module._modules[name]
     return stack
+
+
+def mix_in(module: Any, mixin: type) -> None:
+    cls: type = type(module)
+    if not isinstance(module, mixin):
+        module.__class__ = _subclass(mixin, cls)
 
 
 @functools.cache
@@ -49,11 +52,11 @@ def _subclass(mixin: type, cls: type) -> type:
     return type(cls.__name__, (mixin, cls), {"__module__": __name__})
 
 
-class _Hooked(nn.Module):
+class Hooked(nn.Module):
     lora_compat: Stack
 
 
-class Linear(_Hooked):
+class Linear(Hooked):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = super().forward(x, *args, **kwargs)
         output = result[0] if isinstance(result, tuple) else result
@@ -61,13 +64,13 @@ class Linear(_Hooked):
         return (output, *result[1:]) if isinstance(result, tuple) else output
 
 
-class Embedding(_Hooked):
+class Embedding(Hooked):
     def forward(self, ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         output = super().forward(ids, *args, **kwargs)
         return self.lora_compat(ids.flatten().long(), output.flatten(0, -2)).view(output.shape)
 
 
-class Norm(_Hooked):
+class Norm(Hooked):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer: Any = self.lora_compat.layers[0]
         result = super().forward(x, *args, **kwargs)
@@ -81,7 +84,7 @@ class Norm(_Hooked):
         return output.chunk(whole.shape[-1] // x.shape[-1], -1)[_engine.rank()].contiguous()
 
 
-class Logits(_Hooked):
+class Logits(Hooked):
     """Changes to the head come before the model's scale and soft cap; masks and classifiers after."""
 
     lora_compat_after: Stack
@@ -98,37 +101,6 @@ class Logits(_Hooked):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         logits = super().forward(*args, **kwargs)
         return logits if logits is None else self.lora_compat_after(self.lora_compat_rows.pop(), logits)
-
-
-class PooledClassifier(_Hooked):
-    """Poolers run eagerly, and take a list where the rows have different numbers of labels."""
-
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = super().forward(x, *args, **kwargs)
-        base = result[0] if isinstance(result, tuple) else result
-        scores = self.lora_compat(x, base)
-        layer: Any = self.lora_compat.layers[0]
-        labels = [
-            count or base.shape[1] for count in layer.labels[self.lora_compat.slots.of(len(x)), 0].tolist()
-        ]
-        if len(set(labels)) > 1:
-            scores = [row[:count] for row, count in zip(scores, labels, strict=True)]
-        else:
-            scores = scores[:, : labels[0] if labels else base.shape[1]]
-        return (scores, *result[1:]) if isinstance(result, tuple) else scores
-
-
-class TokenPoolerHead(_Hooked):
-    """This head takes one request's tokens at a time, so all of its rows have that request's slot."""
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        self._requests = itertools.count()
-        return super().forward(*args, **kwargs)
-
-    def forward_chunk(self, tokens: Tensor | None, *args: Any, **kwargs: Any) -> Any:
-        slots = self.lora_compat.slots
-        with slots.using(slots.indices[next(self._requests)].expand(0 if tokens is None else len(tokens))):
-            return super().forward_chunk(tokens, *args, **kwargs)  # type: ignore[misc]
 
 
 class _Distributed:

@@ -3,7 +3,6 @@
 import importlib
 import logging
 from collections.abc import Callable
-from inspect import signature
 from typing import Any
 
 NAME = "vllm"
@@ -40,9 +39,3 @@ def version() -> str:
 def inherits(instance: object, *class_names: str) -> bool:
     """By name, since the classes move and other platforms substitute their own subclasses."""
     return any(cls.__name__ in class_names for cls in type(instance).__mro__)
-
-
-def argument_reader(function: Function, name: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
-    """Picks one argument out of a call to `function`, wherever this release puts it."""
-    position = list(signature(function).parameters).index(name)
-    return lambda args, kwargs: args[position] if position < len(args) else kwargs.get(name)

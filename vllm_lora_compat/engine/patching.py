@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,19 +18,28 @@ class Target:
     replace: Callable[[Any], Any]  # from the original to its replacement
     parameters: tuple[str, ...] = ()  # that the original must have
     adds: bool = False  # the attribute is new, and `replace` is given None
+    if_present: bool = False  # only some releases have it, but where it is, it must be patched
 
     def probe(self) -> tuple[Any, str] | None:
-        for place in self.places:
-            try:
-                owner, name = locate(place)
-                if self.adds:
-                    return owner, name
-                original = _function(inspect.getattr_static(owner, name))
-            except (ImportError, AttributeError):
-                continue
+        for owner, name in self._existing():
+            if self.adds:
+                return owner, name
+            original = _function(inspect.getattr_static(owner, name))
             if set(self.parameters) <= inspect.signature(original).parameters.keys():
                 return owner, name
         return None
+
+    def applies(self) -> bool:
+        return not self.if_present or any(self._existing())
+
+    def _existing(self) -> Iterator[tuple[Any, str]]:
+        for place in self.places:
+            try:
+                owner, name = locate(place)
+            except (ImportError, AttributeError):
+                continue
+            if self.adds or hasattr(owner, name):
+                yield owner, name
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,11 @@ class Patch:
     is_needed: Callable[[], bool] = lambda: True  # for a fault that its target alone does not show
     is_optional: bool = False  # its target may be missing from a release in its range
 
+    def targets_here(self) -> list[Target]:
+        return [target for target in self.targets if target.applies()] or list(self.targets)
+
     def missing(self) -> list[str]:
-        return [target.places[0] for target in self.targets if target.probe() is None]
+        return [target.places[0] for target in self.targets_here() if target.probe() is None]
 
 
 class Applied:
@@ -57,7 +69,7 @@ class Applied:
         self._originals: list[tuple[Any, str, object]] = []
         try:
             for patch in patches:
-                for target in patch.targets:
+                for target in patch.targets_here():
                     self._apply(target)
         except BaseException:
             self.undo()

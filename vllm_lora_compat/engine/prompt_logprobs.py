@@ -1,5 +1,6 @@
 """Tells the output head which slots its rows belong to when it scores prompt tokens."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -8,18 +9,38 @@ from vllm_lora_compat.engine.package import Function
 from vllm_lora_compat.engine.state import state_of
 
 
-def with_token_slots(original: Function) -> Function:
+def with_logits_fn(original: Function) -> Function:
     def compute(worker: Any, logits_fn: Function, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        made = state_of(getattr(getattr(logits_fn, "__self__", None), "lora_manager", None))
-        if made is None:
-            return original(worker, logits_fn, hidden_states, *args, **kwargs)
+        return original(worker, _with_token_slots(logits_fn, hidden_states), hidden_states, *args, **kwargs)
 
-        def logits_of(rows: Tensor) -> Any:
-            # The rows are a view of the step's hidden states, so their place in memory is their offset.
-            first = (rows.storage_offset() - hidden_states.storage_offset()) // hidden_states.stride(0)
-            with made.routing.request_slots().using(made.routing.token_slots().indices[first:]):
-                return logits_fn(rows)
+    return compute
 
-        return original(worker, logits_of, hidden_states, *args, **kwargs)
+
+def with_runners_model(original: Function) -> Function:
+    """The earlier model runner calls the model itself."""
+
+    def compute(runner: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not runner.lora_config:
+            return original(runner, hidden_states, *args, **kwargs)
+        model = runner.model
+        runner.model = SimpleNamespace(compute_logits=_with_token_slots(model.compute_logits, hidden_states))
+        try:
+            return original(runner, hidden_states, *args, **kwargs)
+        finally:
+            runner.model = model
+
+    return compute
+
+
+def _with_token_slots(compute_logits: Function, hidden_states: Tensor) -> Function:
+    made = state_of(getattr(getattr(compute_logits, "__self__", None), "lora_manager", None))
+    if made is None:
+        return compute_logits
+
+    def compute(rows: Tensor, *args: Any) -> Any:
+        # The rows are a view of the step's hidden states, so their place in memory is their offset.
+        first = (rows.storage_offset() - hidden_states.storage_offset()) // hidden_states.stride(0)
+        with made.routing.request_slots().using(made.routing.token_slots().indices[first:]):
+            return compute_logits(rows, *args)
 
     return compute

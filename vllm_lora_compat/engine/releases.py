@@ -4,7 +4,19 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
-TESTED = ("0.5.4", "0.6.5", "0.7.2", "0.35.0")
+TESTED = (
+    "0.5.4",
+    "0.6.5",
+    "0.7.2",
+    "0.8.5",
+    "0.10.2",
+    "0.11.2",
+    "0.13.0",
+    "0.19.1",
+    "0.30.0",
+    "0.34.0",
+    "0.35.0",
+)
 OLDEST, NEWEST = Version(TESTED[0]), Version(TESTED[-1])
 FIRST_WITH_TOWERS = "0.14.0"
 FIRST_WITH_EXPERTS = "0.11.1"

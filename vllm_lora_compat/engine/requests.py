@@ -42,6 +42,19 @@ def answer_with_digit(params: Any) -> None:
     getattr(params, "__dict__", {}).pop("sampling_type", None)  # a cached property
 
 
+def add_all_or_none(original: package.Function) -> package.Function:
+    def add(llm: Any, *args: Any, **kwargs: Any) -> Any:
+        first = llm.request_counter.counter
+        try:
+            return original(llm, *args, **kwargs)
+        except ValueError:
+            if getattr(llm.llm_engine, "vllm_config", llm.llm_engine).lora_config:
+                llm.llm_engine.abort_request([str(i) for i in range(first, llm.request_counter.counter)])
+            raise
+
+    return add
+
+
 def as_client_error(refusal: AdapterRefused) -> AdapterRefused:
     """New releases answer 500 unless the error is of their own class."""
     return _client_error_class()(refusal.code, refusal.cause, refusal.remedy, refusal.adapter)

@@ -1,5 +1,6 @@
 """Which of the engine's slot indices apply to a module."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -39,12 +40,18 @@ class Routing:
         return [module for each in poolers if isinstance(each, nn.Module) for module in each.modules()]
 
     def region_of(self, name: str, module: nn.Module) -> Region:
-        if id(module) in self._pooled:
+        if id(module) in self._pooled or (is_in_head(name) and not self._runs_in_forward(name)):
             return Region.POOLER
         if not self._prefixes:
             return Region.TOWER if is_in_tower(name) else Region.LANGUAGE
         unlisted = Region.LANGUAGE if is_in_head(name) else Region.TOWER
         return next((region for prefix, region in self._prefixes if name.startswith(prefix)), unlisted)
+
+    def _runs_in_forward(self, name: str) -> bool:
+        """Some poolers reach the head through a function, so holding no reference to it proves nothing."""
+        forwards = (vars(cls).get("forward") for cls in type(self._manager.model).__mro__)
+        root = name.partition(".")[0]
+        return any(root in inspect.unwrap(forward).__code__.co_names for forward in forwards if forward)
 
     def obstacle(self, name: str, region: Region) -> AdapterRefused | None:
         if region not in (Region.TOWER, Region.CONNECTOR):

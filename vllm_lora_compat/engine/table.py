@@ -5,6 +5,7 @@ from vllm_lora_compat.engine import (
     admission_v0,
     admission_v1,
     declare,
+    front_end,
     growth,
     holding,
     http_status,
@@ -12,14 +13,15 @@ from vllm_lora_compat.engine import (
     manager,
     prompt_logprobs,
     qwen2_5_vl_import,
+    requests,
     startup,
 )
 from vllm_lora_compat.engine.patching import Patch, Target
 from vllm_lora_compat.engine.releases import Range
 
 _SOURCE = "https://github.com/vllm-project/vllm/blob/"
-_V0 = Range(last="0.7.3")
-_V1 = Range("0.35.0")
+_V0 = Range(last="0.10.2")
+_V1 = Range("0.8.0")
 
 
 def _on_manager(method: str) -> tuple[str, ...]:
@@ -38,8 +40,9 @@ def _worker_methods(module: str) -> tuple[Target, ...]:
 
 
 def _prompt_logprobs_of(worker: str) -> tuple[Target, ...]:
+    parameters = ("logits_fn", "hidden_states")
     return tuple(
-        Target((f"{worker}.{method}",), prompt_logprobs.with_token_slots, ("logits_fn", "hidden_states"))
+        Target((f"{worker}.{method}",), prompt_logprobs.with_logits_fn, parameters, if_present=True)
         for method in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs")
     )
 
@@ -95,7 +98,6 @@ PATCHES = (
             ),
             Target((".engine.llm_engine:LLMEngine.add_lora",), admission_v0.add_lora, ("lora_request",)),
             Target((".engine.llm_engine:LLMEngine.remove_lora",), admission_v0.remove_lora, ("lora_id",)),
-            Target((".entrypoints.llm:LLM._validate_and_add_requests",), admission_v0.add_all_or_none),
         ),
         _V0,
         "An adapter that fails to load inside the model step kills the engine.",
@@ -114,17 +116,21 @@ PATCHES = (
             *(
                 Target((f"{front}.{method}",), replace, (parameter,))
                 for front, admitting in (
-                    (".v1.engine.llm_engine:LLMEngine", admission_v1.admitting),
-                    (".v1.engine.async_llm:AsyncLLM", admission_v1.admitting_async),
+                    (".v1.engine.llm_engine:LLMEngine", front_end.admitting),
+                    (".v1.engine.async_llm:AsyncLLM", front_end.admitting_async),
                 )
                 for method, replace, parameter in (
                     ("add_request", admitting, "lora_request"),
                     ("add_lora", admitting, "lora_request"),
-                    ("remove_lora", admission_v1.remove_lora, "lora_id"),
+                    ("remove_lora", front_end.remove_lora, "lora_id"),
                 )
             ),
             Target(
-                (".v1.engine.input_processor:InputProcessor.process_inputs",), admission_v1.process_inputs
+                (
+                    ".v1.engine.input_processor:InputProcessor.process_inputs",
+                    ".v1.engine.processor:Processor.process_inputs",
+                ),
+                front_end.process_inputs,
             ),
         ),
         _V1,
@@ -134,10 +140,23 @@ PATCHES = (
         needs=("prompt-logprobs",),
     ),
     Patch(
+        "offline-batch",
+        (Target((".entrypoints.llm:LLM._validate_and_add_requests",), requests.add_all_or_none),),
+        Range(last="0.11.0"),
+        "Requests queued before a refusal come back in the results of the next offline call.",
+        _SOURCE + "v0.11.2/vllm/entrypoints/llm.py",
+    ),
+    Patch(
         "prompt-logprobs",
         (
             *_prompt_logprobs_of(".v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker"),
             *_prompt_logprobs_of(".v1.worker.cpu.logprob:CPUPromptLogprobsWorker"),
+            Target(
+                (".v1.worker.gpu_model_runner:GPUModelRunner._get_prompt_logprobs_dict",),
+                prompt_logprobs.with_runners_model,
+                ("hidden_states",),
+                if_present=True,
+            ),
         ),
         _V1,
         "The output head gets slices of prompt rows with nothing to say which adapter each belongs to.",
@@ -151,7 +170,7 @@ PATCHES = (
                 http_status.load_lora_adapter,
             ),
         ),
-        _V1,
+        Range("0.19.1"),
         "A refused load is answered with 500, so controllers retry it.",
         _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
     ),
@@ -171,7 +190,9 @@ PATCHES = (
     Patch(
         "declare-lora",
         (
-            Target((".config.model:ModelConfig.is_lora_supported",), declare.is_lora_supported),
+            Target(
+                (".config.model:ModelConfig.is_lora_supported",), declare.is_lora_supported, if_present=True
+            ),
             Target(
                 (".v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model",),
                 declare.load_lora_model,
