@@ -2,13 +2,17 @@
 
 import inspect
 import itertools
+import re
 from typing import Any
 
 import torch
 
 from vllm_lora_compat.engine.describe import LiveModel
+from vllm_lora_compat.engine.shards import shard_of
 from vllm_lora_compat.layers.norm import NormForm
 from vllm_lora_compat.plan.description import Host, Kind, Region
+
+_HEAD_NORM = re.compile(r"(q|k|v|query|key)_?(layer)?norm")
 
 
 def form_of(norm: Any) -> NormForm | None:
@@ -37,21 +41,16 @@ def form_of(norm: Any) -> NormForm | None:
 
 def rows_per_token(live: LiveModel, norm: Host) -> int | None:
     """None where the layers around the norm do not tell."""
-    parent, _, leaf = norm.name.rpartition(".")
-    width = norm.shape[0]
-    prefix = f"{parent}." if parent else ""
-    near = [
-        h for h in live.description.hosts.values() if h.name.startswith(prefix) and h.kind is not Kind.NORM
-    ]
-    for host in near:
-        qkv: Any = live.modules.get(host.name)
-        if (
-            host.name.rpartition(".")[0] == parent
-            and getattr(qkv, "head_size", 0) == width
-            and leaf[0] in "qkv"
-        ):
-            return int(qkv.num_heads if leaf[0] == "q" else qkv.num_kv_heads)
-    linear = next((host for host in near if host.kind is Kind.LINEAR), None)
-    if norm.region is Region.CONNECTOR and linear and linear.shape[1] % width == 0:
-        return linear.shape[1] // width  # a merger joins several patches into one token
-    return 1 if any(width in (*host.shape, *host.slices) for host in near) else None
+    prefix, width = norm.name.removesuffix(leaf := norm.name.rpartition(".")[2]), norm.shape[0]
+    if of_heads := _HEAD_NORM.fullmatch(leaf):
+        site = live.description.sites.get(f"{prefix}{of_heads[1][0]}_proj")
+        if site is None or site.shape[0] % width:
+            return None
+        rows = shard_of(live.modules[site.host.name]).outputs
+        held = int(((rows >= site.start) & (rows < site.start + site.shape[0])).sum())
+        return max(held // width, 1)
+    linears = [h for h in live.description.hosts.values() if h.kind is Kind.LINEAR and h.region is norm.region]
+    beside = next((host for host in linears if host.name.startswith(prefix)), None)
+    if norm.region is Region.CONNECTOR and beside and beside.shape[1] % width == 0:
+        return beside.shape[1] // width  # a merger joins several patches into one token
+    return 1 if any(host.shape[1] == width for host in linears) else None

@@ -1,4 +1,4 @@
-"""Hooks for the layers inside a pooler, which runs eagerly and sees one row, or one call, for each request."""
+"""Hooks for the layers in a pooler, which runs eagerly and has one row, or one call, for each request."""
 
 from dataclasses import dataclass
 from typing import Any
