@@ -47,6 +47,8 @@ class AdapterRefused(ValueError):
         return AdapterRefused(self.code, self.cause, self.remedy, adapter)
 
 
+# Remedies do not hold the real path: the API server would blank it out.
+ADAPTER_PATH = "ADAPTER_PATH"
 MERGE = "Merge the adapter into the base model (PEFT's merge_and_unload) and serve that"
 MERGE_OR_PARTIAL = f"{MERGE}, or set VLLM_LORA_COMPAT_MODE=partial to serve the rest of it."
 

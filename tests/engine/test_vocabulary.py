@@ -54,7 +54,7 @@ def test_tokens_that_the_served_tokenizer_lacks_name_the_flag():
     grown = train(base, vocabulary=GROWN, modules_to_save=TABLES)
     plain = train(base).with_file("tokenizer.json", (grown.path / "tokenizer.json").read_bytes())
     with offline(base, reserve(grown)) as engine:
-        with pytest.raises(EngineError, match=f"<added400>.*--tokenizer {grown.path}"):
+        with pytest.raises(EngineError, match=r"<added400>.*--tokenizer ADAPTER_PATH"):
             engine.complete([grown])
         assert_matches_peft(plain, *engine.complete([plain]))
-        assert f"--tokenizer {plain.path}" in engine.log()
+        assert "If prompts use them: Restart with --tokenizer" in engine.log()

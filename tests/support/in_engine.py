@@ -34,6 +34,9 @@ def serve(connection, settings, log):
 def start(model, options):
     from vllm import LLM
 
+    # vLLM inspects a model's class in a new process only to keep CUDA out of this one.
+    if registry := sys.modules.get("vllm.model_executor.models.registry"):
+        registry._run_in_subprocess = lambda inspect: inspect()
     global llm
     llm = LLM(model, **{name: value for name, value in options.items() if value is not None})
 

@@ -38,6 +38,7 @@ DECODER = _ENCODER | {
 
 def _vision_language(**vision):
     text = DECODER | {"rope_scaling": {"type": "mrope", "mrope_section": [8, 12, 12]}}
+    text |= {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e6}  # some releases save no defaults
     ids = {"vision_start_token_id": IMAGE_START, "vision_end_token_id": IMAGE_END}
     ids |= {"image_token_id": IMAGE, "video_token_id": VIDEO, "tie_word_embeddings": False}
     nested = {"text_config": text} if int(transformers.__version__.split(".")[0]) >= 5 else text

@@ -49,7 +49,7 @@ def plan(tensors, model=None, folder=None, **config):
     model, findings = model or describe(), Findings()
     served = ServedModel(model, Checkpoint(lambda: folder or base_model("qwen2").path, model), lambda: None)
     adapter = read_memory({"r": 2, "lora_alpha": 6} | config, tensors, clean_key, findings)
-    result = make_plan(adapter, served, findings, "path")
+    result = make_plan(adapter, served, findings)
     if refusal := findings.refusal():
         raise refusal
     return result
@@ -85,6 +85,14 @@ def test_a_member_of_unstated_size_is_placed_by_its_tensor():
     (change,) = plan(tensors, model).changes[QKV]
     expected = torch.cat([torch.zeros(128, 128), product(tensors, ATTENTION + "kv")])
     torch.testing.assert_close(torch.cat([part.product() for part in change.slices]), expected)
+
+
+def test_a_member_that_the_engine_holds_twice_changes_both_places():
+    model, name = describe(), ATTENTION + "k_proj"
+    model.sites[name] = Site(name, model.hosts[QKV], 128, 64, repeats=(192,))
+    tensors = factors(name, 64)
+    for part in plan(tensors, model).changes[QKV][0].slices[1:]:
+        torch.testing.assert_close(part.product(), product(tensors, name))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -22,11 +22,9 @@ def add_processed_request(original: Function) -> Function:
         )
         if verdict and verdict.answers_with_digit:
             params = call.arguments["params"] = call.arguments["params"].clone()
-            requests.answer_with_digit(params)
             if package.find(".sequence:ParallelSampleSequenceGroup") is None:
-                params.n = params.best_of = 1  # its greedy sampler cannot fork
-            elif params.n > 1:
-                params.temperature = 1.0  # forks are validated; each comes back here with n=1
+                params.n = params.best_of = 1  # elsewhere, each fork comes back here with n=1
+            requests.answer_with_digit(params)
         return original(*call.args, **call.kwargs)
 
     return add

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from vllm_lora_compat.engine import growth, package
 from vllm_lora_compat.plan.room import DEFAULTS
 
@@ -18,10 +20,12 @@ class Deployment:
     checkpoint_options: dict[str, Any] = field(default_factory=dict)
     tokenizer: str = ""
     tokenizer_options: dict[str, Any] = field(default_factory=dict)
+    dtype: torch.dtype | None = None
     base_vocabulary: int = 0
     vocabulary: int = 0  # larger than the base's when room was made for added tokens
     is_encoder_decoder: bool = False
     shards_sampling: bool = False
+    uses_mla: bool = False
 
     def read_config(self, config: Any) -> "Deployment":
         model, load = config.model_config, config.load_config
@@ -34,10 +38,16 @@ class Deployment:
             "trust_remote_code": model.trust_remote_code,
             "revision": model.tokenizer_revision,
         }
+        self.dtype = model.dtype
         self.base_vocabulary = self.vocabulary = model.get_vocab_size()
         self.is_encoder_decoder = bool(getattr(model, "is_encoder_decoder", False))
+        self.uses_mla = bool(getattr(model, "use_mla", False))
         self.shards_sampling = bool(getattr(config.parallel_config, "enable_batch_sharded_sampling", False))
         return self
+
+    def absorbs(self, module: str) -> bool:
+        """Latent attention folds this layer into its own weights, and never calls it while decoding."""
+        return self.uses_mla and module.endswith(".kv_b_proj")
 
     def attach(self, lora_config: Any) -> None:
         setattr(lora_config, _ATTRIBUTE, self)

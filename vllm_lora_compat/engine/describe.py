@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
 from torch import nn
 
 from vllm_lora_compat.engine import package, releases
+from vllm_lora_compat.engine.deployment import Deployment
 from vllm_lora_compat.engine.package import inherits
 from vllm_lora_compat.engine.routing import Routing
 from vllm_lora_compat.engine.shards import input_width, output_widths, shard_of
@@ -17,7 +18,7 @@ from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Host, Kind, ModelDescription, Region, Site
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
-_NO_POOLING = "Serve it on vLLM 0.35.0 or later with --runner pooling --convert classify."
+_NO_POOLING = "Serve it on vLLM 0.10.2 or later with --runner pooling --convert classify."
 
 
 @dataclass
@@ -36,16 +37,14 @@ class LiveModel:
         return self.manager.model.get_submodule(self.paths[host][0])
 
 
-def describe(manager: Any, base_vocabulary: int) -> LiveModel:
+def describe(manager: Any, deployment: Deployment) -> LiveModel:
     config = manager.model.config
     text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
     description = ModelDescription(
         model_type=getattr(config, "model_type", ""),
-        dtype=next(
-            (p.dtype for p in manager.model.parameters() if _is_plain(p)), manager.lora_config.lora_dtype
-        ),
+        dtype=deployment.dtype or manager.lora_config.lora_dtype,
         engine_name=_engine_name(manager.model),
-        vocabulary=base_vocabulary or manager.vocab_size,
+        vocabulary=deployment.base_vocabulary or manager.vocab_size,
         is_tied=bool(
             getattr(config, "tie_word_embeddings", getattr(text_config, "tie_word_embeddings", False))
         ),
@@ -56,10 +55,6 @@ def describe(manager: Any, base_vocabulary: int) -> LiveModel:
     live = LiveModel(manager, Routing(manager), description)
     _Walk(live, getattr(text_config, "hidden_size", 0)).run()
     return live
-
-
-def _is_plain(parameter: Any) -> bool:
-    return bool(parameter.is_floating_point() and parameter.element_size() > 1 and parameter.ndim == 2)
 
 
 def _engine_name(model: Any) -> Callable[[str], str]:
@@ -186,7 +181,8 @@ class _Walk:
         else:
             sites = [Site(prefix + member, host, 0, host.shape[0]) for member in members]
         for site in sites:
-            self.model.sites.setdefault(site.name, site)
+            repeats = tuple(other.start for other in sites if other.name == site.name and other is not site)
+            self.model.sites.setdefault(site.name, replace(site, repeats=repeats))
 
     def add_other_stage(self, name: str, leaf: str) -> None:
         if leaf not in embeddings.INPUT_NAMES:

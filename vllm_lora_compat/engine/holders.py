@@ -66,9 +66,10 @@ class Builder:
             return self._classifier(host, size)
         if host.kind not in (Kind.LINEAR, Kind.NORM):
             raise unsupported("the engine has no LoRA layer for this module")
-        if is_bypassed(self.manager.model, host.name, is_norm=host.kind is Kind.NORM):
+        is_norm = host.kind is Kind.NORM
+        if self.deployment.absorbs(host.name) or is_bypassed(self.manager.model, host.name, is_norm):
             raise unsupported("the model's fused code reads this layer's weight without calling the layer")
-        return self._norm(host) if host.kind is Kind.NORM else self._linear(host, feature, size)
+        return self._norm(host) if is_norm else self._linear(host, feature, size)
 
     def _head(self, host: Host, feature: Feature, size: int) -> Holder:
         processor = self.live.modules[host.name]

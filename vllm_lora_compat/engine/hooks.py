@@ -57,6 +57,8 @@ class Hooked(nn.Module):
 
 
 class Linear(Hooked):
+    requires_unquantized_input = True  # or the layer before may hand over a quantised activation
+
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = super().forward(x, *args, **kwargs)
         output = result[0] if isinstance(result, tuple) else result

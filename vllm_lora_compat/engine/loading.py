@@ -44,10 +44,10 @@ def _is_engines_own_format(worker_manager: Any, request: Any) -> bool:
 
 
 def _load(worker_manager: Any, made: state.ModelState, request: Any, original: Function) -> Any:
-    findings, path = Findings(), reading.path_of(request)
+    findings = Findings()
     adapter = reading.read_request(request, findings)
-    plan = make_plan(adapter, made.served, findings, path)
-    fit_to_room(plan, made.served.description, made.room, findings, path)
+    plan = make_plan(adapter, made.served, findings)
+    fit_to_room(plan, made.served.description, made.room, findings)
     is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
     if (refusal := findings.refusal()) and not is_partial:
         raise refusal

@@ -10,12 +10,12 @@ from vllm_lora_compat.engine import declare, native, reading, state
 from vllm_lora_compat.engine.base_weights import EngineWeights, served_model
 from vllm_lora_compat.engine.deployment import Deployment, current_config, deployment_of
 from vllm_lora_compat.engine.describe import LiveModel, describe
-from vllm_lora_compat.engine.holders import ORDER, Builder
+from vllm_lora_compat.engine.holders import ORDER, Builder, unsupported
 from vllm_lora_compat.engine.package import Function, logger
 from vllm_lora_compat.plan.description import Kind, Region, ServedModel
 from vllm_lora_compat.plan.planner import Needs, make_plan
 from vllm_lora_compat.plan.room import RANKS, Room, largest, next_rank, reserved
-from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
 _ENGINE_HEAD_LIMIT = 258_048  # above this many tokens, the engine's own head layer stops start-up
 
@@ -25,7 +25,7 @@ def create_lora_modules(original: Function) -> Function:
         config = manager.lora_config
         deployment = deployment_of(config)
         fused = declare.declare_fused(manager)
-        live = describe(manager, deployment.base_vocabulary)
+        live = describe(manager, deployment)
         weights = EngineWeights(live, deployment)
         declare.check_declared(live, weights, fused)
         served = served_model(live, weights, deployment)
@@ -39,7 +39,7 @@ def create_lora_modules(original: Function) -> Function:
         _prepare_engine_heads(live, needs)
         result = original(manager)
         room = Room(rank=config.max_lora_rank, allowed_ranks=ranks)
-        made = state.ModelState(served, live.routing, room, native.native_layers(live))
+        made = state.ModelState(served, live.routing, room, native.native_layers(live, deployment))
         _reserve(made, live, deployment, needs)
         setattr(manager, state.ATTRIBUTE, made)
         _key_compile_cache(made)
@@ -52,7 +52,7 @@ def _sample_needs(deployment: Deployment, served: ServedModel) -> Iterator[Needs
     for path in deployment.samples:
         findings = Findings()
         try:
-            yield make_plan(reading.read_path(path, path, findings), served, findings, path).needs()
+            yield make_plan(reading.read_path(path, path, findings), served, findings).needs()
             refusal = findings.refusal()
         except AdapterRefused as error:
             refusal = error
@@ -70,11 +70,15 @@ def _raise_rank(config: Any, needs: Needs, allowed: tuple[int, ...]) -> None:
 
 def _prepare_engine_heads(live: LiveModel, needs: Needs) -> None:
     manager, config = live.manager, live.manager.lora_config
+    # The engine's linear layers index by token, and would read past the end of pooled rows.
+    hosts = live.description.hosts.values()
+    unwanted = {host.name.rpartition(".")[2] for host in hosts if host.region is Region.POOLER}
+    unwanted -= {host.name.rpartition(".")[2] for host in hosts if host.region is not Region.POOLER}
+    unwanted -= set(getattr(manager, "supported_modules_to_save", ()))
     if manager.vocab_size > _ENGINE_HEAD_LIMIT:
-        manager.supported_lora_modules = [
-            name for name in manager.supported_lora_modules if name != "lm_head"
-        ]
-    for host in (host for host in live.description.hosts.values() if host.kind is Kind.CLASSIFIER):
+        unwanted.add("lm_head")
+    manager.supported_lora_modules = [n for n in manager.supported_lora_modules if n not in unwanted]
+    for host in (host for host in hosts if host.kind is Kind.CLASSIFIER):
         key = (host.name, Feature.WEIGHT)
         if chosen := getattr(config, "max_lora_cls_labels", None):
             needs[key] = chosen
@@ -98,8 +102,8 @@ def _reserve(made: state.ModelState, live: LiveModel, deployment: Deployment, ne
             room.obstacles[low_rank] = AdapterRefused(
                 Code.UNSUPPORTED_LAYER, "is not a LoRA target here", remedy
             )
-        elif host.kind is Kind.EXPERTS:
-            needs.setdefault(low_rank, 1)  # so that experts without an engine layer are refused as such
+        elif host.kind is Kind.EXPERTS or deployment.absorbs(host.name):
+            needs.setdefault(low_rank, 1)  # without an engine layer, no reservation would help
         for feature in ORDER:
             key = (host.name, feature)
             if key not in needs or key in room.sizes or key in room.obstacles:
@@ -110,6 +114,10 @@ def _reserve(made: state.ModelState, live: LiveModel, deployment: Deployment, ne
                 room.sizes[key] = size
             except AdapterRefused as obstacle:
                 room.obstacles[key] = obstacle
+            except (AttributeError, LookupError, TypeError) as error:
+                # An unusual layer must not stop start-up.
+                logger.exception("No slot layer could be built for %s.", host.name)
+                room.obstacles[key] = unsupported(f"no slot layer could be built for it ({printable(error)})")
     layers: list[Any] = [holder.layer for holder in made.holders.values()]
     size = sum(buffer.nbytes for layer in layers if hasattr(layer, "buffers") for buffer in layer.buffers())
     logger.info("Reserved %.1f MiB of device memory for %d slot layers.", size / 2**20, len(layers))

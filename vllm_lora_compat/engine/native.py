@@ -9,6 +9,7 @@ from torch import Tensor
 from vllm_lora_compat.adapter.changes import LowRank
 from vllm_lora_compat.engine import package
 from vllm_lora_compat.engine.casting import owned_factors
+from vllm_lora_compat.engine.deployment import Deployment
 from vllm_lora_compat.engine.describe import LiveModel
 from vllm_lora_compat.engine.shards import output_widths
 from vllm_lora_compat.plan.description import Kind, Region
@@ -42,7 +43,7 @@ def layer_weights(name: str, pairs: list[tuple[Tensor, Tensor]], is_packed: bool
     return packed(name, rank, [rank] * len(pairs), a_list, b_list, scaling=[1] * len(pairs))
 
 
-def native_layers(live: LiveModel) -> dict[str, NativeLayer]:
+def native_layers(live: LiveModel, deployment: Deployment) -> dict[str, NativeLayer]:
     """By host. Also corrects each host's slices to those of the wrapper that it really got."""
     manager = live.manager
     wrappers = {
@@ -52,6 +53,8 @@ def native_layers(live: LiveModel) -> dict[str, NativeLayer]:
     for host in live.description.hosts.values():
         module = live.modules.get(host.name)
         name, wrapper = wrappers.get(id(module), ("", None)) if module is not None else ("", None)
+        if deployment.absorbs(host.name) and not hasattr(wrapper, "apply_mla_absorbed_kv_b_lora"):
+            wrapper = None
         # The engine's layers index by token, which is wrong for pooled rows.
         if wrapper is None or host.region is Region.POOLER or host.obstacle:
             if host.kind is Kind.LINEAR:

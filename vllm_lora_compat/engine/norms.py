@@ -49,7 +49,9 @@ def rows_per_token(live: LiveModel, norm: Host) -> int | None:
         rows = shard_of(live.modules[site.host.name]).outputs
         held = int(((rows >= site.start) & (rows < site.start + site.shape[0])).sum())
         return max(held // width, 1)
-    linears = [h for h in live.description.hosts.values() if h.kind is Kind.LINEAR and h.region is norm.region]
+    linears = [
+        h for h in live.description.hosts.values() if h.kind is Kind.LINEAR and h.region is norm.region
+    ]
     beside = next((host for host in linears if host.name.startswith(prefix)), None)
     if norm.region is Region.CONNECTOR and beside and beside.shape[1] % width == 0:
         return beside.shape[1] // width  # a merger joins several patches into one token

@@ -1,8 +1,12 @@
 """Reads the start-up adapters in the front end, and settles what the workers cannot change later."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
+
+import torch
 
 from vllm_lora_compat import __version__, settings
 from vllm_lora_compat.adapter.saved import Adapter
@@ -44,7 +48,8 @@ def from_cli_args(original: Function) -> Function:
 
 
 def _keep_static(engine_args: Any, args: Any) -> None:
-    setattr(engine_args, _STATIC, [module.path for module in getattr(args, "lora_modules", None) or ()])
+    modules = getattr(args, "lora_modules", None) or ()
+    setattr(engine_args, _STATIC, [module.path for module in modules if hasattr(module, "path")])
 
 
 def create_engine_config(original: Function) -> Function:
@@ -56,7 +61,8 @@ def create_engine_config(original: Function) -> Function:
         deployment = _requested(static)
         deployment.samples += (getattr(self, "default_mm_loras", None) or {}).values()
         deployment.may_raise_rank = self.max_lora_rank == type(self).max_lora_rank
-        wants_tower, tokens = _survey(deployment, static)
+        with _one_thread():
+            wants_tower, tokens = _survey(deployment, static)
         if wants_tower and getattr(self, "enable_tower_connector_lora", True) is False:
             self.enable_tower_connector_lora = True
             logger.info("Switched on --enable-tower-connector-lora for the start-up adapters.")
@@ -69,6 +75,17 @@ def create_engine_config(original: Function) -> Function:
         return config
 
     return create
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The engine may fork next, and a child hangs on an OpenMP pool that its parent has started."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _requested(static: list[str]) -> Deployment:

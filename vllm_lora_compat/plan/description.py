@@ -59,6 +59,7 @@ class Site:
     host: Host
     start: int = 0
     rows: int | None = None  # None where only the saved tensor tells; `start` is then 0, or -1 for the end
+    repeats: tuple[int, ...] = ()  # where else the host holds the same rows, as when keys double as values
 
     def sized(self, rows: int) -> "Site":
         if self.rows is not None or not 0 < rows <= self.host.shape[0]:

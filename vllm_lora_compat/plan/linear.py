@@ -25,12 +25,12 @@ class Member:
     replaced: tuple[Tensor, Tensor] | None = None  # weight and bias
 
 
-def member_of(job: Job, site: Site, saved: SavedModule) -> Member:
+def members_of(job: Job, site: Site, saved: SavedModule) -> list[Member]:
     # A head that the checkpoint lacks is random in the engine, so it is never compared.
     weight = saved.weight if is_in_head(site.name) else job.if_changed(site, "weight", saved.weight)
-    if weight is None:
-        return Member(site.start, site.shape[0], update_of(job, site, saved))
-    return Member(site.start, site.shape[0], Update(), folded(job, site, saved, weight))
+    update = update_of(job, site, saved) if weight is None else Update()
+    replaced = None if weight is None else folded(job, site, saved, weight)
+    return [Member(start, site.shape[0], update, replaced) for start in (site.start, *site.repeats)]
 
 
 def folded(job: Job, site: Site, saved: SavedModule, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -50,18 +50,18 @@ class Plan:
         return ", ".join(parts) or "no change to this worker's modules"
 
 
-def make_plan(adapter: Adapter, served: ServedModel, findings: Findings, path: str) -> Plan:
+def make_plan(adapter: Adapter, served: ServedModel, findings: Findings) -> Plan:
     """A module that cannot be served is left out and recorded in `findings`. Worse faults are raised."""
     job, model = Job(adapter.config, served, findings), served.description
     placement = place(job, adapter)
-    plan = Plan(_settle_tables(job, placement, path), elsewhere=placement.elsewhere)
+    plan = Plan(_settle_tables(job, placement), elsewhere=placement.elsewhere)
     for name, members in placement.modules.items():
         host = model.hosts[name]
         if host.kind is Kind.LINEAR:
             fitted = []
             for site, saved in members:
                 with _recording(findings, saved.name):
-                    fitted.append(linear.member_of(job, site, saved))
+                    fitted += linear.members_of(job, site, saved)
             plan.changes[name] = linear.combine(host, fitted)
         for site, saved in members if host.kind is not Kind.LINEAR else ():
             with _recording(findings, saved.name):
@@ -74,11 +74,11 @@ def make_plan(adapter: Adapter, served: ServedModel, findings: Findings, path: s
     if plan.vocabulary != model.vocabulary and (head := model.table(Kind.HEAD)):
         plan.changes.setdefault(head.name, []).append(Vocabulary(plan.vocabulary))
     plan.changes = {name: changes for name, changes in plan.changes.items() if changes}
-    vocabulary.check_added_tokens(job, adapter.added_tokens, _trained_tokens(plan, model), path)
+    vocabulary.check_added_tokens(job, adapter.added_tokens, _trained_tokens(plan, model))
     return plan
 
 
-def _settle_tables(job: Job, placement: Placement, path: str) -> int:
+def _settle_tables(job: Job, placement: Placement) -> int:
     """Follows the tie between the embedding and the head, and returns the adapter's vocabulary."""
     model = job.served.description
     hosts = [host for kind in (Kind.EMBEDDING, Kind.HEAD) if (host := model.table(kind))]
@@ -89,7 +89,7 @@ def _settle_tables(job: Job, placement: Placement, path: str) -> int:
         saved = list(tables.share_tied(job, *saved))
     for host, table in zip(hosts, saved, strict=True):
         placement.modules[host.name] = [(model.sites[host.name], table)]
-    return vocabulary.vocabulary_of(model, saved, hosts[0].shape[0], path)
+    return vocabulary.vocabulary_of(model, saved, hosts[0].shape[0])
 
 
 def _trained_tokens(plan: Plan, model: ModelDescription) -> Iterator[int]:

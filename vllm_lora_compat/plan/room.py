@@ -1,14 +1,13 @@
 """What device memory is set aside for, and what to say to an adapter that needs more."""
 
-import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.adapter.changes import Feature, ScaleShift
 from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Host, Kind, ModelDescription, Region
 from vllm_lora_compat.plan.planner import Needs, Plan
-from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
+from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, Findings
 
 TOKEN_ROWS = 256
 LABELS = 128
@@ -109,7 +108,7 @@ class Room:
     allowed_ranks: tuple[int, ...] = RANKS
 
 
-def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findings, path: str) -> None:
+def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findings) -> None:
     """Takes out of the plan, and records, each module that this server cannot change as planned."""
     lacking: Needs = {}
     blocked = {}
@@ -122,7 +121,7 @@ def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findi
             lacking[name, feature] = size
     for name, obstacle in blocked.items():
         findings.fault(name, obstacle)
-    remedy = _remedy(lacking, model, room, path) if lacking else ""
+    remedy = _remedy(lacking, model, room, _is_dora(plan)) if lacking else ""
     for (name, feature), size in lacking.items():
         cause = f"no room was reserved for {feature.value}"
         if available := room.sizes.get((name, feature)):
@@ -133,7 +132,12 @@ def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findi
         del plan.changes[name]
 
 
-def _remedy(lacking: Needs, model: ModelDescription, room: Room, path: str) -> str:
+def _is_dora(plan: Plan) -> bool:
+    changes = (change for found in plan.changes.values() for change in found)
+    return any(isinstance(change, ScaleShift) and bool((change.scale != 1).any()) for change in changes)
+
+
+def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) -> str:
     """One restart that makes room for everything."""
     needed = max((size for (_, feature), size in lacking.items() if feature is Feature.LOW_RANK), default=0)
     rank = max(room.rank, next_rank(needed, room.allowed_ranks) or 0)
@@ -151,11 +155,11 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, path: str) -> s
             if available == room.rank or host.kind is Kind.EXPERTS:
                 continue
         covering = (n for n, reserve in RESERVATIONS.items() if reserve(host, rank).get(feature, 0) >= size)
-        names[next(covering, "")] = None
+        names[next((n for n in covering if is_dora or n != "dora"), ADAPTER_PATH)] = None
         if host.obstacle:  # a tower that is not switched on
             names["tower"] = None
-    if names:
-        by_path = f"{settings.RESERVE}={shlex.quote(path + (',tower' if 'tower' in names else ''))}"
-        by_name = f"{settings.RESERVE}={','.join(names)} (or {by_path}, for exactly what it needs)"
-        steps.append(by_path if "" in names else by_name)
+    if ADAPTER_PATH in names:
+        steps.append(f"{settings.RESERVE}={ADAPTER_PATH}" + ",tower" * ("tower" in names))
+    elif names:
+        steps.append(f"{settings.RESERVE}={','.join(names)} (or the adapter's path, for just what it needs)")
     return f"Restart with {' and '.join(dict.fromkeys(steps))}."

@@ -39,6 +39,9 @@ def update_of(job: Job, site: Site, saved: SavedModule, bias: Tensor | None = No
     scale = None
     if saved.magnitude is not None and factors is not None:
         scale = saved.magnitude.float() / _row_norms(job, site, saved, factors, weight)
+        if not scale.isfinite().all():
+            cause = "DoRA divides by a row of zeros, which gives NaN in PEFT too"
+            raise AdapterRefused(Code.NOT_FINITE, cause, "Train it again without DoRA on this module.")
     if factors is not None and not (_any(factors.b) and factors.scale and _any(factors.a)):
         factors = None  # never trained, like a frozen tower's: it needs no room
     return Update(factors, _scale_shift(job, site, saved, scale, bias))

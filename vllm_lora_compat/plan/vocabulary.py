@@ -9,7 +9,7 @@ from vllm_lora_compat.plan.description import ModelDescription
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.names import WRONG_BASE
 from vllm_lora_compat.plan.shapes import saved_rows
-from vllm_lora_compat.refusal import AdapterRefused, Code, list_names
+from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, list_names
 
 # Base models pad their tables by a few percent, which resizing to the tokenizer's length removes.
 MAX_PADDING = 0.05
@@ -21,7 +21,7 @@ def table_length(adapter: Adapter) -> int:
     return max((saved_rows(table) or 0 for table in tables), default=0)
 
 
-def vocabulary_of(model: ModelDescription, tables: Collection[SavedModule], capacity: int, path: str) -> int:
+def vocabulary_of(model: ModelDescription, tables: Collection[SavedModule], capacity: int) -> int:
     """How many tokens the adapter knows. `tables` are the embedding and the head, changed or not."""
     lengths = {rows for table in tables if (rows := saved_rows(table))} or {model.vocabulary}
     if len(lengths) > 1:
@@ -38,14 +38,14 @@ def vocabulary_of(model: ModelDescription, tables: Collection[SavedModule], capa
         raise AdapterRefused(Code.VOCABULARY, f"{sizes}, and the new rows were not all saved", remedy)
     if tokens > capacity:
         remedy = (
-            f"Restart with --tokenizer {path}, name the adapter in --lora-modules or {settings.RESERVE}, "
-            "and leave speculative decoding off."
+            f"Restart with --tokenizer {ADAPTER_PATH}, name the adapter in --lora-modules or "
+            f"{settings.RESERVE}, and leave speculative decoding off."
         )
         raise AdapterRefused(Code.VOCABULARY, f"{sizes}, and no room was made for the new ones", remedy)
     return tokens
 
 
-def check_added_tokens(job: Job, added: Mapping[str, int], trained_ids: Iterable[int], path: str) -> None:
+def check_added_tokens(job: Job, added: Mapping[str, int], trained_ids: Iterable[int]) -> None:
     """Text that holds a token unknown to the served tokenizer would never reach that token's rows."""
     served = None if not added or job.served.reads_adapter_tokenizer else job.served.tokens()
     if served is None:
@@ -54,7 +54,7 @@ def check_added_tokens(job: Job, added: Mapping[str, int], trained_ids: Iterable
     if not missing:
         return
     cause = f"its tokenizer has tokens that the served one lacks ({list_names(missing)})"
-    remedy = f"Restart with --tokenizer {path}."
+    remedy = f"Restart with --tokenizer {ADAPTER_PATH}."
     if not set(missing.values()).isdisjoint(trained_ids):
         raise AdapterRefused(Code.VOCABULARY, cause, remedy)
     job.findings.warnings.append(f"{cause}. If prompts use them: {remedy}")
