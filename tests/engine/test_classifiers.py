@@ -82,7 +82,7 @@ def test_decoder_heads_with_different_labels_share_a_batch():
         assert_batch_classifies(engine, "classify", adapters)
 
 
-@needs_pooling
+@pytest.mark.releases(">=0.19")
 def test_a_decoder_labels_every_token():
     base = base_model("llama_classifier")
     options = {"model_class": "LlamaForTokenClassification", "task_type": "TOKEN_CLS"}
@@ -93,7 +93,7 @@ def test_a_decoder_labels_every_token():
         assert_batch_classifies(engine, "token_classify", adapters)
 
 
-@needs_pooling
+@pytest.mark.releases(">=0.35")  # earlier ones skip BERT's tanh along with the softmax, or do not start
 @pytest.mark.parametrize(
     ("name", "task_type", "task"),
     [

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from vllm_lora_compat.adapter.saved import SavedModule
+from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import Kind, Site
 from vllm_lora_compat.plan.names import WRONG_BASE
-from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
+from vllm_lora_compat.refusal import MERGE, MERGE_OR_PARTIAL, AdapterRefused, Code
 
 TABLES = (Kind.EMBEDDING, Kind.HEAD)
 CLASSIFIERS = (Kind.CLASSIFIER, Kind.DIGITS)
@@ -38,6 +39,9 @@ def fit(saved: SavedModule, site: Site) -> Site:
     # The number of tokens or labels is the adapter's to choose, and is checked later.
     if rows and (host.is_token_table or host.kind in CLASSIFIERS):
         shape = (rows, *shape[1:])
+    if rows and rows != shape[0] and is_in_head(host.name):
+        cause = f"has {rows} outputs, and this engine cannot vary this head's from the base model's {shape[0]}"
+        raise AdapterRefused(Code.CLASSIFIER, cause, f"Serve a base model whose head has {rows}. Or: {MERGE}.")
     _check_kind(saved, site)
     outputs, inputs = shape[::-1][:2] if host.kind is Kind.EMBEDDING else (shape[0], shape[-1])
     wanted = {
