@@ -28,10 +28,12 @@ def prepare(release):
         "vllm.worker.cache_engine": cache,
         "vllm.executor.multiproc_gpu_executor": several_workers,
         "vllm.executor.mp_distributed_executor": several_workers,
+        "vllm.distributed.parallel_state": plain_collectives,
         "vllm.lora.punica": index_tensors,
         "vllm.model_executor.custom_op": pytorch_forms,
         "vllm._custom_ops": decoding,
         "xformers.ops": prompts,
+        "vllm.model_executor.layers.rotary_embedding": pytorch_rotary,
         "vllm.lora.ops.torch_ops.lora_ops": skipping_rows_without_adapter,
         **dict.fromkeys(kernels, lora_kernel),
     }
@@ -73,6 +75,32 @@ def device(config):
 
 def several_workers(executor):
     executor.cuda_device_count_stateless = lambda: 8
+
+
+def plain_collectives(parallel_state):
+    import torch
+
+    group, usual = parallel_state.GroupCoordinator, parallel_state.GroupCoordinator.__init__
+
+    def init(self, **options):
+        usual(self, **{name: False if name.startswith("use_") else value for name, value in options.items()})
+        self.device = torch.device("cpu")
+
+    def all_reduce(self, tensor):
+        torch.distributed.all_reduce(tensor, group=self.device_group)
+        return tensor
+
+    def gather(self, tensor, dst=0, dim=-1):
+        whole = self.all_gather(tensor, dim)
+        return whole if self.rank_in_group == dst else None
+
+    @torch.inference_mode(False)  # gloo fills the parts from a thread of its own
+    def all_gather(self, tensor, dim=-1):
+        parts = [torch.empty_like(tensor) for _ in range(self.world_size)]
+        torch.distributed.all_gather(parts, tensor.contiguous(), group=self.device_group)
+        return torch.cat(parts, dim)
+
+    group.__init__, group.all_reduce, group.gather, group.all_gather = init, all_reduce, gather, all_gather
 
 
 def worker(module):
@@ -142,6 +170,11 @@ def prompts(xformers_ops):
     import gpu_kernels
 
     xformers_ops.memory_efficient_attention_forward = gpu_kernels.prompt_attention
+
+
+def pytorch_rotary(rotary):
+    """From 0.8 the layer asks the platform whether to use a GPU kernel for this."""
+    rotary.current_platform = types.SimpleNamespace(is_cuda_alike=lambda: False, device_type="cpu")
 
 
 def lora_kernel(module):

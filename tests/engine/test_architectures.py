@@ -28,6 +28,16 @@ def case(name, *adapters, releases=">=0.5.4", **options):
         case(
             "phi3", {"target_modules": FUSED}, {"target_modules": FUSED, "use_dora": True}, releases=">=0.8"
         ),
+        case("cohere", WITH_TABLES | {"modules_to_save": ["input_layernorm"]}, releases=">=0.35"),
+        case("olmo2", {"modules_to_save": ["q_norm", "k_norm"]}, releases=">=0.35"),
+        case(
+            "phi", {"target_modules": ["fc1", "lm_head"], "bias": "all", "use_dora": True}, releases=">=0.35"
+        ),
+        case(
+            "gpt_neox",
+            {"target_modules": ["query_key_value"], "modules_to_save": ["embed_out"]},
+            releases=">=0.35",
+        ),
         case("qwen3", QK_NORMS, {"target_modules": LINEAR}),
         case("qwen3", QK_NORMS, model_impl="transformers", releases=">=0.11"),
         case(

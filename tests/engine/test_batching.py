@@ -26,7 +26,7 @@ def test_prompt_logprobs_in_a_mixed_batch_of_more_than_1024_tokens():
         kinds.assert_mixed_batch(engine, base, adapters, prompt=long_prompt(400))
 
 
-@pytest.mark.releases(">=0.8")
+@pytest.mark.releases(">=0.9")
 def test_chunked_prefill():
     base = base_model("qwen2")
     adapters = list(kinds.train_all(base, ["embedding_lora", "dora", "norms", "tables"]).values())
@@ -37,9 +37,9 @@ def test_chunked_prefill():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("qwen2", {"tensor_parallel_size": 2}),
+        pytest.param("qwen2", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         ("qwen2", {"tensor_parallel_size": 2, "fully_sharded_loras": True}),
-        pytest.param("qwen2_tied", {"pipeline_parallel_size": 2}, marks=pytest.mark.releases(">=0.8")),
+        pytest.param("qwen2_tied", {"pipeline_parallel_size": 2}, marks=pytest.mark.releases(">=0.9")),
     ],
     ids=["tensor", "fully_sharded", "pipeline"],
 )

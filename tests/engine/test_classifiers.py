@@ -15,7 +15,7 @@ needs_pooling = pytest.mark.releases(">=0.10")
 SAMPLING = [
     {},
     {"temperature": 2.0, "top_k": 1, "top_p": 0.1, "max_tokens": 20, "min_tokens": 5, "seed": 3},
-    {"temperature": 1.0, "n": 2, "repetition_penalty": 2.0, "presence_penalty": 2.0, "stop": ["0", "1", "2"]},
+    {"temperature": 1.0, "n": 6, "repetition_penalty": 2.0, "presence_penalty": 2.0, "stop": ["0", "1", "2"]},
 ]
 
 

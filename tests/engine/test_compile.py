@@ -22,4 +22,5 @@ def test_a_warm_cache_does_not_bring_back_a_graph_without_the_slot_layers(tmp_pa
             kinds.assert_mixed_batch(engine, base, served)
             keys.append(engine.run(in_engine.cache_key))
             assert "torch.compile took" in engine.log()
+            assert ("for 0 slot layers" in engine.log()) == (len(served) == 1)
     assert keys[0]["layout"] != keys[1]["layout"]

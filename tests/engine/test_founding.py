@@ -20,14 +20,17 @@ def extracted():
     return train(base_model("qwen2"), target_modules=[*LINEAR, *TABLES]).without("base_layer")
 
 
+def assert_stock_dies(adapter, message):
+    with serve(adapter.base, static=[adapter], settings=STOCK) as server:
+        for model in (adapter, None):
+            with pytest.raises(RequestFailed):
+                server.complete(model)
+        assert message in server.log()
+
+
 @pytest.mark.releases("==0.6.5")
 def test_stock_dies_of_embedding_and_head_factors(extracted):
-    with serve(extracted.base, static=[extracted], settings=STOCK) as server:
-        with pytest.raises(RequestFailed):
-            server.complete(extracted)
-        with pytest.raises(RequestFailed):
-            server.complete()
-        assert f"Loading lora {extracted.path} failed" in server.log()
+    assert_stock_dies(extracted, f"Loading lora {extracted.path} failed")
 
 
 @pytest.mark.releases("==0.35.0")
@@ -121,12 +124,7 @@ def classifier():
 
 @pytest.mark.releases("==0.5.4")
 def test_stock_dies_of_a_score_head(classifier):
-    with serve(classifier.base, static=[classifier], settings=STOCK) as server:
-        with pytest.raises(RequestFailed):
-            server.complete(classifier)
-        with pytest.raises(RequestFailed):
-            server.complete()
-        assert "score.weight is unsupported LoRA weight" in server.log()
+    assert_stock_dies(classifier, "score.weight is unsupported LoRA weight")
 
 
 @pytest.mark.releases("==0.5.4")
@@ -159,4 +157,6 @@ def test_a_classifying_server_gives_each_adapter_its_own_labels(classifier):
         for adapter in (classifier, wide):
             scores = [math.log(probability) for probability in server.classify(adapter)]
             oracle.assert_classifies_as_peft(adapter, scores, transform=oracle.log_softmax)
+        assert "Raised --max-cpu-loras to 3" in server.log()
+        assert "for 1 slot layers" in server.log()  # a closed deployment reserves the head and nothing else
         oracle.assert_classifies_as_peft(reward, server.classify(reward), transform=torch.sigmoid)

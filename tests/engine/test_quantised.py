@@ -12,7 +12,10 @@ from tests.support.quantise import quantised
 
 
 @pytest.mark.releases(">=0.35")
-@pytest.mark.parametrize("method", ["awq", "gptq", "compressed-tensors"])
+@pytest.mark.parametrize(
+    "method",
+    ["awq", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gptq", "compressed-tensors"))],
+)
 def test_matches_peft_on_the_dequantised_weights(method):
     packed, restored = quantised(base_model("qwen2"), method)
     adapters = list(kinds.train_all(restored, ["plain", "embedding_lora", "norms", "dora"]).values())

@@ -41,6 +41,13 @@ def start(model, options):
     llm = LLM(model, **{name: value for name, value in options.items() if value is not None})
 
 
+def declare_stacked_experts():
+    """Gives Qwen3-MoE the other of vLLM's two expert layers, the one that Qwen3-VL and gpt-oss get."""
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+
+    Qwen3MoeForCausalLM.is_3d_moe_weight = True
+
+
 def lora_request(reference, **options):
     from vllm.lora.request import LoRARequest
 
@@ -54,6 +61,7 @@ def generate(inputs, adapters, sampling):
     results = llm.generate(inputs, SamplingParams(**sampling), lora_request=requests, use_tqdm=False)
     answers = []
     for result in results:
+        assert len({tuple(fork.token_ids) for fork in result.outputs}) == 1, "the forks differ"
         steps = [*(result.prompt_logprobs or [None])[1:], *(result.outputs[0].logprobs or [])]
         logprobs = [{token: entry.logprob for token, entry in step.items()} for step in steps]
         answers.append((list(result.outputs[0].token_ids), logprobs))

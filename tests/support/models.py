@@ -65,6 +65,10 @@ ARCHITECTURES = {
     "qwen3_moe": Architecture("Qwen3MoeForCausalLM", DECODER | _MOE),
     "llama": Architecture("LlamaForCausalLM"),
     "llama_classifier": Architecture("LlamaForSequenceClassification"),
+    "cohere": Architecture("CohereForCausalLM", DECODER | {"tie_word_embeddings": True, "logit_scale": 0.5}),
+    "olmo2": Architecture("Olmo2ForCausalLM"),
+    "phi": Architecture("PhiForCausalLM", DECODER | {"num_key_value_heads": 2}),
+    "gpt_neox": Architecture("GPTNeoXForCausalLM", _ENCODER),
     "phi3": Architecture("Phi3ForCausalLM", DECODER | {"original_max_position_embeddings": 8192}),
     "gemma2": Architecture(
         "Gemma2ForCausalLM",

@@ -23,7 +23,7 @@ def add_processed_request(original: Function) -> Function:
         if verdict and verdict.answers_with_digit:
             params = call.arguments["params"] = call.arguments["params"].clone()
             if package.find(".sequence:ParallelSampleSequenceGroup") is None:
-                params.n = params.best_of = 1  # elsewhere, each fork comes back here with n=1
+                params.n = params.best_of = 1  # 0.5.4 forks inside its sampler
             requests.answer_with_digit(params)
         return original(*call.args, **call.kwargs)
 

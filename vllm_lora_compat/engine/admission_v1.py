@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from vllm_lora_compat.engine import admission, package
+from vllm_lora_compat.engine import admission, package, requests
 from vllm_lora_compat.engine.admission import Verdict, verdicts_of
 from vllm_lora_compat.engine.package import Function, logger
 from vllm_lora_compat.refusal import AdapterRefused
@@ -34,15 +34,18 @@ def core_add_request(original: Function) -> Function:
 
     def add(core: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         adapter = request.lora_request
+        if not (adapter and core.vllm_config.lora_config):
+            return original(core, request, *args, **kwargs)
         try:
-            if adapter and core.vllm_config.lora_config and verdicts_of(core).get(adapter) is None:
-                _admit_in_core(core, adapter)
+            verdict = verdicts_of(core).get(adapter) or _admit_in_core(core, adapter)
         except AdapterRefused as refusal:
             if not hasattr(core, "output_queue"):
                 raise  # in the caller's own process
             logger.error("Request %s failed: %s", request.request_id, refusal)
             original(core, request, *args, **kwargs)  # which keeps the image caches of both sides in step
             return _fail(core, request)
+        if verdict.answers_with_digit and request.sampling_params:
+            requests.answer_with_digit(request.sampling_params)
         return original(core, request, *args, **kwargs)
 
     return add

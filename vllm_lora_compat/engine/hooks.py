@@ -76,8 +76,9 @@ class Norm(Hooked):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer: Any = self.lora_compat.layers[0]
         result = super().forward(x, *args, **kwargs)
-        if isinstance(result, tuple):  # the second part is the sum that was normalised
-            return self.lora_compat(result[1], result[0], layer.tokens(x)), result[1]
+        if isinstance(result, tuple):
+            normalised = result[1] if layer.form.adds_residual else x
+            return self.lora_compat(normalised, result[0], layer.tokens(x)), result[1]
         if x.shape[-1] == layer.weight.shape[-1]:
             return self.lora_compat(x, result, layer.tokens(x))
         # A norm over all heads, of which this worker holds some.

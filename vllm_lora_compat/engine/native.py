@@ -21,11 +21,14 @@ class NativeLayer:
     rank: int
     is_packed: bool
     experts: slice | None = None  # this worker's
+    lists_experts: bool = False  # 0.11 takes each expert's factors apart, not stacks of them
 
     def weights(self, change: LowRank, dtype: torch.dtype) -> Any:
         pairs = [owned_factors(factors, dtype) for factors in change.slices]
         if self.experts is not None and self.experts.stop - self.experts.start < len(pairs[0][0]):
             pairs = [(a[self.experts].clone(), b[self.experts].clone()) for a, b in pairs]
+        if self.lists_experts:
+            pairs = [(a[expert], b[expert]) for expert in range(len(pairs[0][0])) for a, b in pairs]
         return layer_weights(self.name, pairs, self.is_packed)
 
 
@@ -66,10 +69,11 @@ def native_layers(live: LiveModel, deployment: Deployment) -> dict[str, NativeLa
             found[host.name] = NativeLayer(name, manager.lora_config.max_lora_rank, is_packed)
         elif host.kind is Kind.EXPERTS:
             host.slices = (0,) * (2 if package.inherits(wrapper, "FusedMoE3DWithLoRA") else 3)
-            held = wrapper.w2_lora_a_stacked[0].shape[1]
-            first = wrapper.ep_rank * held if held < host.shape[0] else 0
+            lists_experts = isinstance(wrapper.w2_lora_a_stacked, Tensor)
+            held = (wrapper.w2_lora_a_stacked if lists_experts else wrapper.w2_lora_a_stacked[0]).shape[1]
+            first = live.modules[host.name].moe_config.ep_rank * held if held < host.shape[0] else 0
             rank = getattr(wrapper, "expert_lora_slot_rank", manager.lora_config.max_lora_rank)
-            found[host.name] = NativeLayer(name, rank, True, slice(first, first + held))
+            found[host.name] = NativeLayer(name, rank, True, slice(first, first + held), lists_experts)
     return found
 
 

@@ -18,24 +18,27 @@ _HEAD_NORM = re.compile(r"(q|k|v|query|key)_?(layer)?norm")
 def form_of(norm: Any) -> NormForm | None:
     """Found by running the norm, since its class does not tell. None if no known form matches."""
     forward = getattr(norm, "forward_native", norm.forward)
-    epsilon = next(
-        (getattr(norm, n) for n in ("variance_epsilon", "eps", "epsilon") if hasattr(norm, n)), None
-    )
-    if epsilon is None or list(inspect.signature(forward).parameters)[1:] not in ([], ["residual"]):
+    names = ("variance_epsilon", "eps", "epsilon")
+    epsilon = next((getattr(norm, name) for name in names if hasattr(norm, name)), None)
+    extra = list(inspect.signature(forward).parameters)[1:]
+    if epsilon is None or extra not in ([], ["residual"], ["residuals"]):
         return None
     weight = norm.weight.detach()
     bias = torch.zeros_like(weight) if getattr(norm, "bias", None) is None else norm.bias.detach()
     x = (torch.linspace(-1, 3, 2 * len(weight)) ** 3).view(2, -1).to(weight)
+    residual = x.flip(0, 1)
     with torch.no_grad():
-        actual = forward(x.clone())
-    if not isinstance(actual, torch.Tensor):
-        return None
-    forms = (NormForm(float(epsilon), *options) for options in itertools.product((False, True), (0.0, 1.0)))
-    # Beside the bias, which could drown out the difference between the forms.
+        result = forward(x.clone(), *[residual.clone()] * len(extra))
+    actual = result[0] if isinstance(result, tuple) else result
+    # Without the bias, which could drown out the difference between the forms.
     size = (actual - bias).float().norm()
-    matching = [
-        form for form in forms if (form.apply(x, weight, bias) - actual).float().norm() <= 0.03 * size
-    ]
+
+    def matches(form: NormForm) -> bool:
+        expected = form.apply(x + residual if form.adds_residual else x, weight, bias)
+        return bool((expected - actual).float().norm() <= 0.03 * size)
+
+    options = itertools.product((False, True), (0.0, 1.0), {False, isinstance(result, tuple)})
+    matching = list(filter(matches, (NormForm(float(epsilon), *option) for option in options)))
     return matching[0] if len(matching) == 1 else None
 
 

@@ -39,8 +39,8 @@ def answer_with_digit(params: Any) -> None:
     for name in _SAMPLING_FIELDS:
         if hasattr(greedy, name):
             setattr(params, name, getattr(greedy, name))
-    if params.n > 1:  # the engine rejects greedy sampling with forks
-        params.temperature, params.top_k = 1.0, 1
+    if params.n > 1:  # the engine rejects greedy forks, so each is made greedy once it stands alone
+        params.temperature = 1.0
     getattr(params, "__dict__", {}).pop("sampling_type", None)  # a cached property
 
 

@@ -13,6 +13,7 @@ class NormForm:
     epsilon: float
     centred: bool  # LayerNorm subtracts the mean; RMSNorm does not
     offset: float  # Gemma's norms multiply by one more than their weight
+    adds_residual: bool = False  # when it is given one, it normalises the sum and returns that too
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         wide = x.float()

@@ -40,8 +40,12 @@ def fit(saved: SavedModule, site: Site) -> Site:
     if rows and (host.is_token_table or host.kind in CLASSIFIERS):
         shape = (rows, *shape[1:])
     if rows and rows != shape[0] and is_in_head(host.name):
-        cause = f"has {rows} outputs, and this engine cannot vary this head's from the base model's {shape[0]}"
-        raise AdapterRefused(Code.CLASSIFIER, cause, f"Serve a base model whose head has {rows}. Or: {MERGE}.")
+        cause = (
+            f"has {rows} outputs, and this engine cannot vary this head's from the base model's {shape[0]}"
+        )
+        raise AdapterRefused(
+            Code.CLASSIFIER, cause, f"Serve a base model whose head has {rows}. Or: {MERGE}."
+        )
     _check_kind(saved, site)
     outputs, inputs = shape[::-1][:2] if host.kind is Kind.EMBEDDING else (shape[0], shape[-1])
     wanted = {
