@@ -1,8 +1,8 @@
 """Stock vLLM, vLLM with the plugin, and PEFT, on adapters that mergekit extracts from a real model."""
 
-import re
 import subprocess
 import sys
+import textwrap
 import warnings
 from pathlib import Path
 
@@ -34,7 +34,8 @@ def ask(server: Server, adapter: Adapter, prompt: list[int], load: bool) -> orac
             server.load(adapter)
         return server.complete(adapter, prompt, max_tokens=NEW_TOKENS)
     except RequestFailed as error:
-        return "refused: " + re.sub(r'^.*?(failed: |"message":")+|","type".*$', "", str(error))[:100]
+        message = str(error).rpartition("failed: ")[2].rpartition('"message":"')[2]
+        return f"refused: {textwrap.shorten(message, 62, placeholder=' ...')}"
 
 
 def main(mergekit: str) -> int:

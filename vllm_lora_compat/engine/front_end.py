@@ -67,7 +67,7 @@ class _Call:
         self.bound, self.prompt = bound, bound.arguments.get("prompt")
         self.processor = getattr(front, "input_processor", None) or front.processor
         self.verdicts = _verdicts(front.vllm_config.lora_config)
-        self.adapter = bound.arguments.get("lora_request") or getattr(self.prompt, "lora_request", None)
+        self.adapter: Any = bound.arguments.get("lora_request") or getattr(self.prompt, "lora_request", None)
 
     def is_unsettled(self) -> bool:
         return bool(self.adapter) and not self.verdicts.is_settled(self.adapter)

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_lora_compat import __version__
+from vllm_lora_compat import __version__, settings
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.engine import declare, native, reading, state
 from vllm_lora_compat.engine.base_weights import EngineWeights, served_model
@@ -18,16 +18,26 @@ from vllm_lora_compat.plan.room import RANKS, Room, largest, next_rank, reserved
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
 _ENGINE_HEAD_LIMIT = 258_048  # above this many tokens, the engine's own head layer stops start-up
+# What reading a layer of an unforeseen make raises. It must not stop an engine that stock vLLM starts.
+_UNUSUAL_MODEL = (AttributeError, LookupError, TypeError)
 
 
 def create_lora_modules(original: Function) -> Function:
     def create(manager: Any) -> Any:
         config = manager.lora_config
         deployment = deployment_of(config)
-        fused = declare.declare_fused(manager)
-        live = describe(manager, deployment)
-        weights = EngineWeights(live, deployment)
-        declare.check_declared(live, weights, fused)
+        declared = manager.packed_modules_mapping
+        try:
+            fused = declare.declare_fused(manager)
+            live = describe(manager, deployment)
+            weights = EngineWeights(live, deployment)
+            declare.check_declared(live, weights, fused)
+        except _UNUSUAL_MODEL:
+            if settings.required() or deployment.vocabulary > deployment.base_vocabulary:
+                raise
+            logger.exception("vllm-lora-compat is off for this model, and adapters load as on stock vLLM.")
+            manager.packed_modules_mapping = declared
+            return original(manager)
         served = served_model(live, weights, deployment)
         ranks = native.allowed_ranks(config, RANKS)
         sampled = largest(_sample_needs(deployment, served))
@@ -114,8 +124,7 @@ def _reserve(made: state.ModelState, live: LiveModel, deployment: Deployment, ne
                 room.sizes[key] = size
             except AdapterRefused as obstacle:
                 room.obstacles[key] = obstacle
-            except (AttributeError, LookupError, TypeError) as error:
-                # An unusual layer must not stop start-up.
+            except _UNUSUAL_MODEL as error:
                 logger.exception("No slot layer could be built for %s.", host.name)
                 room.obstacles[key] = unsupported(f"no slot layer could be built for it ({printable(error)})")
     layers: list[Any] = [holder.layer for holder in made.holders.values()]

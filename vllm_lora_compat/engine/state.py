@@ -43,7 +43,7 @@ class ModelState:
 
 
 def state_of(manager: Any) -> ModelState | None:
-    """None for a manager that was built before the plugin was switched on."""
+    """None for a manager that was built before the plugin was switched on, or whose model it cannot read."""
     return getattr(manager, ATTRIBUTE, None)
 
 
