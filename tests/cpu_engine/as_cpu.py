@@ -20,7 +20,7 @@ def prepare(release):
         **({"vllm.v1.attention.backends.cpu_attn": chunked_prompts} if release < (0, 11) else {}),
         **(
             {"vllm.lora.ops.torch_ops.lora_ops": as_gpu.skipping_rows_without_adapter}
-            if release < (0, 35)
+            if release < (0, 34)
             else {}
         ),
         "vllm.v1.worker.cpu_worker": small_cache,
