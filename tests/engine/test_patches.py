@@ -7,6 +7,7 @@ from tests.support.machine import RELEASE
 from tests.support.models import base_model
 from tests.support.offline import EngineError, fresh_process, offline
 from tests.support.oracle import assert_matches_base
+from vllm_lora_compat import __version__
 from vllm_lora_compat.engine.table import PATCHES
 
 
@@ -27,6 +28,15 @@ def test_a_source_build_gets_at_least_the_same_patches_by_probing(exercised):
 
 def test_patching_is_idempotent_and_can_be_undone(exercised):
     assert exercised["all_changed"] and exercised["idempotent"] and exercised["undone"]
+
+
+@pytest.mark.releases(">=0.9")
+def test_the_reserved_layout_is_in_the_config_that_the_compile_cache_hashes():
+    keys = []
+    for room in ("none", "dora"):
+        with offline(base_model("qwen2"), {"VLLM_LORA_COMPAT_RESERVE": room}) as engine:
+            keys.append(engine.run(in_engine.cache_key))
+    assert keys[0]["version"] == __version__ and keys[0]["layout"] != keys[1]["layout"]
 
 
 def test_without_lora_the_plugin_does_nothing():

@@ -62,13 +62,13 @@ class Deployment:
 def deployment_of(lora_config: Any) -> Deployment:
     """An engine whose config was not built from EngineArgs gets the defaults of an open deployment."""
     if not hasattr(lora_config, _ATTRIBUTE):
-        config = current_config()
+        config = _current_config()
         (Deployment().read_config(config) if config else Deployment()).attach(lora_config)
     deployment: Deployment = getattr(lora_config, _ATTRIBUTE)
     return deployment
 
 
-def current_config() -> Any:
+def _current_config() -> Any:
     """The engine's whole config, while a worker loads the model. None on releases that keep it private."""
     current = package.find(".config:get_current_vllm_config_or_none", ".config:get_current_vllm_config")
     config = current() if current else None

@@ -4,6 +4,7 @@ from vllm_lora_compat.engine import (
     admission,
     admission_v0,
     admission_v1,
+    compile_cache,
     declare,
     front_end,
     growth,
@@ -14,6 +15,7 @@ from vllm_lora_compat.engine import (
     prompt_logprobs,
     qwen2_5_vl_import,
     requests,
+    reserving,
     startup,
 )
 from vllm_lora_compat.engine.patching import Patch, Target
@@ -22,6 +24,7 @@ from vllm_lora_compat.engine.releases import Range
 _SOURCE = "https://github.com/vllm-project/vllm/blob/"
 _V0 = Range(last="0.10.2")
 _V1 = Range("0.8.0")
+_LOAD_LORA_MODEL = (".v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model",)
 
 
 def _on_manager(method: str) -> tuple[str, ...]:
@@ -65,8 +68,9 @@ PATCHES = (
     Patch(
         "layers",
         (
-            Target(_on_manager("_create_lora_modules"), manager.create_lora_modules),
+            Target(_on_manager("_create_lora_modules"), reserving.create_lora_modules),
             Target(_on_manager("activate_adapter"), manager.activate_adapter, ("lora_id",)),
+            Target(_LOAD_LORA_MODEL, compile_cache.load_lora_model, if_present=True),
         ),
         Range(),
         "vLLM's LoRA layers hold only low-rank factors, and only on some layers.",
@@ -193,11 +197,7 @@ PATCHES = (
             Target(
                 (".config.model:ModelConfig.is_lora_supported",), declare.is_lora_supported, if_present=True
             ),
-            Target(
-                (".v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model",),
-                declare.load_lora_model,
-                ("model",),
-            ),
+            Target(_LOAD_LORA_MODEL, declare.load_lora_model, ("model",)),
         ),
         _V1,
         "Some models, such as GPT-2, lack only the declaration that they support LoRA.",
