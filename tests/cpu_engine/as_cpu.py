@@ -11,24 +11,23 @@ KERNELS_SETTING = "CPU_ENGINE_LORA_KERNELS"  # "triton" runs the GPU's LoRA kern
 
 def prepare(release):
     os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
-    if release < (0, 11):
-        os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "all"  # what "nobind" was called
-    return {
+    actions = {
         "vllm.platforms": cpu_platform,
-        "vllm._custom_ops": attention if release >= (0, 11) else as_gpu.decoding,
         "vllm._cpu_ops": attention,
-        **({"vllm.v1.attention.backends.cpu_attn": chunked_prompts} if release < (0, 11) else {}),
-        **(
-            {"vllm.lora.ops.torch_ops.lora_ops": as_gpu.skipping_rows_without_adapter}
-            if release < (0, 34)
-            else {}
-        ),
-        "vllm.v1.worker.cpu_worker": small_cache,
         "vllm.platforms.cpu": lora_kernels,
         "vllm.model_executor.custom_op": pytorch_forms,
         "vllm.model_executor.layers.fused_moe.experts.triton_moe": experts,
         "vllm.model_executor.kernels.linear": four_bit_weights,
     }
+    if release < (0, 34):
+        actions["vllm._custom_ops"] = attention
+        actions["vllm.v1.worker.cpu_worker"] = small_cache
+        actions["vllm.lora.ops.torch_ops.lora_ops"] = as_gpu.skipping_rows_without_adapter
+    if release < (0, 11):
+        os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "all"  # what "nobind" was called
+        actions["vllm._custom_ops"] = as_gpu.decoding
+        actions["vllm.v1.attention.backends.cpu_attn"] = chunked_prompts
+    return actions
 
 
 def cpu_platform(platforms):
