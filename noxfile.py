@@ -67,7 +67,8 @@ def tests(session: nox.Session) -> None:
     """The newest release, and the founding failures on the releases where they were reported."""
     pytest(session, NEWEST, "-m", "not slow", "--numprocesses", "2", "--dist", "loadfile", *session.posargs)
     for release in FOUNDING if not session.posargs else []:
-        pytest(session, release, "tests/engine/test_founding.py", "--numprocesses", "2")
+        # One at a time: two 0.5.4 servers that start together pick the same port for their engines.
+        pytest(session, release, "tests/engine/test_founding.py")
 
 
 @nox.session(python=False)

@@ -33,9 +33,9 @@ class DidNotStart(Exception):
 
 @contextlib.contextmanager
 def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, **options):
-    port, settings = _free_port(), dict(settings or {})
-    if machine.RELEASE.release == (0, 5, 4):  # two servers would otherwise share one engine's port
-        settings["VLLM_RPC_PORT"] = str(_free_port())
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
     line = [
         *command,
         str(base.path),
@@ -51,7 +51,7 @@ def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, **opti
         line += [f"--{name.replace('_', '-')}", *text] if value is not None else []
     line += [*arguments, *(["--lora-modules", *(f"{a.name}={a.path}" for a in static)] if static else [])]
     with tempfile.NamedTemporaryFile("w") as log:
-        environment = machine.environment() | settings
+        environment = machine.environment() | (settings or {})
         process = subprocess.Popen(line, env=environment, stdout=log, stderr=log, start_new_session=True)
         server = Server(port, Path(log.name))
         try:
@@ -115,12 +115,6 @@ class Server:
 
     def classify(self, adapter=None, prompt=PROMPT):
         return self.call("/classify", model=_name(adapter), input=prompt)["data"][0]["probs"]
-
-
-def _free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _name(adapter):
