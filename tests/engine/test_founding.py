@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 
 import pytest
 import torch
@@ -25,6 +26,9 @@ def assert_stock_dies(adapter, message):
         for model in (adapter, None):
             with pytest.raises(RequestFailed):
                 server.complete(model)
+        deadline = time.monotonic() + 30  # the engine's process logs after the request has failed
+        while message not in server.log() and time.monotonic() < deadline:
+            time.sleep(0.2)
         assert message in server.log()
 
 
