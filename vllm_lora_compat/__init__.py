@@ -2,7 +2,7 @@
 
 from vllm_lora_compat.refusal import AdapterRefused
 
-__all__ = ["AdapterRefused", "__version__", "register"]
+__all__ = ["AdapterRefused", "__version__", "register", "register_aphrodite"]
 __version__ = "0.1.0"
 
 
@@ -12,3 +12,10 @@ def register() -> None:
     from vllm_lora_compat.engine.activation import activate
 
     activate()
+
+
+def register_aphrodite() -> None:
+    """The `aphrodite.general_plugins` entry point."""
+    from vllm_lora_compat.engine.activation import activate_aphrodite
+
+    activate_aphrodite()

@@ -29,6 +29,7 @@ class Code(str, Enum):
     VOCABULARY = "vocabulary"
     BASE_UNREADABLE = "base-unreadable"
     NO_ROOM = "no-room"
+    TOO_LARGE = "too-large"
     INTERNAL = "internal"
 
 

@@ -3,8 +3,9 @@
 import os
 
 PREFIX = "VLLM_LORA_COMPAT_"
-RESERVE, MODE, REQUIRE, DISABLE = NAMES = tuple(PREFIX + n for n in ("RESERVE", "MODE", "REQUIRE", "DISABLE"))
-MODES = ("exact", "partial")
+NAMES = tuple(PREFIX + name for name in ("RESERVE", "MODE", "REQUIRE", "DISABLE", "HOST_GIB"))
+RESERVE, MODE, REQUIRE, DISABLE, HOST_GIB = NAMES
+MODES = ("exact", "partial", "audit")
 
 
 def reserve() -> list[str]:
@@ -24,6 +25,21 @@ def mode() -> str:
     if value not in MODES:
         raise ValueError(f"{MODE} is {value!r}; it must be one of {', '.join(MODES)}.")
     return value
+
+
+def is_audit() -> bool:
+    return text(MODE).lower() == "audit"
+
+
+def host_bytes() -> int | None:
+    if not text(HOST_GIB):
+        return None
+    try:
+        if (size := int(float(text(HOST_GIB)) * 2**30)) > 0:
+            return size
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError(f"{HOST_GIB} is {text(HOST_GIB)!r}; it must be a number above zero.")
 
 
 def text(name: str) -> str:

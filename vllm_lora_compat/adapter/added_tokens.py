@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.refusal import Findings
 
 
@@ -13,9 +14,10 @@ def read_added_tokens(folder: Path, findings: Findings) -> dict[str, int]:
         if not (folder / name).is_file():
             continue
         try:
-            tokens = read((folder / name).read_text("utf-8-sig"))
+            with (folder / name).open(encoding="utf-8-sig") as file:
+                tokens = read(file.read(limits.TOKENIZER_BYTES))
             return {str(token): int(index) for token, index in tokens.items()}
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
             findings.warnings.append(f"{name} cannot be read, so its tokens were not checked")
     return {}
 

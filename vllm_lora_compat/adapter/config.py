@@ -8,10 +8,11 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from vllm_lora_compat.adapter import fields
+from vllm_lora_compat.adapter import fields, limits
+from vllm_lora_compat.adapter.patterns import ModulePatterns
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, printable
 
-Patterns = tuple[tuple[re.Pattern[str], float], ...]
+Patterns = ModulePatterns
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,11 @@ class AdapterConfig:
     context_length: int
 
     def rank_of(self, module: str) -> int:
-        return int(_first_match(self.rank_pattern, module, self.rank))
+        return int(self.rank_pattern.get(module, self.rank))
 
     def scale_of(self, module: str) -> float:
         rank = max(self.rank_of(module), 1)
-        alpha = _first_match(self.alpha_pattern, module, self.alpha)
+        alpha = self.alpha_pattern.get(module, self.alpha)
         return alpha / (math.sqrt(rank) if self.rslora else rank)
 
     def saves_copy_of(self, module: str) -> bool:
@@ -62,7 +63,9 @@ def parse_config(raw: object, findings: Findings) -> AdapterConfig:
         dora=_switch(values, "use_dora"),
         lora_bias=_switch(values, "lora_bias"),
         residual_init=_residual_init(values.get("init_lora_weights", True)),
-        modules_to_save=tuple(map(str, _listed("modules_to_save", values.get("modules_to_save", [])))),
+        modules_to_save=tuple(
+            map(str, _listed("modules_to_save", values.get("modules_to_save", []), limits.SAVED_MODULES))
+        ),
         token_indices=_token_indices(values.get("trainable_token_indices", {})),
         ties_adapters=_switch(values, "ensure_weight_tying"),
         task=str(values.get("task_type", "")),
@@ -110,17 +113,13 @@ CONVERT = (
 )
 
 
-def _first_match(patterns: Patterns, module: str, default: float) -> float:
-    return next((value for pattern, value in patterns if pattern.match(module)), default)
-
-
 def _patterns(values: Mapping[str, Any], field: str) -> Patterns:
     patterns = values.get(field) or {}
     if not isinstance(patterns, Mapping):
         raise _bad(f"{field} must be an object")
     read = _whole if field == "rank_pattern" else _number
     try:
-        return tuple((re.compile(rf"(.*\.)?({key})$"), read(field, value)) for key, value in patterns.items())
+        return ModulePatterns(field, {str(key): read(field, value) for key, value in patterns.items()})
     except re.error as error:
         raise _bad(f"a key of {field} is not a regular expression ({printable(error)})") from None
 
@@ -128,14 +127,16 @@ def _patterns(values: Mapping[str, Any], field: str) -> Patterns:
 def _token_indices(value: object) -> dict[str, tuple[int, ...]]:
     field = "trainable_token_indices"
     by_module = value if isinstance(value, Mapping) else {"": value}
+    limits.check(f"the number of modules in {field}", len(by_module), limits.SAVED_MODULES)
     return {
         str(name): tuple(_whole(field, i) for i in _listed(field, ids)) for name, ids in by_module.items()
     }
 
 
-def _listed(field: str, value: object) -> list[object]:
+def _listed(field: str, value: object, most: int = limits.CONFIG_VALUES) -> list[object]:
     if not isinstance(value, list | tuple | set):
         raise _bad(f"{field} must be a list")
+    limits.check(f"the length of {field}", len(value), most)
     return list(value)
 
 

@@ -1,5 +1,6 @@
 """An adapter's tensors, grouped by module and checked for damage."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vllm_lora_compat.adapter import files
+from vllm_lora_compat.adapter import files, limits
 from vllm_lora_compat.adapter.added_tokens import read_added_tokens
 from vllm_lora_compat.adapter.config import AdapterConfig, parse_config
 from vllm_lora_compat.adapter.keys import Key, Owner, Role, parse_key
@@ -45,19 +46,31 @@ class Adapter:
     modules: list[SavedModule]
     added_tokens: dict[str, int] = field(default_factory=dict)
     value_head: SavedModule | None = None
+    stamp: str = ""  # of the files that it was read from
+    has_engine_tables: bool = False  # its embedding and head were left out, for the engine's own loader
+
+    @property
+    def uses_base(self) -> bool:
+        """Whether serving it takes anything from the base model's weights."""
+        parts = ((m.weight, m.bias, m.b_bias, m.magnitude, m.token_rows) for m in self.modules)
+        return bool(self.config.residual_init) or any(t is not None for each in parts for t in each)
 
 
 def read_folder(
     folder: Path, clean: KeyCleaner, findings: Findings, read_by_engine: tuple[str, ...] = ()
 ) -> Adapter:
+    stamp = files.stamp(folder)
     config = parse_config(files.read_config(folder), findings)
-    adapter = Adapter(config, group_tensors(files.read_weights(folder), config, clean, findings))
+    adapter = Adapter(config, group_tensors(files.read_weights(folder), config, clean, findings), stamp=stamp)
     files.check_side_files(folder, findings, read_by_engine)
     adapter.added_tokens = read_added_tokens(folder, findings)
     if path := files.find(folder, files.VALUE_HEADS):
         adapter.value_head, *more = group_tensors(files.read_tensors(path), config, clean, findings)
         if more:
             findings.fault(path.name, AdapterRefused(Code.SIDE_FILE, "has several layers", MERGE_OR_PARTIAL))
+    if files.stamp(folder) != stamp:
+        cause = "its files changed while they were being read"
+        raise AdapterRefused(Code.BAD_FILE, cause, "Load it again once they are fully written.")
     return adapter
 
 
@@ -73,6 +86,8 @@ def group_tensors(
     tensors: Mapping[str, Tensor], config: AdapterConfig, clean: KeyCleaner, findings: Findings
 ) -> list[SavedModule]:
     """Damage is raised at once; a tensor of an unknown kind is recorded in `findings`."""
+    limits.check("the number of tensors", len(tensors), limits.TENSORS)
+    limits.check("the length of a tensor's key", max(map(len, tensors), default=0), limits.KEY_LENGTH)
     damage = Findings()
     parts: dict[str, dict[tuple[Role, Owner], Tensor]] = {}
     adapter_names = set()
@@ -108,7 +123,7 @@ def group_tensors(
 def is_finite(tensor: Tensor) -> bool:
     # NaN and infinity both reach the extremes, which are found much faster than by isfinite.
     low, high = torch.aminmax(tensor if tensor.element_size() > 1 else tensor.float())
-    return bool(low.isfinite() and high.isfinite())
+    return math.isfinite(low.item()) and math.isfinite(high.item())
 
 
 def _usable_key(text: str, config: AdapterConfig, findings: Findings) -> Key | None:

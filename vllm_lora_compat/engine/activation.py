@@ -4,7 +4,7 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.engine import package, startup
 from vllm_lora_compat.engine.gate import decide
 from vllm_lora_compat.engine.patching import Applied
-from vllm_lora_compat.engine.table import PATCHES
+from vllm_lora_compat.engine.table import AUDIT_PATCHES, PATCHES
 
 _applied: Applied | None = None
 _tried = False
@@ -23,18 +23,23 @@ def activate() -> None:
     if unknown := sorted(set(disabled) - {patch.name for patch in PATCHES}):
         package.logger.warning("%s names no known patch: %s.", settings.DISABLE, ", ".join(unknown))
     try:
-        decision = decide(package.version(), PATCHES, disabled)
+        decision = decide(package.vllm_version(), AUDIT_PATCHES if settings.is_audit() else PATCHES, disabled)
         failure = decision.failure
         _applied = Applied(decision.chosen)
     except Exception as error:  # an engine that cannot be patched must still start
         failure = repr(error)
     if failure:
-        message = f"vllm-lora-compat is off, and adapters load as on stock vLLM: {failure}."
+        message = f"vllm-lora-compat is off, and adapters load as on stock {package.title()}: {failure}."
         if settings.required():
             raise SystemExit(f"{message} Stopping, because {settings.REQUIRE} is set.")  # 0.6 swallows errors
         package.logger.warning(message)
         return
     startup.on_activation(decision)
+
+
+def activate_aphrodite() -> None:
+    package.use_aphrodite()
+    activate()
 
 
 def deactivate() -> None:

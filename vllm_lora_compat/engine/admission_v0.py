@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_lora_compat.engine import admission, package, requests
+from vllm_lora_compat.engine import admission, caches, metrics, package, requests
 from vllm_lora_compat.engine.package import Function
+from vllm_lora_compat.refusal import AdapterRefused
 
 
 def add_processed_request(original: Function) -> Function:
@@ -25,7 +26,10 @@ def add_processed_request(original: Function) -> Function:
             if package.find(".sequence:ParallelSampleSequenceGroup") is None:
                 params.n = params.best_of = 1  # 0.5.4 forks inside its sampler
             requests.answer_with_digit(params)
-        return original(*call.args, **call.kwargs)
+        result = original(*call.args, **call.kwargs)
+        if verdict and verdict.salt and engine.cache_config.enable_prefix_caching:
+            caches.salt_sequences(engine, call.arguments["request_id"], verdict.salt)
+        return result
 
     return add
 
@@ -59,7 +63,13 @@ def _admit(engine: Any, request: Any) -> admission.Verdict:
                 return list(executor._run_workers(method, *args))
         return [getattr(executor.driver_worker, method)(*args)]
 
-    return admission.admit(admission.verdicts_of(engine), request, broadcast, _running(engine))
+    try:
+        verdict = admission.admit(admission.verdicts_of(engine), request, broadcast, _running(engine))
+    except AdapterRefused as refusal:
+        metrics.count_load(metrics.REFUSED, refusal.code.value)
+        raise
+    metrics.count_load(verdict.outcome)
+    return verdict
 
 
 def _running(engine: Any) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from vllm_lora_compat.engine import admission, package, requests
+from vllm_lora_compat.engine import admission, caches, package, requests
 from vllm_lora_compat.engine.admission import Verdict, verdicts_of
 from vllm_lora_compat.engine.package import Function, logger
 from vllm_lora_compat.refusal import AdapterRefused
@@ -16,9 +16,10 @@ def admit(core: Any, request: Any) -> dict[str, Any]:
     if isinstance(request, list):  # as it came over the wire
         request = package.find("msgspec:convert")(request, package.find(".lora.request:LoRARequest"))
     try:
-        return asdict(_admit_in_core(core, request))
+        reply = asdict(_admit_in_core(core, request))
     except AdapterRefused as refusal:
-        return {"refusal": [refusal.code.value, refusal.cause, refusal.remedy]}
+        reply = {"refusal": [refusal.code.value, refusal.cause, refusal.remedy]}
+    return reply | {"held": verdicts_of(core).ids()}  # the front end asks again about any other
 
 
 def _admit_in_core(core: Any, request: Any) -> Verdict:
@@ -34,7 +35,7 @@ def core_add_request(original: Function) -> Function:
 
     def add(core: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         adapter = request.lora_request
-        if not (adapter and core.vllm_config.lora_config):
+        if not (adapter and package.config_of(core).lora_config):
             return original(core, request, *args, **kwargs)
         try:
             verdict = verdicts_of(core).get(adapter) or _admit_in_core(core, adapter)
@@ -46,6 +47,8 @@ def core_add_request(original: Function) -> Function:
             return _fail(core, request)
         if verdict.answers_with_digit and request.sampling_params:
             requests.answer_with_digit(request.sampling_params)
+        if verdict.salt:
+            caches.salt_request(core, request, verdict.salt)
         return original(core, request, *args, **kwargs)
 
     return add

@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +23,16 @@ class EngineWeights:
     """The checkpoint's, or else the live ones, where this worker holds them whole and unquantised."""
 
     def __init__(self, live: LiveModel, deployment: Deployment) -> None:
-        self._live = live
+        self._live, self._deployment = live, deployment
         self.checkpoint = Checkpoint(lambda: _checkpoint_folder(deployment), live.description)
+
+    def follow(self, model_config: Any) -> None:
+        """After a reload: from the checkpoint that `model_config` names, or from none."""
+        source = replace(self._deployment, checkpoint="")
+        if model_config and self._deployment.checkpoint:
+            source.checkpoint = model_config.model
+            source.checkpoint_options = {**source.checkpoint_options, "revision": model_config.revision}
+        self.checkpoint = Checkpoint(lambda: _checkpoint_folder(source), self._live.description)
 
     def read(self, site: Site, parameter: Parameter) -> Tensor:
         try:
@@ -46,9 +56,11 @@ class EngineWeights:
             return self.live_tensor(site.host, "weight") is None
 
     def live_tensor(self, host: Host, parameter: Parameter) -> Tensor | None:
-        module = self._live.head_table if host.kind is Kind.HEAD else self._live.modules.get(host.name)
-        tensor = getattr(module, parameter, None) if host.is_local else None
-        return tensor.detach() if isinstance(tensor, Tensor) and tensor.dtype in _PLAIN_DTYPES else None
+        tensor: Any = getattr(self._live.weight_owner(host), parameter, None) if host.is_local else None
+        is_plain = isinstance(tensor, Tensor) and tensor.dtype in _PLAIN_DTYPES and not tensor.is_meta
+        return (
+            tensor.detach() if is_plain and (parameter == "bias" or tensor.ndim == len(host.shape)) else None
+        )
 
 
 def served_model(live: LiveModel, weights: EngineWeights, deployment: Deployment) -> ServedModel:

@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from vllm_lora_compat import __version__
-from vllm_lora_compat.engine.package import Function
+from vllm_lora_compat.engine.package import Function, config_of
 from vllm_lora_compat.engine.state import state_of
 
 
@@ -17,7 +17,7 @@ class _Hashed(dict[str, Any]):
 def load_lora_model(original: Function) -> Function:
     def load(runner: Any, *args: Any, **kwargs: Any) -> Any:
         model = original(runner, *args, **kwargs)
-        made, config = state_of(getattr(model, "lora_manager", None)), runner.vllm_config
+        made, config = state_of(getattr(model, "lora_manager", None)), config_of(runner)
         if made and isinstance(theirs := getattr(config, "additional_config", None) or {}, dict):
             layout = sorted((host, feature.name, size) for (host, feature), size in made.room.sizes.items())
             config.additional_config = _Hashed(

@@ -63,7 +63,7 @@ def declare_fused(manager: Any) -> set[str]:
 
 def check_declared(live: LiveModel, weights: EngineWeights, fused: set[str]) -> None:
     """Some models reorder a weight as they load it, and the factors would then land on the wrong rows."""
-    is_all_ours = getattr(live.manager.model, _MARK, False)
+    is_all_ours = getattr(live.model, _MARK, False)
     by_leaf: dict[str, list[Host]] = {}
     for host in live.description.hosts.values():
         leaf = host.name.rpartition(".")[2]
@@ -75,7 +75,7 @@ def check_declared(live: LiveModel, weights: EngineWeights, fused: set[str]) -> 
             is_same = leaf not in fused or leaf in (*MEMBERS, "c_attn")
         if not is_same:
             _block(hosts, "the engine may order this layer's rows differently from the checkpoint")
-        elif is_bypassed(live.manager.model, hosts[0].name):
+        elif is_bypassed(live.model, hosts[0].name):
             _block(hosts, "the model's fused code reads this layer's weight without calling the layer")
 
 

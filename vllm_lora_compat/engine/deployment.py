@@ -9,6 +9,7 @@ from vllm_lora_compat.engine import growth, package
 from vllm_lora_compat.plan.room import DEFAULTS
 
 _ATTRIBUTE = "_lora_compat"
+_is_in_use = False
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Deployment:
     is_encoder_decoder: bool = False
     shards_sampling: bool = False
     uses_mla: bool = False
+    has_drafter: bool = False
+    workers: int = 1
 
     def read_config(self, config: Any) -> "Deployment":
         model, load = config.model_config, config.load_config
@@ -41,6 +44,8 @@ class Deployment:
         self.dtype = model.dtype
         self.base_vocabulary = self.vocabulary = model.get_vocab_size()
         self.is_encoder_decoder = bool(getattr(model, "is_encoder_decoder", False))
+        self.has_drafter = config.speculative_config is not None
+        self.workers = config.parallel_config.world_size
         self.uses_mla = bool(getattr(model, "use_mla", False))
         self.shards_sampling = bool(getattr(config.parallel_config, "enable_batch_sharded_sampling", False))
         return self
@@ -51,17 +56,31 @@ class Deployment:
 
     def attach(self, lora_config: Any) -> None:
         setattr(lora_config, _ATTRIBUTE, self)
-        growth.expect(self.base_vocabulary, self.vocabulary)
+        self._arrive()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A worker unpickles this before it loads weights, and the loader sees no config.
         vars(self).update(state)
+        self._arrive()
+
+    def _arrive(self) -> None:
+        global _is_in_use
+        _is_in_use = True
         growth.expect(self.base_vocabulary, self.vocabulary)
+
+
+def is_in_use() -> bool:
+    """Whether this process belongs to an engine that serves adapters."""
+    return _is_in_use
+
+
+def is_attached(lora_config: Any) -> bool:
+    return hasattr(lora_config, _ATTRIBUTE)
 
 
 def deployment_of(lora_config: Any) -> Deployment:
     """An engine whose config was not built from EngineArgs gets the defaults of an open deployment."""
-    if not hasattr(lora_config, _ATTRIBUTE):
+    if not is_attached(lora_config):
         config = _current_config()
         (Deployment().read_config(config) if config else Deployment()).attach(lora_config)
     deployment: Deployment = getattr(lora_config, _ATTRIBUTE)

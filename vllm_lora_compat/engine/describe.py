@@ -10,9 +10,10 @@ from torch import nn
 
 from vllm_lora_compat.engine import package, releases
 from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine.inner_model import model_of, prefix_of
 from vllm_lora_compat.engine.package import inherits
 from vllm_lora_compat.engine.routing import Routing
-from vllm_lora_compat.engine.shards import input_width, output_widths, shard_of
+from vllm_lora_compat.engine.shards import input_width, is_linear, output_widths, shard_of
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Host, Kind, ModelDescription, Region, Site
@@ -30,20 +31,36 @@ class LiveModel:
     description: ModelDescription
     modules: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, list[str]] = field(default_factory=dict)  # every name that the module goes by
-    head_table: Any = None  # the module that holds the head's weight
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """What the names of hosts are relative to."""
+        return model_of(self.manager)
+
+    def engine_path(self, name: str) -> str:
+        return prefix_of(self.manager) + name
 
     def outermost(self, host: str) -> Any:
         """The engine's LoRA wrapper around a host's module, or the module if it has none."""
-        return self.manager.model.get_submodule(self.paths[host][0])
+        return self.model.get_submodule(self.paths[host][0])
+
+    def weight_owner(self, host: Host) -> Any:
+        """Looked up each time, since a platform may have swapped the module."""
+        try:
+            module = self.model.get_submodule(host.name)
+        except AttributeError:
+            return None
+        return getattr(module, "base_layer", module)
 
 
 def describe(manager: Any, deployment: Deployment) -> LiveModel:
-    config = manager.model.config
+    model = model_of(manager)
+    config = model.config
     text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
     description = ModelDescription(
         model_type=getattr(config, "model_type", ""),
         dtype=deployment.dtype or manager.lora_config.lora_dtype,
-        engine_name=_engine_name(manager.model),
+        engine_name=_engine_name(model),
         vocabulary=deployment.base_vocabulary or manager.vocab_size,
         is_tied=bool(
             getattr(config, "tie_word_embeddings", getattr(text_config, "tie_word_embeddings", False))
@@ -58,7 +75,7 @@ def describe(manager: Any, deployment: Deployment) -> LiveModel:
 
 
 def _engine_name(model: Any) -> Callable[[str], str]:
-    mapper = getattr(model, "hf_to_vllm_mapper", None)
+    mapper = getattr(model, f"hf_to_{package.NAME}_mapper", None)
     if mapper is None:
         return str
     # The full mapper would also turn q_proj into qkv_proj.
@@ -84,12 +101,12 @@ class _Walk:
 
     def run(self) -> None:
         inside: tuple[str, ...] = ()  # a module whose parts are not hosts of their own
-        for name, module in self.manager.model.named_modules(remove_duplicate=False):
+        for name, module in self.live.model.named_modules(remove_duplicate=False):
             if name and not name.startswith(inside) and self.visit(name, module):
                 inside = (f"{name}.",)
         self.add_head()
         self.find_classifier()
-        for prefix in getattr(self.manager.model, "lora_skip_prefixes", None) or ():
+        for prefix in getattr(self.live.model, "lora_skip_prefixes", None) or ():
             self.model.absent[prefix.rstrip(".")] = "the engine does not run this module with adapters"
         is_pooling = getattr(self.manager, "is_pooling_model", False)
         if is_pooling and not any(name.endswith("pooler.dense") for name in self.model.sites):
@@ -126,7 +143,7 @@ class _Walk:
         weight = module._parameters.get("weight")
         if inherits(module, "MoERunner", "FusedMoE"):
             host = self.experts(name, module)
-        elif inherits(module, "LinearBase") or isinstance(module, nn.Linear):
+        elif is_linear(module):
             host = Host(name, Kind.LINEAR, (sum(output_widths(module)), input_width(module)))
         elif inherits(module, "VocabParallelEmbedding") and region is Region.LANGUAGE:
             host = Host(name, Kind.EMBEDDING, (module.org_vocab_size, module.embedding_dim))
@@ -207,7 +224,6 @@ class _Walk:
         for host in hosts:
             host.is_local = is_local
             self.register(host, path, processor)
-        self.live.head_table = module
 
     def find_classifier(self) -> None:
         """The last layer of a head may change its number of labels, where the engine lets the width vary."""
@@ -216,7 +232,7 @@ class _Walk:
             return
         last = layers[-1]
         is_whole = shard_of(self.live.modules[last.name]).inputs == slice(None)
-        if last.name in getattr(self.manager, "supported_modules_to_save", ()) or (
+        if self.live.engine_path(last.name) in getattr(self.manager, "supported_modules_to_save", ()) or (
             last.region is Region.POOLER and is_whole
         ):
             last.kind = Kind.CLASSIFIER

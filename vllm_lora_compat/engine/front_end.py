@@ -3,11 +3,11 @@
 import inspect
 from typing import Any
 
-from vllm_lora_compat.engine import requests
+from vllm_lora_compat.engine import metrics, requests
 from vllm_lora_compat.engine.admission import Verdict, Verdicts, verdicts_of
 from vllm_lora_compat.engine.admission_v1 import ADMIT, admit
 from vllm_lora_compat.engine.deployment import deployment_of
-from vllm_lora_compat.engine.package import Function
+from vllm_lora_compat.engine.package import Function, config_of
 from vllm_lora_compat.refusal import AdapterRefused
 
 
@@ -15,13 +15,14 @@ def admitting(original: Function) -> Function:
     signature = inspect.signature(original)
 
     def add(front: Any, *args: Any, **kwargs: Any) -> Any:
-        if not front.vllm_config.lora_config:
+        if not config_of(front).lora_config:
             return original(front, *args, **kwargs)
         call = _Call(front, signature.bind(front, *args, **kwargs))
         if call.adapter and (core := getattr(front.engine_core, "engine_core", None)):  # in this process
             call.record(admit(core, call.adapter))
         elif call.is_unsettled():
-            call.record(front.engine_core.call_utility(ADMIT, call.adapter))
+            client = front.engine_core
+            call.record((getattr(client, "call_utility", None) or client._call_utility)(ADMIT, call.adapter))
         return call.proceed(original)
 
     return add
@@ -31,11 +32,13 @@ def admitting_async(original: Function) -> Function:
     signature = inspect.signature(original)
 
     async def add(front: Any, *args: Any, **kwargs: Any) -> Any:
-        if not front.vllm_config.lora_config:
+        if not config_of(front).lora_config:
             return await original(front, *args, **kwargs)
         call = _Call(front, signature.bind(front, *args, **kwargs))
         if call.is_unsettled():
-            call.record(await front.engine_core.call_utility_async(ADMIT, call.adapter))
+            client = front.engine_core
+            ask = getattr(client, "call_utility_async", None) or client._call_utility_async
+            call.record(await ask(ADMIT, call.adapter))
         return await call.proceed(original)
 
     return add
@@ -43,8 +46,8 @@ def admitting_async(original: Function) -> Function:
 
 def remove_lora(original: Function) -> Function:
     def remove(front: Any, lora_id: int) -> Any:
-        if front.vllm_config.lora_config:
-            _verdicts(front.vllm_config.lora_config).forget(lora_id)
+        if config_of(front).lora_config:
+            _verdicts(config_of(front).lora_config).forget(lora_id)
         return original(front, lora_id)
 
     return remove
@@ -66,17 +69,20 @@ class _Call:
     def __init__(self, front: Any, bound: inspect.BoundArguments) -> None:
         self.bound, self.prompt = bound, bound.arguments.get("prompt")
         self.processor = getattr(front, "input_processor", None) or front.processor
-        self.verdicts = _verdicts(front.vllm_config.lora_config)
+        self.verdicts = _verdicts(config_of(front).lora_config)
         self.adapter: Any = bound.arguments.get("lora_request") or getattr(self.prompt, "lora_request", None)
 
     def is_unsettled(self) -> bool:
         return bool(self.adapter) and not self.verdicts.is_settled(self.adapter)
 
     def record(self, reply: dict[str, Any]) -> None:
+        self.verdicts.keep_only(set(reply.pop("held")))
         if "refusal" in reply:
+            metrics.count_load(metrics.REFUSED, reply["refusal"][0])
             _forget_images(self.processor, self.prompt)
             raise requests.as_client_error(AdapterRefused(*reply["refusal"]).of(self.adapter.lora_name))
-        self.verdicts.record(self.adapter, Verdict(**reply))
+        self.verdicts.record(self.adapter, verdict := Verdict(**reply))
+        metrics.count_load(verdict.outcome)
 
     def proceed(self, original: Function) -> Any:
         if hasattr(self.prompt, "sampling_params"):  # processed before its adapter was admitted

@@ -53,7 +53,9 @@ class Builder:
     def __init__(self, live: LiveModel, deployment: Deployment) -> None:
         self.live, self.deployment, self.manager = live, deployment, live.manager
         device = live.routing.token_slots().indices.device
-        self.layout = Layout(self.manager.lora_slots, live.description.dtype, device)
+        self.layout = Layout(
+            self.manager.lora_slots, live.description.dtype, device, live.routing.updates_in_place
+        )
 
     def build(self, host: Host, feature: Feature, size: int) -> Holder:
         if host.kind in (Kind.HEAD, Kind.DIGITS):
@@ -67,7 +69,7 @@ class Builder:
         if host.kind not in (Kind.LINEAR, Kind.NORM):
             raise unsupported("the engine has no LoRA layer for this module")
         is_norm = host.kind is Kind.NORM
-        if self.deployment.absorbs(host.name) or is_bypassed(self.manager.model, host.name, is_norm):
+        if self.deployment.absorbs(host.name) or is_bypassed(self.live.model, host.name, is_norm):
             raise unsupported("the model's fused code reads this layer's weight without calling the layer")
         return self._norm(host) if is_norm else self._linear(host, feature, size)
 
@@ -127,12 +129,13 @@ class Builder:
 
     def _wrapped_embedding(self, host: Host) -> Any:
         outer = self.live.outermost(host.name)
-        if outer is not self.live.modules[host.name]:
+        # A wrapper renames the weight, which trainers load by name. So only a drafter gets one.
+        if outer is not self.live.modules[host.name] or not self.deployment.has_drafter:
             return outer
         wrapper = hooks.wrap(outer)
         for path in self.live.paths[host.name]:
             parent, _, leaf = path.rpartition(".")
-            setattr(self.manager.model.get_submodule(parent), leaf, wrapper)
+            setattr(self.live.model.get_submodule(parent), leaf, wrapper)
             # The engine's dummy adapters would take the wrapper for one of its own.
             self.manager.supported_lora_modules = [
                 n for n in self.manager.supported_lora_modules if n != leaf
@@ -175,14 +178,16 @@ class Builder:
         outer = self.live.outermost(host.name)
         if host.region is not Region.POOLER:
             return outer
-        pooling.follow_requests(self.manager.model.pooler, self.live.routing.request_slots())
+        pooling.follow_requests(self.live.model.pooler, self.live.routing.request_slots())
         base = self.live.modules[host.name]
         used = self.live.routing.pooler_modules(getattr(self.manager, "_pooling_task", None))
         return base if base in used and outer not in used else outer
 
     def _dtype(self, linear: Any) -> torch.dtype:
-        dtype: torch.dtype = getattr(linear, "params_dtype", None) or linear.weight.dtype
-        return dtype
+        stated = getattr(linear, "params_dtype", None) or getattr(
+            getattr(linear, "weight", None), "dtype", None
+        )
+        return stated if isinstance(stated, torch.dtype) and stated.is_floating_point else self.layout.dtype
 
 
 def _on_outputs(

@@ -7,6 +7,7 @@ wrappers, and a new wrapper would miss the references that poolers keep and woul
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from vllm_lora_compat.engine import package
@@ -97,7 +98,9 @@ class Logits(Hooked):
     def _get_logits(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         logits = super()._get_logits(hidden_states, *args, **kwargs)  # type: ignore[misc]
         if logits is not None:  # None on a worker that does not sample
-            self.lora_compat(hidden_states, logits[:, : self.lora_compat_tokens])
+            changed = self.lora_compat(hidden_states, logits[:, : self.lora_compat_tokens])
+            if not self.lora_compat.slots.updates_in_place:
+                logits = torch.cat([changed, logits[:, self.lora_compat_tokens :]], 1)
             self.lora_compat_rows[:] = [hidden_states]  # old engines pick these rows inside `forward`
         return logits
 

@@ -1,18 +1,15 @@
 """Loads an adapter in a worker: our parser and target-module check in place of the engine's."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
-
 from vllm_lora_compat import settings
-from vllm_lora_compat.adapter.changes import LowRank
 from vllm_lora_compat.adapter.saved import Adapter
-from vllm_lora_compat.engine import holding, package, reading, state
+from vllm_lora_compat.engine import building, package, reading, state
 from vllm_lora_compat.engine.package import Function, logger
+from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import PEFT_PREFIX, clean_key
-from vllm_lora_compat.plan.planner import Plan, make_plan
+from vllm_lora_compat.plan.planner import make_plan
 from vllm_lora_compat.plan.room import fit_to_room
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
@@ -22,15 +19,10 @@ def load_adapter(original: Function) -> Function:
         made = state.state_of(worker_manager._adapter_manager)
         if made is None or _is_engines_own_format(worker_manager, lora_request):
             return original(worker_manager, lora_request)
-        shelf = holding.shelf_of(worker_manager)
-        if lora := shelf.take(lora_request):
-            return lora
         try:
-            lora = _load(worker_manager, made, lora_request, original)
+            return _load(worker_manager, made, lora_request, original)
         except AdapterRefused as refusal:
             raise refusal.of(lora_request.lora_name) from None
-        shelf.reloaded(lora_request, lora)
-        return lora
 
     return load
 
@@ -51,45 +43,22 @@ def _load(worker_manager: Any, made: state.ModelState, request: Any, original: F
     is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
     if (refusal := findings.refusal()) and not is_partial:
         raise refusal
-    lora = _build(worker_manager, made, plan, request.lora_int_id)
+    summary = plan.summary(made.served.description)
+    uses_base = adapter.uses_base or any(is_in_head(module.name) for module in adapter.modules)
+    adapter.modules.clear()  # so that each saved tensor is freed once it has been converted
+    lora = worker_manager._lora_model_cls(request.lora_int_id, 1, {})
+    loaded = building.build(worker_manager._adapter_manager, made, plan, lora)
+    loaded.stamp, loaded.is_partial = adapter.stamp, refusal is not None
+    loaded.uses_base = uses_base
     _add_old_engine_parts(worker_manager, adapter, lora, request, original)
     worker_manager._adapter_manager._create_merged_loras_inplace(lora)  # its checks, before any request runs
     if package.find(".distributed:get_tensor_model_parallel_rank")() == 0:
         name = printable(request.lora_name)
         notes = "".join(f"; {note}" for note in findings.notes)
-        logger.info("Adapter '%s' applies %s%s.", name, plan.summary(made.served.description), notes)
+        logger.info("Adapter '%s' applies %s%s.", name, summary, notes)
         for warning in (*findings.left_out(), *findings.warnings):
             logger.warning("Adapter '%s': %s", name, warning)
     return lora
-
-
-def _build(worker_manager: Any, made: state.ModelState, plan: Plan, lora_id: int) -> Any:
-    model, overflows = made.served.description, Findings()
-    loras, writes, rank = {}, [], 1
-    for host, changes in plan.changes.items():
-        for change in changes if model.hosts[host].is_local else ():
-            try:
-                if isinstance(change, LowRank) and (layer := made.native.get(host)):
-                    loras[layer.name] = layer.weights(change, worker_manager.lora_config.lora_dtype)
-                    rank = max(rank, change.size)
-                else:
-                    holder = made.holders[host, change.feature]
-                    writes.append((holder.layer, holder.prepare(change)))
-            except AdapterRefused as refusal:
-                overflows.fault(host, refusal)
-    if overflow := overflows.refusal():
-        raise overflow
-    size = _bytes([*((w.lora_a, w.lora_b) for w in loras.values()), *(values for _, values in writes)])
-    lora = worker_manager._lora_model_cls(lora_id, rank, loras)
-    setattr(
-        lora, state.ATTRIBUTE, state.Loaded(writes, plan.vocabulary, plan.answers_with_digit(model), size)
-    )
-    return lora
-
-
-def _bytes(values: Iterable[Any]) -> int:
-    nested = (_bytes(value) if isinstance(value, list | tuple) else value for value in values)
-    return sum(value.nbytes if isinstance(value, Tensor) else value or 0 for value in nested)
 
 
 def _add_old_engine_parts(
@@ -99,9 +68,7 @@ def _add_old_engine_parts(
     if adapter.config.context_length and hasattr(lora, "scaling_factor"):
         longest = worker_manager.max_position_embeddings or adapter.config.context_length
         lora.scaling_factor = float(math.ceil(adapter.config.context_length / longest))
-    if reading.is_in_memory(request):
-        return
-    if not reading.has_engine_tables(reading.folder_of(request.lora_name, reading.path_of(request))):
+    if not adapter.has_engine_tables:
         return
     remedy = "Save the resized tables in the adapter itself, with save_embedding_layers=True."
     try:

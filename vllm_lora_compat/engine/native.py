@@ -1,5 +1,6 @@
 """Hands low-rank factors to the engine's own LoRA layers, which run on its fast kernels."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +33,15 @@ class NativeLayer:
         return layer_weights(self.name, pairs, self.is_packed)
 
 
+@functools.cache
+def is_transposed() -> bool:
+    """PEFT's own layout came with the move to this module."""
+    return package.find(".lora.lora_weights:LoRALayerWeights") is None
+
+
 def layer_weights(name: str, pairs: list[tuple[Tensor, Tensor]], is_packed: bool) -> Any:
     module = ".lora.lora_weights"
-    if package.find(f"{module}:LoRALayerWeights") is None:  # the move came with PEFT's own layout
+    if is_transposed():
         module, pairs = ".lora.lora", [(a.t(), b.t()) for a, b in pairs]
         rank = pairs[0][0].shape[-1]
     else:
@@ -49,13 +56,12 @@ def layer_weights(name: str, pairs: list[tuple[Tensor, Tensor]], is_packed: bool
 def native_layers(live: LiveModel, deployment: Deployment) -> dict[str, NativeLayer]:
     """By host. Also corrects each host's slices to those of the wrapper that it really got."""
     manager = live.manager
-    wrappers = {
-        id(getattr(layer, "base_layer", None)): (name, layer) for name, layer in manager.modules.items()
-    }
     found = {}
     for host in live.description.hosts.values():
         module = live.modules.get(host.name)
-        name, wrapper = wrappers.get(id(module), ("", None)) if module is not None else ("", None)
+        paths = map(live.engine_path, live.paths.get(host.name, ()))
+        name = next((path for path in paths if path in manager.modules), "")
+        wrapper = manager.modules.get(name)
         if deployment.absorbs(host.name) and not hasattr(wrapper, "apply_mla_absorbed_kv_b_lora"):
             wrapper = None
         # The engine's layers index by token, which is wrong for pooled rows.

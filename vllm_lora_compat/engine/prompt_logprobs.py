@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from vllm_lora_compat.engine import engine_head
 from vllm_lora_compat.engine.package import Function
 from vllm_lora_compat.engine.state import state_of
 
@@ -40,7 +41,8 @@ def _with_token_slots(compute_logits: Function, hidden_states: Tensor) -> Functi
     def compute(rows: Tensor, *args: Any) -> Any:
         # The rows are a view of the step's hidden states, so their place in memory is their offset.
         first = (rows.storage_offset() - hidden_states.storage_offset()) // hidden_states.stride(0)
-        with made.routing.request_slots().using(made.routing.token_slots().indices[first:]):
+        slots = made.routing.token_slots().indices[first:]
+        with made.routing.request_slots().using(slots), engine_head.avoided(made.engine_heads):
             return compute_logits(rows, *args)
 
     return compute

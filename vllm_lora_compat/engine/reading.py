@@ -1,5 +1,7 @@
 """Reads an adapter from wherever the engine would."""
 
+import uuid
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,33 @@ from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
+# As vLLM, verl and Unsloth name them.
+_TENSOR_FIELDS = ("_lora_tensors", "lora_tensors")
+_CONFIG_FIELDS = ("_peft_config", "peft_config", "lora_config")
+
 
 def path_of(request: Any) -> str:
     return str(request.lora_path or getattr(request, "lora_local_path", ""))
 
 
 def is_in_memory(request: Any) -> bool:
-    return getattr(request, "_lora_tensors", None) is not None
+    return _field(request, _TENSOR_FIELDS) is not None
+
+
+def _field(request: Any, names: tuple[str, ...]) -> Any:
+    return next((value for name in names if (value := getattr(request, name, None)) is not None), None)
+
+
+def stamp_of(request: Any) -> str:
+    """For an adapter that another loader read. Without local files, every load counts as new weights."""
+    is_local = not is_in_memory(request) and path_of(request)
+    return (is_local and files.stamp(Path(path_of(request)).expanduser())) or uuid.uuid4().hex
 
 
 def read_request(request: Any, findings: Findings) -> Adapter:
     if is_in_memory(request):
-        return read_memory(request._peft_config, request._lora_tensors, clean_key, findings)
+        config, tensors = _field(request, _CONFIG_FIELDS), _field(request, _TENSOR_FIELDS)
+        return replace(read_memory(config, tensors, clean_key, findings), stamp=stamp_of(request))
     return read_path(request.lora_name, path_of(request), findings)
 
 
@@ -31,6 +48,7 @@ def read_path(name: str, path: str, findings: Findings) -> Adapter:
         return read_folder(folder, clean_key, findings)
     adapter = read_folder(folder, clean_key, findings, files.NEW_EMBEDDINGS)
     tables = INPUT_NAMES | OUTPUT_NAMES
+    adapter.has_engine_tables = True
     adapter.modules = [module for module in adapter.modules if module.name.rpartition(".")[2] not in tables]
     return adapter
 

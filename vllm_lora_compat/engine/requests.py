@@ -50,7 +50,7 @@ def add_all_or_none(original: package.Function) -> package.Function:
         try:
             return original(llm, *args, **kwargs)
         except ValueError:
-            if getattr(llm.llm_engine, "vllm_config", llm.llm_engine).lora_config:
+            if (package.config_of(llm.llm_engine) or llm.llm_engine).lora_config:
                 llm.llm_engine.abort_request([str(i) for i in range(first, llm.request_counter.counter)])
             raise
 

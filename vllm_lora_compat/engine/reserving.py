@@ -1,11 +1,12 @@
 """Reserves room and builds the slot layers, as the engine wraps the model at start-up."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
-from vllm_lora_compat.engine import declare, native, reading, state
+from vllm_lora_compat.engine import declare, engine_head, native, reading, rebasing, state
 from vllm_lora_compat.engine.base_weights import EngineWeights, served_model
 from vllm_lora_compat.engine.deployment import Deployment, deployment_of
 from vllm_lora_compat.engine.describe import LiveModel, describe
@@ -44,24 +45,55 @@ def create_lora_modules(original: Function) -> Function:
             return original(manager)
         served = served_model(live, weights, deployment)
         ranks = native.allowed_ranks(config, RANKS)
-        sampled = largest(_sample_needs(deployment, served))
-        if deployment.may_raise_rank:
-            _raise_rank(config, sampled, ranks)
-        needs = largest([sampled, reserved(deployment.reservations, live.description, config.max_lora_rank)])
+        rank = config.max_lora_rank
+        needs = needs_of(deployment, served, config, ranks)
+        if config.max_lora_rank > rank:
+            logger.info("Raised --max-lora-rank to %d to fit the start-up adapters.", config.max_lora_rank)
         mask = None
         if manager.vocab_size > live.description.vocabulary and (head := live.description.table(Kind.HEAD)):
             needs[mask := (head.name, Feature.VOCABULARY)] = 1  # the base model must not emit added tokens
         _prepare_engine_heads(live, needs)
-        result = original(manager)
+        with _hiding_pooler(live):
+            result = original(manager)
         room = Room(rank=config.max_lora_rank, allowed_ranks=ranks)
         made = state.ModelState(served, live.routing, room, native.native_layers(live, deployment))
+        made.engine_heads = engine_head.prepare(manager)
         _reserve(made, live, deployment, needs)
+        live.modules.clear()  # or a layer that a platform swaps out later would stay in memory
         if mask and mask in room.obstacles:
             raise room.obstacles[mask]
         setattr(manager, state.ATTRIBUTE, made)
+        rebasing.watch_model(manager)
         return result
 
     return create
+
+
+def needs_of(deployment: Deployment, served: ServedModel, config: Any, ranks: tuple[int, ...]) -> Needs:
+    """Also raises the rank in the engine's LoRA `config`, where it may."""
+    sampled = largest(_sample_needs(deployment, served))
+    if deployment.may_raise_rank:
+        sizes = (size for (_, feature), size in sampled.items() if feature is Feature.LOW_RANK)
+        config.max_lora_rank = max([config.max_lora_rank, *(next_rank(size, ranks) or 0 for size in sizes)])
+    return largest([sampled, reserved(deployment.reservations, served.description, config.max_lora_rank)])
+
+
+@contextmanager
+def _hiding_pooler(live: LiveModel) -> Iterator[None]:
+    """Old releases stop at a pooler's layer whose name ends like one that they can wrap, as BERT's does."""
+    manager = live.manager
+    hidden = {
+        live.engine_path(path)
+        for host in live.description.hosts.values()
+        if host.kind is Kind.LINEAR and host.region is Region.POOLER
+        for path in live.paths[host.name]
+    }
+    is_target = manager._match_target_modules
+    manager._match_target_modules = lambda name: name not in hidden and is_target(name)
+    try:
+        yield
+    finally:
+        del manager._match_target_modules
 
 
 def _sample_needs(deployment: Deployment, served: ServedModel) -> Iterator[Needs]:
@@ -74,14 +106,6 @@ def _sample_needs(deployment: Deployment, served: ServedModel) -> Iterator[Needs
             refusal = error
         if refusal:
             logger.warning("No room can be made for all of %s: %s.", path, refusal.cause)
-
-
-def _raise_rank(config: Any, needs: Needs, allowed: tuple[int, ...]) -> None:
-    ranks = (size for (_, feature), size in needs.items() if feature is Feature.LOW_RANK)
-    rank = max((next_rank(size, allowed) or 0 for size in ranks), default=0)
-    if rank > config.max_lora_rank:
-        config.max_lora_rank = rank
-        logger.info("Raised --max-lora-rank to %d to fit the start-up adapters.", rank)
 
 
 def _prepare_engine_heads(live: LiveModel, needs: Needs) -> None:
@@ -110,7 +134,7 @@ def _reserve(made: state.ModelState, live: LiveModel, deployment: Deployment, ne
         if host.obstacle or not host.is_local:
             continue
         low_rank = (host.name, Feature.LOW_RANK)
-        if has_targets and not manager._match_target_modules(host.name):
+        if has_targets and not manager._match_target_modules(live.engine_path(host.name)):
             room.obstacles[low_rank] = _NOT_A_TARGET
         elif host.kind is Kind.EXPERTS or deployment.absorbs(host.name):
             needs.setdefault(low_rank, 1)  # without an engine layer, no reservation would help

@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.engine import releases
-from vllm_lora_compat.layers.slots import Slots
+from vllm_lora_compat.engine import package, releases
+from vllm_lora_compat.engine.inner_model import model_of, prefix_of
+from vllm_lora_compat.layers.slots import FollowingSlots, Slots
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower
 from vllm_lora_compat.plan.description import Region
@@ -16,12 +17,14 @@ from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
 class Routing:
     def __init__(self, manager: Any) -> None:
-        self._manager = manager
+        self._manager, self._model, self._prefix = manager, model_of(manager), prefix_of(manager)
+        platform = package.find(".platforms:current_platform")
+        self.updates_in_place = bool(getattr(platform, "can_update_inplace", lambda: True)())
         self._slots: dict[tuple[int, str], Slots] = {}
         self._pooled = {id(module) for module in self.pooler_modules()}
         self._prefixes: list[tuple[str, Region]] = []
-        if hasattr(manager.model, "get_mm_mapping"):
-            parts = manager.model.get_mm_mapping()
+        if hasattr(self._model, "get_mm_mapping"):
+            parts = self._model.get_mm_mapping()
             by_region = {
                 Region.LANGUAGE: parts.language_model,
                 Region.CONNECTOR: parts.connector,
@@ -34,7 +37,7 @@ class Routing:
 
     def pooler_modules(self, task: str | None = None) -> list[nn.Module]:
         """The modules that see one row for each request: those of one task's pooler, or of every task's."""
-        pooler = getattr(self._manager.model, "pooler", None)
+        pooler = getattr(self._model, "pooler", None)
         by_task = getattr(pooler, "poolers_by_task", None) or {task: pooler}
         poolers = [by_task[task]] if task in by_task else by_task.values()
         return [module for each in poolers if isinstance(each, nn.Module) for module in each.modules()]
@@ -49,7 +52,7 @@ class Routing:
 
     def _runs_in_forward(self, name: str) -> bool:
         """Some poolers reach the head through a function, so holding no reference to it proves nothing."""
-        forwards = (vars(cls).get("forward") for cls in type(self._manager.model).__mro__)
+        forwards = (vars(cls).get("forward") for cls in type(self._model).__mro__)
         root = name.partition(".")[0]
         return any(root in inspect.unwrap(forward).__code__.co_names for forward in forwards if forward)
 
@@ -63,9 +66,9 @@ class Routing:
                 f"or set {settings.MODE}=partial to serve the language part alone."
             )
             return AdapterRefused(Code.TOWER, "this vLLM release cannot apply adapters to towers", remedy)
-        if is_on and self._prefixes and self._manager._get_punica_wrapper(name) is not None:
+        if is_on and self._prefixes and self._manager._get_punica_wrapper(self._prefix + name) is not None:
             return None
-        model = self._manager.model
+        model = self._model
         if not is_on and getattr(
             model, "supports_tower_connector_lora", hasattr(model, "get_num_mm_encoder_tokens")
         ):
@@ -81,7 +84,9 @@ class Routing:
             return self.request_slots()
         if region is Region.LANGUAGE:
             return self._view(self._language_wrapper(), "_token_lora_indices")
-        return self._view(self._manager._get_punica_wrapper(name), "_token_lora_indices", may_overflow=True)
+        return self._view(
+            self._manager._get_punica_wrapper(self._prefix + name), "_token_lora_indices", may_overflow=True
+        )
 
     def request_slots(self) -> Slots:
         """For the rows that are sampled from, or pooled."""
@@ -95,5 +100,10 @@ class Routing:
         key = (id(wrapper), buffer)
         if key not in self._slots:
             indices = getattr(wrapper, buffer).fill_(-1)  # the engine leaves it uninitialised
-            self._slots[key] = Slots(indices, self._manager.lora_slots, may_overflow)
+            count = self._manager.lora_slots
+            self._slots[key] = (
+                Slots(indices, count, may_overflow)
+                if self.updates_in_place
+                else FollowingSlots(wrapper, buffer, count, may_overflow)
+            )
         return self._slots[key]

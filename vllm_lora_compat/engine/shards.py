@@ -19,6 +19,15 @@ class Shard:
     adds_bias: bool = True  # False where the sum is left for later and another worker adds the bias
 
 
+def is_linear(module: Any) -> bool:
+    """Also by its sizes alone, for a platform's own class, which may keep no `weight`."""
+    if package.inherits(module, "LinearBase") or isinstance(module, torch.nn.Linear):
+        return True
+    sizes = (getattr(module, name, None) for name in ("input_size", "output_size"))
+    has_sizes = all(isinstance(size, int) for size in sizes)
+    return has_sizes and "linear" in type(module).__name__.lower() and not any(module.children())
+
+
 def output_widths(layer: Any) -> tuple[int, ...]:
     """The widths of a fused layer's parts, without the copies that tensor parallelism may add."""
     if hasattr(layer, "total_num_kv_heads"):

@@ -1,17 +1,16 @@
 """Reads the start-up adapters in the front end, and settles what the workers cannot change later."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from vllm_lora_compat import __version__, settings
 from vllm_lora_compat.adapter.saved import Adapter
-from vllm_lora_compat.engine import growth, package, reading
-from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine import growth, late_start, package, reading
+from vllm_lora_compat.engine.deployment import Deployment, is_attached
 from vllm_lora_compat.engine.gate import Decision
 from vllm_lora_compat.engine.package import Function, logger
 from vllm_lora_compat.mappers.towers import is_in_tower
@@ -20,22 +19,31 @@ from vllm_lora_compat.plan.vocabulary import table_length
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 _STATIC = "_lora_compat_static"
+_DEFAULT_RANK = 16
 _decision = Decision()
 
 
 def on_activation(decision: Decision) -> None:
     global _decision
     _decision = decision
-    # On 0.6 and 0.7 the plugin is loaded inside the very call that it needs to see.
-    frame: FrameType | None = inspect.currentframe()
-    engine_args = None
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "__post_init__" and package.inherits(
-            frame.f_locals.get("self"), "EngineArgs"
-        ):
-            engine_args = frame.f_locals["self"]
-        elif frame.f_code.co_name == "from_cli_args" and engine_args is not None:
-            _keep_static(engine_args, frame.f_locals.get("args"))
+    # From 0.6.3 to 0.7 the plugin is loaded inside the very call that it needs to see.
+    if building := late_start.under_construction("__post_init__", "EngineArgs"):
+        for names in late_start.callers("from_cli_args"):
+            _keep_static(building["self"], names.get("args"))
+    # Before that, it is loaded once the config is complete.
+    elif names := late_start.under_construction("__init__", "LLMEngine", "AphroditeEngine") or {}:
+        _catch_up(SimpleNamespace(**names))
+
+
+def _catch_up(config: Any) -> None:
+    lora_config = getattr(config, "lora_config", None)
+    if lora_config is None or is_attached(lora_config):
+        return
+    mode, static = settings.mode(), late_start.adapters_on_command_line()
+    deployment = _requested(static)
+    deployment.may_raise_rank = lora_config.max_lora_rank == _DEFAULT_RANK
+    _finish(config, deployment.read_config(config), _survey(deployment, static)[1])
+    _announce(deployment, mode)
 
 
 def from_cli_args(original: Function) -> Function:
@@ -61,20 +69,25 @@ def create_engine_config(original: Function) -> Function:
         deployment = _requested(static)
         deployment.samples += (getattr(self, "default_mm_loras", None) or {}).values()
         deployment.may_raise_rank = self.max_lora_rank == type(self).max_lora_rank
-        with _one_thread():
-            wants_tower, tokens = _survey(deployment, static)
-        if wants_tower and getattr(self, "enable_tower_connector_lora", True) is False:
-            self.enable_tower_connector_lora = True
-            logger.info("Switched on --enable-tower-connector-lora for the start-up adapters.")
-        if not self.max_cpu_loras and len(named := getattr(self, _STATIC, [])) > self.max_loras:
-            self.max_cpu_loras = len(named)
-            logger.info("Raised --max-cpu-loras to %d to hold the start-up adapters.", len(named))
+        wants_tower, tokens = _survey(deployment, static)
+        if not settings.is_audit():
+            _raise_flags(self, wants_tower)
         config = original(self, *args, **kwargs)
         _finish(config, deployment.read_config(config), tokens)
         _announce(deployment, mode)
         return config
 
     return create
+
+
+def _raise_flags(engine_args: Any, wants_tower: bool) -> None:
+    if wants_tower and getattr(engine_args, "enable_tower_connector_lora", True) is False:
+        engine_args.enable_tower_connector_lora = True
+        logger.info("Switched on --enable-tower-connector-lora for the start-up adapters.")
+    named = len(getattr(engine_args, _STATIC, []))
+    if not engine_args.max_cpu_loras and named > engine_args.max_loras:
+        engine_args.max_cpu_loras = named
+        logger.info("Raised --max-cpu-loras to %d to hold the start-up adapters.", named)
 
 
 @contextmanager
@@ -89,14 +102,16 @@ def _one_thread() -> Iterator[None]:
 
 
 def _requested(static: list[str]) -> Deployment:
+    settings.host_bytes()  # a bad value stops start-up, not each load
     items = settings.reserve()
-    is_closed = bool(static) and not settings.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    is_closed = bool(static) and not settings.is_on(f"{package.NAME.upper()}_ALLOW_RUNTIME_LORA_UPDATING")
     defaults = () if is_closed or "none" in items else DEFAULTS
     names = [item for item in items if item in RESERVATIONS]
     paths = [item for item in items if item not in RESERVATIONS and item != "none"]
     return Deployment(list(dict.fromkeys([*defaults, *names])), list(dict.fromkeys([*static, *paths])))
 
 
+@_one_thread()
 def _survey(deployment: Deployment, static: list[str]) -> tuple[bool, int]:
     """Whether any sample changes a tower, and the longest table among them."""
     wants_tower, tokens = not NEED_TOWER_ROUTING.isdisjoint(deployment.reservations), 0
@@ -126,11 +141,8 @@ def _changes_tower(adapter: Adapter) -> bool:
 
 def _finish(config: Any, deployment: Deployment, tokens: int) -> None:
     # A draft model would keep the base's vocabulary, so the adapter is refused when it loads.
-    if (
-        tokens > deployment.base_vocabulary
-        and not config.speculative_config
-        and not deployment.shards_sampling
-    ):
+    may_grow = not (deployment.has_drafter or deployment.shards_sampling or settings.is_audit())
+    if may_grow and tokens > deployment.base_vocabulary:
         growth.grow(config.model_config, tokens)
         deployment.vocabulary = tokens
         logger.info(
@@ -145,12 +157,13 @@ def _announce(deployment: Deployment, mode: str) -> None:
         *([f"{len(deployment.samples)} start-up adapters"] * bool(deployment.samples)),
     ]
     logger.info(
-        "vllm-lora-compat %s is active on vLLM %s in %s mode. Patches: %s. Room for: %s.",
+        "vllm-lora-compat %s is active on %s %s in %s mode. Patches: %s. Room for: %s.",
         __version__,
+        package.title(),
         package.version(),
         mode,
         ", ".join(patch.name for patch in _decision.chosen),
         ", ".join(room) or "plain LoRA",
     )
     if _decision.warning:
-        logger.warning("vLLM %s. Check an adapter against PEFT before relying on it.", _decision.warning)
+        logger.warning("Version %s. Check an adapter against PEFT before relying on it.", _decision.warning)

@@ -1,9 +1,12 @@
 """Every patch. This one table drives the gate and the list in the docs."""
 
+from dataclasses import replace
+
 from vllm_lora_compat.engine import (
     admission,
     admission_v0,
     admission_v1,
+    audit,
     compile_cache,
     declare,
     front_end,
@@ -12,8 +15,11 @@ from vllm_lora_compat.engine import (
     http_status,
     loading,
     manager,
+    metrics,
     prompt_logprobs,
     qwen2_5_vl_import,
+    rebasing,
+    reload_once,
     requests,
     reserving,
     startup,
@@ -25,6 +31,7 @@ _SOURCE = "https://github.com/vllm-project/vllm/blob/"
 _V0 = Range(last="0.10.2")
 _V1 = Range("0.8.0")
 _LOAD_LORA_MODEL = (".v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model",)
+_LOAD_LORA_ADAPTER = (".entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter",)
 
 
 def _on_manager(method: str) -> tuple[str, ...]:
@@ -56,8 +63,6 @@ PATCHES = (
         "load",
         (
             Target(_on_worker_manager("_load_adapter"), loading.load_adapter, ("lora_request",)),
-            Target(_on_worker_manager("remove_adapter"), holding.remove_adapter, ("adapter_id",)),
-            Target(_on_worker_manager("remove_all_adapters"), holding.remove_all_adapters),
             Target(_on_manager("_create_merged_loras_inplace"), manager.merge_once, ("lora_model",)),
         ),
         Range(),
@@ -71,6 +76,7 @@ PATCHES = (
             Target(_on_manager("_create_lora_modules"), reserving.create_lora_modules),
             Target(_on_manager("activate_adapter"), manager.activate_adapter, ("lora_id",)),
             Target(_LOAD_LORA_MODEL, compile_cache.load_lora_model, if_present=True),
+            Target(_LOAD_LORA_MODEL, rebasing.load_lora_model, if_present=True),
         ),
         Range(),
         "vLLM's LoRA layers hold only low-rank factors, and only on some layers.",
@@ -118,12 +124,16 @@ PATCHES = (
             Target((".v1.engine.core:EngineCore.add_request",), admission_v1.core_add_request, ("request",)),
             Target((".v1.engine.core:EngineCore.remove_lora",), admission_v1.core_remove_lora, ("lora_id",)),
             *(
-                Target((f"{front}.{method}",), replace, (parameter,))
+                Target((f".v1.engine.{owner}.collective_rpc",), rebasing.collective_rpc, if_present=True)
+                for owner in ("core:EngineCore", "llm_engine:LLMEngine", "async_llm:AsyncLLM")
+            ),
+            *(
+                Target((f"{front}.{method}",), wrap, (parameter,))
                 for front, admitting in (
                     (".v1.engine.llm_engine:LLMEngine", front_end.admitting),
                     (".v1.engine.async_llm:AsyncLLM", front_end.admitting_async),
                 )
-                for method, replace, parameter in (
+                for method, wrap, parameter in (
                     ("add_request", admitting, "lora_request"),
                     ("add_lora", admitting, "lora_request"),
                     ("remove_lora", front_end.remove_lora, "lora_id"),
@@ -168,15 +178,27 @@ PATCHES = (
     ),
     Patch(
         "http-status",
-        (
-            Target(
-                (".entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter",),
-                http_status.load_lora_adapter,
-            ),
-        ),
+        (Target(_LOAD_LORA_ADAPTER, http_status.load_lora_adapter),),
         Range("0.19.1"),
         "A refused load is answered with 500, so controllers retry it.",
         _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+    ),
+    Patch(
+        "reload-once",
+        (Target(_LOAD_LORA_ADAPTER, reload_once.load_lora_adapter, ("request",)),),
+        Range("0.15.0", "0.32.0"),
+        "After a load in place, the server reads the adapter's files again for every request.",
+        _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+    ),
+    Patch(
+        "metrics",
+        tuple(
+            Target((f"{module}:PrometheusStatLogger.__init__",), metrics.stat_logger, if_present=True)
+            for module in (".v1.metrics.loggers", ".engine.metrics")
+        ),
+        Range(),
+        "vLLM's metrics do not count adapter loads or refusals.",
+        _SOURCE + "main/vllm/v1/metrics/loggers.py",
     ),
     Patch(
         "key-names",
@@ -212,4 +234,19 @@ PATCHES = (
         is_needed=qwen2_5_vl_import.is_needed,
         is_optional=True,
     ),
+)
+
+_BY_NAME = {patch.name: patch for patch in PATCHES}
+# Audit mode only watches, at the same places.
+AUDIT_PATCHES = (
+    replace(
+        _BY_NAME["load"],
+        targets=(Target(_on_worker_manager("_load_adapter"), audit.load_adapter, ("lora_request",)),),
+        needs=("load", "layers", "start-up"),
+    ),
+    replace(
+        _BY_NAME["layers"], targets=(Target(_on_manager("_create_lora_modules"), audit.create_lora_modules),)
+    ),
+    _BY_NAME["start-up"],
+    _BY_NAME["metrics"],
 )

@@ -60,6 +60,7 @@ class DigitClassifier(_Heads):
         scores = self.scores(x, slots).float().masked_fill(~is_label, IMPOSSIBLE).log_softmax(-1)
         scores = scores.masked_fill(~is_label, -torch.inf).to(logits.dtype)
         # Taking the larger value lets the spare entries, and every other row, pass unchanged.
-        return logits.masked_fill_(labels > 0, IMPOSSIBLE).scatter_reduce_(
-            1, self.tokens[slots], scores, "amax"
-        )
+        tokens = self.tokens[slots]
+        if not self.in_place:
+            return logits.masked_fill(labels > 0, IMPOSSIBLE).scatter_reduce(1, tokens, scores, "amax")
+        return logits.masked_fill_(labels > 0, IMPOSSIBLE).scatter_reduce_(1, tokens, scores, "amax")

@@ -14,8 +14,10 @@ class _Expanding(SlotLayer):
         self.reserve("b", rank, outputs, idle_entry=False)
 
     def add_expanded(self, output: Tensor, shrunk: Tensor, slots: Tensor) -> Tensor:
-        """One product for all slots, in place: the other slots' columns of `shrunk` are zero."""
+        """One product for all slots: the other slots' columns of `shrunk` are zero."""
         own = torch.where(self.one_hot(slots)[:, :, None], shrunk, 0).flatten(1)
+        if not self.in_place:
+            return output + (own @ self.b.flatten(0, 1)).to(output.dtype)
         if output.dtype == self.dtype:
             return output.addmm_(own, self.b.flatten(0, 1))
         return output.add_(own @ self.b.flatten(0, 1))

@@ -74,4 +74,5 @@ class OutputRows(SlotLayer):
             fresh = self.reduce(fresh)
         ids = self.ids[slots]
         fresh = (fresh + self.bias[slots]).to(output.dtype)
-        return output.scatter_(1, ids, torch.where(self.used[slots][:, None], fresh, output.gather(1, ids)))
+        values = torch.where(self.used[slots][:, None], fresh, output.gather(1, ids))
+        return output.scatter_(1, ids, values) if self.in_place else output.scatter(1, ids, values)

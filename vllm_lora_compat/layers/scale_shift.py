@@ -22,4 +22,4 @@ class ChannelScaleShift(SlotLayer):
 
     def forward(self, _input: Tensor, output: Tensor, slots: Tensor) -> Tensor:
         change = torch.addcmul(self.shift.index_select(0, slots), output, self.gain.index_select(0, slots))
-        return output.add_(change)
+        return output.add_(change) if self.in_place else output + change.to(output.dtype)

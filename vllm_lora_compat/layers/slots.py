@@ -13,10 +13,13 @@ class Layout:
     slots: int
     dtype: torch.dtype
     device: torch.device
+    in_place: bool = True  # False on platforms whose tensors are values, such as TPU
 
 
 class Slots:
     """A view of one of the engine's index buffers, where -1 means no adapter."""
+
+    updates_in_place = True
 
     def __init__(self, indices: Tensor, count: int, may_overflow: bool = False) -> None:
         self.indices, self.count, self.may_overflow = indices, count, may_overflow
@@ -38,10 +41,34 @@ class Slots:
             self.indices = usual
 
 
+class FollowingSlots(Slots):
+    """For an engine that makes a new index tensor at each step, in place of filling one."""
+
+    updates_in_place = False
+
+    def __init__(self, owner: object, attribute: str, count: int, may_overflow: bool = False) -> None:
+        self._owner, self._attribute = owner, attribute
+        self._instead: Tensor | None = None
+        self.count, self.may_overflow = count, may_overflow
+
+    @property
+    def indices(self) -> Tensor:  # type: ignore[override]
+        return getattr(self._owner, self._attribute) if self._instead is None else self._instead
+
+    @contextmanager
+    def using(self, indices: Tensor) -> Iterator[None]:
+        usual, self._instead = self._instead, indices
+        try:
+            yield
+        finally:
+            self._instead = usual
+
+
 class SlotLayer(nn.Module):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self.slots, self.dtype, self.device = layout.slots, layout.dtype, layout.device
+        self.in_place = layout.in_place
 
     def reserve(
         self, name: str, *shape: int, dtype: torch.dtype | None = None, idle_entry: bool = True

@@ -19,5 +19,9 @@ class VocabularyMask(SlotLayer):
 
     def forward(self, _input: Tensor, logits: Tensor, slots: Tensor) -> Tensor:
         tokens = torch.arange(self.fewest, self.most, device=logits.device)
-        logits[:, self.fewest : self.most].masked_fill_(tokens >= self.base + self.added[slots], -torch.inf)
+        unknown = tokens >= self.base + self.added[slots]
+        if not self.in_place:
+            edges = (self.fewest, logits.shape[1] - self.most)
+            return logits.masked_fill(torch.nn.functional.pad(unknown, edges), -torch.inf)
+        logits[:, self.fewest : self.most].masked_fill_(unknown, -torch.inf)
         return logits

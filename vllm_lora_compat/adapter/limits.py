@@ -1,0 +1,43 @@
+"""Bounds on what an adapter's files may ask for. Each lies far above any real adapter."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.refusal import AdapterRefused, Code
+
+CONFIG_BYTES = 16 << 20  # a rank for each of 200,000 modules fits
+CONFIG_DEPTH = 32
+CONFIG_VALUES = 500_000
+SAVED_MODULES = 10_000
+HEADER_BYTES = 64 << 20
+TENSORS = 400_000
+KEY_LENGTH = 1024
+TOKENIZER_BYTES = 64 << 20
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_WORKERS_ON_A_MACHINE = 8
+
+
+def check(what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        cause = f"{what} is {amount:,}, and the limit is {limit:,}"
+        raise AdapterRefused(Code.TOO_LARGE, cause, "Check that these files are an adapter that PEFT saved.")
+
+
+def check_memory(what: str, size: int, workers: int = 1) -> None:
+    """Each worker keeps its own copy of an adapter."""
+    limit = settings.host_bytes() or int(0.8 * _memory()) // min(workers, _WORKERS_ON_A_MACHINE)
+    if size > limit:
+        cause = (
+            f"{what} would take {size / 2**30:.3g} GiB of host memory, and the limit is {limit / 2**30:.3g}"
+        )
+        raise AdapterRefused(Code.TOO_LARGE, cause, f"Lower --max-cpu-loras, or raise {settings.HOST_GIB}.")
+
+
+def _memory() -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")] if hasattr(os, "sysconf") else [2**60]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # "max" means no limit
+            limits.append(int(Path(path).read_text()))
+    return min(limits)

@@ -1,0 +1,87 @@
+"""Finishes an adapter that a trainer's own loader built, so that none of its factors is dropped."""
+
+import re
+from typing import Any
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.adapter.config import parse_config
+from vllm_lora_compat.adapter.saved import Adapter, SavedModule
+from vllm_lora_compat.engine import building, native, state
+from vllm_lora_compat.engine.package import logger
+from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
+from vllm_lora_compat.plan.description import Kind
+from vllm_lora_compat.plan.planner import make_plan
+from vllm_lora_compat.plan.room import fit_to_room
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
+
+_EXPERTS = re.compile(r"(?<=\.experts)\..*")
+
+
+def adopt(manager: Any, made: state.ModelState, lora: Any, name: str) -> state.Loaded:
+    """Factors that the engine will apply stay as they are. The others are planned like a saved adapter's."""
+    findings = Findings()
+    taken = {key: lora.loras.pop(key) for key in strays(manager, lora)}
+    adapter = _as_adapter(taken | _take_head(made, lora))
+    rows = made.served.description.vocabulary
+    for module in adapter.modules:
+        if (
+            module.name.rpartition(".")[2] in OUTPUT_NAMES
+            and module.b is not None
+            and not module.b[rows:].any()
+        ):
+            module.b = module.b[:rows]  # old loaders pad it with zeros
+    plan = make_plan(adapter, made.served, findings)
+    fit_to_room(plan, made.served.description, made.room, findings)
+    for host in plan.changes.keys() & made.native.keys():
+        layer = made.native[host].name
+        if not lora.loras.keys().isdisjoint([layer, *manager.packed_modules.get(layer, ())]):
+            findings.fault(
+                host, AdapterRefused(Code.AMBIGUOUS, "is named in two ways", "Keep one of the two.")
+            )
+            del plan.changes[host]
+    refusal = findings.refusal()
+    if refusal and settings.mode() != "partial":
+        raise refusal
+    if plan.changes:
+        summary = plan.summary(made.served.description)
+        logger.info(
+            "Adapter '%s' has another loader, which would drop %s. Applied.", printable(name), summary
+        )
+    for warning in findings.left_out():
+        logger.warning("Adapter '%s': %s", printable(name), warning)
+    loaded = building.build(manager, made, plan, lora)
+    loaded.is_partial = refusal is not None
+    return loaded
+
+
+def _take_head(made: state.ModelState, lora: Any) -> dict[str, Any]:
+    """Our head layer also serves prompt logprobs. It cannot serve an old engine's extra vocabulary."""
+    head = made.served.description.table(Kind.HEAD)
+    if (
+        head is None
+        or (head.name, Feature.LOW_RANK) not in made.holders
+        or getattr(lora, "extra_vocab_size", 0)
+    ):
+        return {}
+    return {head.name: lora.loras.pop(head.name)} if head.name in lora.loras else {}
+
+
+def strays(manager: Any, lora: Any) -> list[str]:
+    """The modules in the engine's LoRAModel that it has no layer for."""
+    known = {*manager.modules, *(member for members in manager.packed_modules.values() for member in members)}
+    return [name for name in lora.loras if name not in known and _EXPERTS.sub("", name) not in known]
+
+
+def _as_adapter(loras: dict[str, Any]) -> Adapter:
+    modules, ranks, alphas = [], {}, {}
+    for name, weights in loras.items():
+        if weights.lora_a is None or weights.lora_b is None:
+            cause = f"{printable(name)} has only one of its two factors"
+            raise AdapterRefused(Code.MISSING_TENSOR, cause, "Pass both lora_A and lora_B.")
+        a, b = (t.t() if native.is_transposed() else t for t in (weights.lora_a.cpu(), weights.lora_b.cpu()))
+        modules.append(SavedModule(name, a, b, is_embedding=name.rpartition(".")[2] in INPUT_NAMES))
+        pattern = f"^{re.escape(name)}"
+        ranks[pattern], alphas[pattern] = len(a), len(a) * weights.scaling
+    config = {"r": 1, "lora_alpha": 1, "rank_pattern": ranks, "alpha_pattern": alphas}
+    return Adapter(parse_config(config, Findings()), modules)

@@ -1,0 +1,37 @@
+"""Catches up with a start-up that was under way when the engine loaded the plugin."""
+
+import argparse
+import inspect
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_lora_compat.engine import package
+
+
+def callers(function: str) -> Iterator[dict[str, Any]]:
+    """The local variables of each running call to a function of that name, innermost first."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == function:
+            yield frame.f_locals
+
+
+def under_construction(function: str, *class_names: str) -> dict[str, Any] | None:
+    return next(
+        (names for names in callers(function) if package.inherits(names.get("self"), *class_names)), None
+    )
+
+
+def adapters_on_command_line() -> list[str]:
+    """For an engine process that is never given `--lora-modules`, but inherits its parent's arguments."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--lora-modules", "--lora_modules", nargs="*", default=[])
+    paths = []
+    for entry in parser.parse_known_args(sys.argv[1:])[0].lora_modules:
+        try:
+            paths.append(json.loads(entry)["path"])
+        except (ValueError, LookupError, TypeError):
+            paths.append(entry.partition("=")[2])
+    return [path for path in paths if path]
