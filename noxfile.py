@@ -1,8 +1,9 @@
 """Each session builds its own environment under .envs and removes it afterwards, unless run with -r."""
 
 import contextlib
-import re
+import runpy
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,10 +15,11 @@ nox.options.sessions = ["tests"]
 
 PYTHON = "3.11"
 REQUIREMENTS = Path("tests/requirements")
-_TABLE = Path("vllm_lora_compat/engine/releases.py").read_text()
-RELEASES = re.findall(r'"([\d.]+)"', re.findall(r"^TESTED = \((.*?)\)", _TABLE, re.S | re.M)[0])
+RELEASES = runpy.run_path("vllm_lora_compat/engine/releases.py")["TESTED"]
+APHRODITE = list(runpy.run_path("vllm_lora_compat/engine/aphrodite.py")["CLOSEST"])
 NEWEST = RELEASES[-1]
 FOUNDING = ["0.5.4", "0.6.5", "0.7.2"]
+TWO_AT_ONCE = ("--numprocesses", "2", "--dist", "loadfile")
 # Without bytecode files, every engine process would compile torch and vLLM again.
 ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -39,14 +41,19 @@ def environment(session: nox.Session, name: str, *requirements: str) -> Iterator
 def engine(session: nox.Session, release: str, *extra: str) -> Iterator[Path]:
     pinned = ("-r", f"{REQUIREMENTS}/{release}.txt", "-r", f"{REQUIREMENTS}/common.txt")
     overrides = ("--override", f"{REQUIREMENTS}/overrides.txt")
-    with environment(session, f"vllm-{release}", *pinned, *overrides, "-e", ".", *extra) as programs:
-        session.run(programs / "vllm-lora-compat", "patch", "apply", external=True)
+    with environment(session, f"engine-{release}", *pinned, *overrides, "-e", ".", *extra) as programs:
+        if release == RELEASES[0]:
+            session.run(programs / "vllm-lora-compat", "patch", "apply", external=True)
         yield programs
 
 
-def pytest(session: nox.Session, release: str, *arguments: str) -> None:
+def python(session: nox.Session, programs: Path, *arguments: str | Path, **settings: str | None) -> None:
+    session.run(programs / "python", "-m", *arguments, env=ENVIRONMENT | settings, external=True)
+
+
+def pytest(session: nox.Session, release: str, *arguments: str, **settings: str) -> None:
     with engine(session, release) as programs:
-        session.run(programs / "python", "-m", "pytest", "-q", *arguments, env=ENVIRONMENT, external=True)
+        python(session, programs, "pytest", "-q", *arguments, **settings)
 
 
 @nox.session(python=False)
@@ -65,7 +72,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(python=False)
 def tests(session: nox.Session) -> None:
     """The newest release, and the founding failures on the releases where they were reported."""
-    pytest(session, NEWEST, "-m", "not slow", "--numprocesses", "2", "--dist", "loadfile", *session.posargs)
+    pytest(session, NEWEST, "-m", "not slow", *TWO_AT_ONCE, *session.posargs)
     for release in FOUNDING if not session.posargs else []:
         # One at a time: two 0.5.4 servers that start together pick the same port for their engines.
         pytest(session, release, "tests/engine/test_founding.py")
@@ -75,9 +82,58 @@ def tests(session: nox.Session) -> None:
 @nox.parametrize("release", RELEASES, ids=RELEASES)
 def matrix(session: nox.Session, release: str) -> None:
     """Every engine test, on each tested release."""
-    pytest(
-        session, release, "--numprocesses", "2", "--dist", "loadfile", *(session.posargs or ["tests/engine"])
-    )
+    with environment(session, f"peft-for-{release}", "-r", f"{REQUIREMENTS}/newest-peft.txt") as peft:
+        pytest(
+            session, release, *session.posargs or ["tests/engine"], NEWEST_PEFT_PYTHON=str(peft / "python")
+        )
+
+
+@nox.session(python=False)
+def table(session: nox.Session) -> None:
+    """Rewrites the table in docs/releases.md from the outcomes that `matrix` recorded."""
+    python(session, Path(sys.executable).parent, "tests.comparison.table")
+
+
+@nox.session(python=False)
+@nox.parametrize("release", APHRODITE, ids=APHRODITE)
+def aphrodite(session: nox.Session, release: str) -> None:
+    """The first founding failure, on Aphrodite Engine."""
+    pytest(session, f"aphrodite-{release}", "tests/aphrodite", *session.posargs)
+
+
+@nox.session(python=False)
+def unit(session: nox.Session) -> None:
+    """The tests that start no engine."""
+    pytest(session, NEWEST, "tests/unit", *session.posargs)
+
+
+@nox.session(python=False)
+def wheels(session: nox.Session) -> None:
+    """Checks each patch's targets in the source of every published vLLM wheel."""
+    with environment(session, "wheels", "pip", "numpy", "-e", ".") as programs:
+        python(session, programs, "tests.wheels.check", *session.posargs)
+
+
+@nox.session(python=False)
+def newest(session: nox.Session) -> None:
+    """Every test, on whichever vLLM and PEFT were released last."""
+    unpinned = ("--upgrade", "vllm", "peft", "-r", f"{REQUIREMENTS}/common.txt", "-e", ".")
+    with environment(session, "newest", *unpinned) as programs:
+        python(session, programs, "pytest", "-q", *TWO_AT_ONCE, *session.posargs)
+
+
+@nox.session(python=False)
+def benchmarks(session: nox.Session) -> None:
+    """Times stock vLLM and the plugin side by side."""
+    with engine(session, NEWEST) as programs:
+        python(session, programs, "benchmarks.run", *session.posargs)
+
+
+@nox.session(python=False)
+def fuzz(session: nox.Session) -> None:
+    """Feeds the key parser and the config reader generated input. Takes libFuzzer's options."""
+    with environment(session, "fuzz", "atheris", "numpy", "-e", ".") as programs:
+        python(session, programs, "tests.fuzz.reader", *session.posargs or ["-max_total_time=60"])
 
 
 @nox.session(python=False)
@@ -88,5 +144,6 @@ def demo(session: nox.Session) -> None:
         environment(session, "mergekit", "-r", f"{REQUIREMENTS}/mergekit.txt") as mergekit,
         engine(session, NEWEST) as programs,
     ):
-        command = (programs / "python", "-m", "demo.side_by_side", mergekit / "mergekit-extract-lora")
-        session.run(*command, env=ENVIRONMENT | {"OMP_NUM_THREADS": None}, external=True)
+        python(
+            session, programs, "demo.side_by_side", mergekit / "mergekit-extract-lora", OMP_NUM_THREADS=None
+        )

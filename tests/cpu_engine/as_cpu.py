@@ -1,37 +1,63 @@
 """For current releases: vLLM's own CPU platform, with PyTorch for the kernels that the CUDA wheel lacks."""
 
 import os
+import re
 import sys
+import time
 import types
 
 import as_gpu
+import installed
 
 KERNELS_SETTING = "CPU_ENGINE_LORA_KERNELS"  # "triton" runs the GPU's LoRA kernels in Triton's interpreter
+FORK_SETTING = "CPU_ENGINE_FORK"
+EXPERT_MODULES = re.compile(
+    r"lora\.layers\.fused_moe|fused_moe\.(unquantized_fused_moe_method|oracle\.unquantized|fused_moe|experts\.triton_moe)$"
+)
 
 
 def prepare(release):
-    os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    binding = "nobind" if release >= (0, 11) else "all|all"  # earlier, one entry for each worker
+    os.environ.update(
+        installed.settings(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", VLLM_CPU_OMP_THREADS_BIND=binding)
+    )
     actions = {
         "vllm.platforms": cpu_platform,
         "vllm._cpu_ops": attention,
-        "vllm.platforms.cpu": lora_kernels,
+        "vllm.platforms.cpu": lambda cpu: (lora_kernels(cpu), forking(cpu)),
         "vllm.model_executor.custom_op": pytorch_forms,
         "vllm.model_executor.layers.fused_moe.experts.triton_moe": experts,
         "vllm.model_executor.kernels.linear": four_bit_weights,
+        "vllm.distributed.device_communicators.shm_broadcast": patient_workers,
     }
     if release < (0, 34):
         actions["vllm._custom_ops"] = attention
         actions["vllm.v1.worker.cpu_worker"] = small_cache
         actions["vllm.lora.ops.torch_ops.lora_ops"] = as_gpu.skipping_rows_without_adapter
+    if (0, 11) <= release < (0, 35):
+        del actions["vllm.model_executor.layers.fused_moe.experts.triton_moe"]
+        actions["vllm.platforms.interface"] = gpu_for_experts
+        actions["vllm._custom_ops"] = lambda ops: (release < (0, 34) and attention(ops), expert_helpers(ops))
     if release < (0, 11):
-        os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "all"  # what "nobind" was called
+        actions["vllm.engine.arg_utils"] = sliding_windows
+        actions["vllm.model_executor.layers.fused_moe.layer"] = as_gpu.pytorch_experts
         actions["vllm._custom_ops"] = as_gpu.decoding
         actions["vllm.v1.attention.backends.cpu_attn"] = chunked_prompts
     return actions
 
 
 def cpu_platform(platforms):
-    platforms.resolve_current_platform_cls_qualname = lambda: "vllm.platforms.cpu.CpuPlatform"
+    platforms.resolve_current_platform_cls_qualname = lambda: f"{platforms.__name__}.cpu.CpuPlatform"
+
+
+def sliding_windows(arguments):
+    """The CPU platform turns these models away. No test prompt is as long as a window."""
+    arguments.EngineArgs._is_v1_supported_oracle = lambda *_: True
+
+
+def patient_workers(broadcast):
+    """Waiting workers spin, and would starve the one that has work on a small machine."""
+    broadcast.sched_yield = lambda: time.sleep(0.002)
 
 
 def small_cache(worker):
@@ -80,20 +106,52 @@ def lora_kernels(cpu):
     )
 
 
+def forking(cpu):
+    """The platform insists on spawning workers, each of which would import everything again."""
+    usual = cpu.CpuPlatform.check_and_update_config
+
+    def update(config):
+        usual(config)
+        if os.environ.get(FORK_SETTING):
+            os.environ.update(installed.settings(VLLM_WORKER_MULTIPROC_METHOD="fork"))
+
+    cpu.CpuPlatform.check_and_update_config = staticmethod(update)
+
+
 def pytorch_forms(custom_op):
     custom_op.CustomOp.enabled = classmethod(lambda _cls: False)
     as_gpu.declare_activations()
 
 
 def experts(triton_moe):
+    triton_moe.TritonExperts._supports_current_device = staticmethod(lambda: True)
+    expert_helpers(triton_moe.ops)
+
+
+def expert_helpers(ops):
     import expert_routing
     import torch
 
-    triton_moe.TritonExperts._supports_current_device = staticmethod(lambda: True)
-    triton_moe.ops.moe_align_block_size = expert_routing.align
-    triton_moe.ops.moe_lora_align_block_size = expert_routing.align_by_adapter
-    triton_moe.ops.moe_sum = lambda parts, out, *_: torch.sum(parts, 1, out=out)
+    ops.moe_align_block_size = expert_routing.align
+    ops.moe_lora_align_block_size = expert_routing.align_by_adapter
+    ops.moe_sum = lambda parts, out, *_: torch.sum(parts, 1, out=out)
+    if installed.RELEASE < (0, 35):
+        ops.topk_softmax = expert_routing.choose
     torch.ops._C.silu_and_mul = expert_routing.silu_and_mul
+
+
+def gpu_for_experts(interface):
+    """The CPU's expert layers have no LoRA. So the code that picks a layer is told that this is a GPU."""
+
+    def answering(usual, pretended):
+        def ask(platform):
+            asker = sys._getframe(1).f_globals["__name__"]
+            return pretended if EXPERT_MODULES.search(asker) else usual(platform)
+
+        return ask
+
+    for name, pretended in (("is_cpu", False), ("is_cuda", True), ("is_cuda_alike", True)):
+        setattr(interface.Platform, name, answering(getattr(interface.Platform, name), pretended))
 
 
 def four_bit_weights(kernels):

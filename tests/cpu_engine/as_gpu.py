@@ -1,11 +1,14 @@
 """For old releases, whose CPU executor has no LoRA: their GPU worker, with its tensors on the CPU."""
 
+import importlib
 import os
 import sys
 import tempfile
 import types
 from functools import partial
 from pathlib import Path
+
+import installed
 
 CACHED_TOKENS = 8192
 LORA_KERNELS = [
@@ -14,8 +17,9 @@ LORA_KERNELS = [
 
 
 def prepare(release):
-    os.environ.update(VLLM_ATTENTION_BACKEND="XFORMERS", VLLM_USE_V1="0")
-    sys.modules["vllm._C"] = types.ModuleType("vllm._C")  # the real one needs the GPU driver
+    os.environ.update(installed.settings(VLLM_ATTENTION_BACKEND="XFORMERS", VLLM_USE_V1="0"))
+    compiled = installed.module("vllm._C")
+    sys.modules[compiled] = types.ModuleType(compiled)  # the real one needs the GPU driver
     sys.modules["vllm.cumem_allocator"] = None
     # outlines imports this for 0.5.4. The package of that name is now an unrelated placeholder.
     sys.modules["pyairports.airports"] = types.SimpleNamespace(AIRPORT_LIST=[])
@@ -32,6 +36,8 @@ def prepare(release):
         "vllm.lora.punica": index_tensors,
         "vllm.model_executor.custom_op": pytorch_forms,
         "vllm._custom_ops": decoding,
+        "vllm.attention.ops.paged_attn": cached_prompts,
+        "vllm.model_executor.layers.fused_moe.layer": pytorch_experts,
         "xformers.ops": prompts,
         "vllm.model_executor.layers.rotary_embedding": pytorch_rotary,
         "vllm.lora.ops.torch_ops.lora_ops": skipping_rows_without_adapter,
@@ -40,8 +46,9 @@ def prepare(release):
 
 
 def platform(platforms, release):
-    from vllm.platforms import cuda, interface
-
+    cuda, interface = (
+        importlib.import_module(f".{name}", platforms.__name__) for name in ("cuda", "interface")
+    )
     capability = interface.DeviceCapability(8, 0) if hasattr(interface, "DeviceCapability") else (8, 0)
 
     class Pretended(getattr(cuda, "NonNvmlCudaPlatform", cuda.CudaPlatform)):
@@ -154,7 +161,7 @@ def declare_activations():
     import torch
 
     for name in ("silu_and_mul", "mul_and_silu", "fatrelu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
-        setattr(torch.ops._C, name, None)
+        vars(torch.ops._C).setdefault(name, None)
     torch.ops._C.gelu_new = torch.ops._C.gelu_fast = torch.ops._C.gelu_quick = None
 
 
@@ -166,6 +173,22 @@ def decoding(ops):
     ops.cutlass_scaled_mm_supports_fp8 = ops.cutlass_scaled_mm_supports_block_fp8 = lambda _capability: False
 
 
+def cached_prompts(paged_attention):
+    import gpu_kernels
+
+    paged_attention.context_attention_fwd = gpu_kernels.prefix_attention(
+        paged_attention.context_attention_fwd
+    )
+
+
+def pytorch_experts(layer):
+    """For releases that have no LoRA for experts."""
+    import gpu_kernels
+
+    layer.UnquantizedFusedMoEMethod.apply = gpu_kernels.experts
+    layer.UnquantizedFusedMoEMethod.process_weights_after_loading = lambda _self, _layer: None
+
+
 def prompts(xformers_ops):
     import gpu_kernels
 
@@ -174,7 +197,7 @@ def prompts(xformers_ops):
 
 def pytorch_rotary(rotary):
     """From 0.8 the layer asks the platform whether to use a GPU kernel for this."""
-    rotary.current_platform = types.SimpleNamespace(is_cuda_alike=lambda: False, device_type="cpu")
+    rotary.current_platform = types.SimpleNamespace(is_cuda_alike=bool, is_tpu=bool, device_type="cpu")
 
 
 def lora_kernel(module):

@@ -32,3 +32,9 @@ def align_by_adapter(
 def silu_and_mul(out, gate_and_up):
     gate, up = gate_and_up.chunk(2, -1)
     torch.mul(torch.nn.functional.silu(gate), up, out=out)
+
+
+def choose(weights, experts, _positions, scores, renormalize=False, *_, **__):
+    best = scores.float().softmax(-1).topk(weights.shape[1])
+    weights.copy_(best.values / best.values.sum(-1, keepdim=True) if renormalize else best.values)
+    experts.copy_(best.indices)

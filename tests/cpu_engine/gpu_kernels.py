@@ -56,6 +56,31 @@ def cached_prompt_attention(
     )
 
 
+def prefix_attention(original):
+    names = list(inspect.signature(original).parameters)
+
+    def kernel(*args, **kwargs):
+        given = dict(zip(names, args, strict=False)) | kwargs
+        query, lengths, value_cache = given["q"], given["b_seq_len"], given["v_cache"]
+        starts = torch.cat([given["b_start_loc"][: len(lengths)], torch.tensor([len(query)])])
+        key_starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+        scale, alibi = query.shape[-1] ** -0.5, given.get("alibi_slopes")
+        caches = (given["k_cache"], value_cache)
+        cached_prompt_attention(
+            given["o"], query, *caches, starts, key_starts, 0, 0, scale, 0, given["b_loc"], alibi
+        )
+
+    return kernel
+
+
+def experts(_method, layer, x, router_logits, top_k, renormalize, **_):
+    weights, chosen = router_logits.float().softmax(-1).topk(top_k)
+    weights = weights / weights.sum(-1, keepdim=True) if renormalize else weights
+    gate, up = torch.einsum("th,tkoh->tko", x, layer.w13_weight[chosen]).chunk(2, -1)
+    inner = torch.nn.functional.silu(gate) * up * weights[..., None].to(x.dtype)
+    return torch.einsum("tki,tkhi->th", inner, layer.w2_weight[chosen])
+
+
 def prompt_attention(query, key, value, attn_bias=None, p=0.0, scale=None):
     heads_first = [part.flatten(2, -2).transpose(1, 2).float() for part in (query, key, value)]
     mask = attn_bias.materialize((query.shape[1], key.shape[1])) if attn_bias is not None else None

@@ -8,7 +8,8 @@ import importlib.abc
 import importlib.machinery
 import os
 import sys
-from importlib.metadata import PackageNotFoundError, version
+
+import installed
 
 # vLLM otherwise reports usage, and contacts an outside host to learn its own address.
 LOCAL_ONLY = {
@@ -36,16 +37,14 @@ class AfterImport(importlib.abc.MetaPathFinder):
 
 
 def install():
-    try:
-        release = tuple(int(part) for part in version("vllm").split(".")[:2])
-    except PackageNotFoundError:
-        return
-    if release < (0, 9):
+    if installed.RELEASE < (0, 9):
         import as_gpu as stand_ins
     else:
         import as_cpu as stand_ins
-    os.environ.update(LOCAL_ONLY)
-    sys.meta_path.insert(0, AfterImport(stand_ins.prepare(release)))
+    os.environ.update(installed.settings(**LOCAL_ONLY))
+    actions = stand_ins.prepare(installed.RELEASE)
+    sys.meta_path.insert(0, AfterImport({installed.module(name): action for name, action in actions.items()}))
 
 
-install()
+if installed.ENGINE:
+    install()

@@ -60,7 +60,10 @@ def test_matches_peft(name, configs, options):
         assert_mixed_batch(engine, base, adapters)
 
 
-@pytest.mark.parametrize("implementation", ["auto", pytest.param("transformers", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "implementation",
+    ["auto", pytest.param("transformers", marks=[pytest.mark.slow, pytest.mark.releases(">=0.35")])],
+)
 def test_gemma_3_with_262144_tokens(implementation):
     base = base_model("gemma3_large_vocabulary")
     factors, norms = (

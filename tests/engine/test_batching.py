@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import kinds
 from tests.support.adapters import train
-from tests.support.machine import IS_OLD, TRITON, reserve
+from tests.support.machine import FORK, IS_OLD, RELEASE, TRITON, reserve
 from tests.support.models import VOCABULARY, base_model
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import HALF_TOLERANCE, assert_matches_peft
@@ -48,9 +48,10 @@ def test_two_workers_survive_a_refusal_and_match_peft(name, options):
     adapters = list(kinds.train_all(base, SHARDED).values())
     # Under pipeline parallelism only the second worker finds this fault.
     bad = adapters[0].renamed(r"layers\.1\.mlp\.up_proj", "layers.1.mlp.other_proj")
-    with offline(
-        base, reserve(*adapters), **options, **({"distributed_executor_backend": "mp"} if IS_OLD else {})
-    ) as engine:
+    # Spawned workers load the plugin themselves. Forked ones start much sooner.
+    spawns = RELEASE.release >= (0, 35) and len(options) == 1 and "tensor_parallel_size" in options
+    backend = {"distributed_executor_backend": "mp"} if IS_OLD else {}
+    with offline(base, reserve(*adapters) | ({} if spawns else FORK), **options, **backend) as engine:
         with pytest.raises(EngineError, match=r"no-such-module.*layers\.1\.mlp\.other_proj"):
             engine.complete([bad])
         kinds.assert_mixed_batch(engine, base, adapters)

@@ -93,7 +93,7 @@ def test_a_decoder_labels_every_token():
         assert_batch_classifies(engine, "token_classify", adapters)
 
 
-@pytest.mark.releases(">=0.35")  # earlier ones skip BERT's tanh along with the softmax, or do not start
+@needs_pooling
 @pytest.mark.parametrize(
     ("name", "task_type", "task"),
     [

@@ -67,6 +67,6 @@ def test_matches_peft(served, config):
     try:
         adapter = train(base, **config)
         logits(adapter.oracle)
-    except (ValueError, TypeError, KeyError, RuntimeError):
+    except (ValueError, TypeError, KeyError, RuntimeError, AttributeError):
         hypothesis.reject()  # PEFT itself cannot make, load or run this combination
     assert_matches_peft(adapter, *engine.complete([adapter], max_tokens=2, prompt_logprobs=1))

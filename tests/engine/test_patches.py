@@ -26,6 +26,15 @@ def test_a_source_build_gets_at_least_the_same_patches_by_probing(exercised):
     assert set(exercised["by_probing"]) >= set(exercised["chosen"])
 
 
+def test_variants_of_the_version_get_the_same_patches(exercised):
+    assert all(chosen == exercised["chosen"] for chosen in exercised["variants"].values())
+
+
+def test_a_build_with_another_generations_number_is_probed(exercised):
+    assert exercised["misnumbered"] == exercised["by_probing"]
+    assert "probing" in exercised["misnumbered_warning"]
+
+
 def test_patching_is_idempotent_and_can_be_undone(exercised):
     assert exercised["all_changed"] and exercised["idempotent"] and exercised["undone"]
 

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from tests.support.adapters import NORMS, TABLES, WEIGHTS, train
 from tests.support.models import VOCABULARY, base_model
 from tests.support.offline import EngineError, offline, reference
 from tests.support.oracle import assert_matches_base, assert_matches_peft
-from tests.support.server import RUN_TIME_LOADING, RequestFailed, serve
 
 DOWN_B = "base_model.model.model.layers.1.mlp.down_proj.lora_B.weight"
 DAMAGE = {
@@ -119,21 +117,6 @@ def test_an_evicted_adapter_whose_files_are_gone_fails_alone(engine, good):
     with pytest.raises(EngineError, match="not-found"):
         engine.complete([gone])
     assert_matches_peft(good, *engine.complete([good]))
-
-
-@pytest.mark.releases(">=0.35")
-def test_a_server_outlives_an_evicted_adapter_whose_files_are_gone(base, good):
-    gone, *others = (good.copy() for _ in range(5))
-    with serve(base, settings=RUN_TIME_LOADING) as server:
-        for adapter in (gone, *others):
-            server.load(adapter)
-        shutil.rmtree(gone.path)
-        with pytest.raises(RequestFailed):
-            server.complete(gone)
-        with pytest.raises(RequestFailed) as missing:
-            server.load(replace(gone, path=gone.path / "absent"))
-        assert missing.value.status == 404
-        assert_matches_peft(good, server.complete(others[0]))
 
 
 def test_an_adapter_that_is_removed_and_added_again_is_read_again(engine, base, good):

@@ -2,11 +2,12 @@
 
 import pytest
 
+from tests.support import in_engine
 from tests.support.adapters import LINEAR, TABLES, train
 from tests.support.kinds import assert_mixed_batch
 from tests.support.machine import reserve
 from tests.support.models import VOCABULARY, base_model
-from tests.support.offline import EngineError, offline
+from tests.support.offline import EngineError, offline, reference
 from tests.support.oracle import PROMPT, assert_matches_peft
 
 GROWN = VOCABULARY + 70  # past the multiple of 64 that the engine pads its tables to
@@ -46,6 +47,16 @@ def test_others_do_not_accept_the_added_tokens(served):
     for model in (None, train(base)):
         with pytest.raises(EngineError, match=f"holds token {VOCABULARY}"):
             engine.complete([model], [NEW_TOKENS])
+
+
+@pytest.mark.releases("<0.11")
+def test_an_adapters_own_tokenizer_is_enough_if_the_engine_can_read_it():
+    base = base_model("qwen2")
+    grown = train(base, vocabulary=GROWN, modules_to_save=TABLES)
+    with offline(base, reserve(grown)) as engine:
+        assert_matches_peft(grown, *engine.complete([grown]))
+        with pytest.raises(EngineError, match=r"<added400>.*--tokenizer ADAPTER_PATH"):
+            engine.run(in_engine.add, reference(grown.with_file("tokenizer_config.json", b"[]")))
 
 
 @pytest.mark.releases(">=0.11")

@@ -110,9 +110,7 @@ def train(base, *, model_class=None, labels=0, vocabulary=0, seed=0, frozen=None
                 parameter += (0.15 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter)
         model.save_pretrained(path)
     if vocabulary > VOCABULARY:
-        tokenizer = make_tokenizer()
-        tokenizer.add_tokens([f"<added{index}>" for index in range(VOCABULARY, vocabulary)])
-        tokenizer.save_pretrained(path)
+        make_tokenizer(vocabulary).save_pretrained(path)
     return adapter
 
 

@@ -1,8 +1,10 @@
 """What runs inside an offline engine's process. vLLM is imported there, never in the tests' own."""
 
+import inspect
 import os
 import sys
 import traceback
+from importlib.metadata import entry_points
 
 SLOW_IMPORTS = [
     "vllm.entrypoints.llm",
@@ -31,12 +33,23 @@ def serve(connection, settings, log):
             connection.send((f"{' '.join(cls.__name__ for cls in type(error).__mro__)}: {error}", None))
 
 
+def _inspect_models_here():
+    """vLLM inspects a model's class in a new process only to keep CUDA out of this one."""
+    if registry := sys.modules.get("vllm.model_executor.models.registry"):
+        registry._run_in_subprocess = lambda function: function()
+
+
+def run_command(line):
+    _inspect_models_here()
+    sys.argv = list(line)
+    (script,) = entry_points(group="console_scripts", name=line[0])
+    script.load()()
+
+
 def start(model, options):
     from vllm import LLM
 
-    # vLLM inspects a model's class in a new process only to keep CUDA out of this one.
-    if registry := sys.modules.get("vllm.model_executor.models.registry"):
-        registry._run_in_subprocess = lambda inspect: inspect()
+    _inspect_models_here()
     global llm
     llm = LLM(model, **{name: value for name, value in options.items() if value is not None})
 
@@ -82,14 +95,60 @@ def generate(inputs, adapters, sampling):
     return answers
 
 
-def pool(task, inputs, adapters):
+def pool(task, inputs, adapters, as_probabilities):
     from vllm import PoolingParams
 
     requests = [lora_request(adapter) for adapter in adapters]
+    if as_probabilities:
+        return [
+            result.outputs.probs for result in llm.classify(inputs, lora_request=requests, use_tqdm=False)
+        ]
     names = ("normalize",) * (task == "embed") + ("use_activation", "activation")
     params = PoolingParams(**{next(name for name in names if name in PoolingParams.__struct_fields__): False})
     results = llm.encode(inputs, params, pooling_task=task, lora_request=requests, use_tqdm=False)
     return [result.outputs.data.tolist() for result in results]
+
+
+def add(adapter):
+    llm.llm_engine.add_lora(lora_request(adapter))
+
+
+def model_runner():
+    engine = llm.llm_engine
+    executor = getattr(engine, "model_executor", None) or engine.engine_core.engine_core.model_executor
+    return executor.driver_worker.model_runner
+
+
+def parameter_names():
+    return [name for name, _ in model_runner().model.named_parameters()]
+
+
+def reload_base(path, through):
+    """Replaces the base weights by the checkpoint's at `path`."""
+    from safetensors.torch import load_file
+
+    weights = load_file(f"{path}/model.safetensors").items()
+    if through == "path":
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+    elif through == "iterator":
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
+    else:  # as trainers do it, with the layers that vLLM wraps left as they are
+        model_runner().model.load_weights((name, t) for name, t in weights if "_proj" not in name)
+
+
+def without_patch(name):
+    """Goes past the gate, which would switch the whole plugin off for a patch that it needs."""
+    from vllm_lora_compat import register
+    from vllm_lora_compat.engine import activation
+
+    def decide(*arguments):
+        decision = usual(*arguments)
+        decision.chosen.remove(next(patch for patch in decision.chosen if patch.name == name))
+        return decision
+
+    activation.deactivate()
+    usual, activation.decide = activation.decide, decide
+    register()
 
 
 def remove(lora_id):
@@ -106,8 +165,6 @@ def cache_key():
 
 def exercise_patches():
     """What each target holds at first, after two activations, after one, and after the undo."""
-    import inspect
-
     from vllm_lora_compat.engine import activation, package
     from vllm_lora_compat.engine.gate import decide
     from vllm_lora_compat.engine.table import PATCHES
@@ -118,6 +175,7 @@ def exercise_patches():
     activation.deactivate()
     decision = decide(package.version(), PATCHES)
     places = [target.probe() for patch in decision.chosen for target in patch.targets_here()]
+    misnumbered = decide("0.7.2" if "admission-v0" in decision.skipped else "0.35.0", PATCHES)
     stock = snapshot()
     activation.activate()
     once = snapshot()
@@ -128,6 +186,12 @@ def exercise_patches():
         "chosen": [patch.name for patch in decision.chosen],
         "by_probing": [patch.name for patch in decide("0.1.dev1", PATCHES).chosen],
         "warning": decision.warning,
+        "variants": {
+            variant: [patch.name for patch in decide(package.version() + variant, PATCHES).chosen]
+            for variant in (".post1", "rc1", "+cpu")
+        },
+        "misnumbered": [patch.name for patch in misnumbered.chosen],
+        "misnumbered_warning": misnumbered.warning,
         "all_changed": all(a is not b for a, b in zip(stock, once, strict=True)),
         "idempotent": once == twice,
         "undone": snapshot() == stock,

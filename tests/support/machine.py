@@ -3,15 +3,17 @@
 import contextlib
 import os
 import signal
-from importlib.metadata import version
 from pathlib import Path
 
 from packaging.version import Version
 
-RELEASE = Version(version("vllm"))
+from tests.cpu_engine.installed import VLLM_VERSION
+
+RELEASE = Version(VLLM_VERSION)
 IS_OLD = Version("0.9") > RELEASE
 STOCK = {"VLLM_LORA_COMPAT_DISABLE": "all"}
 TRITON = {"CPU_ENGINE_LORA_KERNELS": "triton"}
+FORK = {"CPU_ENGINE_FORK": "1"}
 
 SMALL = {
     "enable_lora": True,

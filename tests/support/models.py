@@ -63,6 +63,11 @@ ARCHITECTURES = {
     "qwen2_tied": Architecture("Qwen2ForCausalLM", DECODER | {"tie_word_embeddings": True}),
     "qwen3": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64}),
     "qwen3_moe": Architecture("Qwen3MoeForCausalLM", DECODER | _MOE),
+    "mixtral": Architecture(
+        "MixtralForCausalLM",
+        DECODER | {"num_local_experts": 3, "intermediate_size": 48, "num_hidden_layers": 1},
+    ),
+    "qwen2_classifier": Architecture("Qwen2ForSequenceClassification"),
     "llama": Architecture("LlamaForCausalLM"),
     "llama_classifier": Architecture("LlamaForSequenceClassification"),
     "cohere": Architecture("CohereForCausalLM", DECODER | {"tie_word_embeddings": True, "logit_scale": 0.5}),
@@ -112,7 +117,7 @@ def scratch():
     return Path(_scratch().name)
 
 
-def make_tokenizer():
+def make_tokenizer(length=VOCABULARY):
     pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *SPECIAL]
     pieces += [f"<unused{index}>" for index in range(len(pieces), VOCABULARY)]
     core = tokenizers.Tokenizer(
@@ -120,7 +125,9 @@ def make_tokenizer():
     )
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.Qwen2TokenizerFast(tokenizer_object=core, additional_special_tokens=SPECIAL[1:])
+    tokenizer = transformers.Qwen2TokenizerFast(tokenizer_object=core, additional_special_tokens=SPECIAL[1:])
+    tokenizer.add_tokens([f"<added{index}>" for index in range(VOCABULARY, length)])
+    return tokenizer
 
 
 @dataclass(frozen=True)

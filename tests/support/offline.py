@@ -37,7 +37,7 @@ def fresh_process(settings=None):
         process = _context().Process(target=in_engine.serve, args=(theirs, settings or {}, log.name))
         process.start()
         theirs.close()
-        engine = Engine(ours, Path(log.name))
+        engine = Engine(ours, Path(log.name), process.pid)
         try:
             yield engine
         finally:
@@ -54,13 +54,22 @@ def offline(base, settings=None, **options):
 
 
 class Engine:
-    def __init__(self, connection, log):
-        self._connection, self.log = connection, log.read_text
+    patience = 600  # seconds
+
+    def __init__(self, connection, log, pid):
+        self._connection, self.log, self.pid = connection, log.read_text, pid
+
+    def start(self, function, *args):
+        self._connection.send((function, args))
+
+    def has_returned(self):
+        return self._connection.poll()
 
     def run(self, function, *args):
         """Calls a function of `in_engine` there."""
-        self._connection.send((function, args))
-        assert self._connection.poll(900), "the engine hangs"
+        self.start(function, *args)
+        if not self._connection.poll(self.patience):
+            raise TimeoutError("the engine hangs")
         error, result = self._connection.recv()
         if error:
             raise EngineError(error)
@@ -75,10 +84,17 @@ class Engine:
         answers = self.run(in_engine.generate, inputs, [reference(adapter) for adapter in adapters], sampling)
         return [Completion(prompt, *answer) for prompt, answer in zip(prompts, answers, strict=True)]
 
-    def pool(self, task, adapters, prompts=None):
+    def pool(self, task, adapters, prompts=None, as_probabilities=False):
         inputs = [{"prompt_token_ids": prompt} for prompt in prompts or [PROMPT] * len(adapters)]
-        return self.run(in_engine.pool, task, inputs, [reference(adapter) for adapter in adapters])
+        return self.run(
+            in_engine.pool, task, inputs, [reference(adapter) for adapter in adapters], as_probabilities
+        )
 
 
 def reference(adapter):
-    return adapter and (adapter.name, adapter.id, str(adapter.path))
+    """Takes an adapter, None, or a name, an id and a path."""
+    return (
+        adapter
+        if adapter is None or isinstance(adapter, tuple)
+        else (adapter.name, adapter.id, str(adapter.path))
+    )

@@ -29,13 +29,19 @@ def untuned(base):
     return base.load()
 
 
+def inputs_of(model, prompt, base):
+    for module in (module for module in model.modules() if "rope_deltas" in vars(module)):
+        module.rope_deltas = None  # Qwen2-VL would reuse the last call's positions
+    if prompt is not None:
+        return {"input_ids": torch.tensor([prompt])}
+    processor = transformers.AutoProcessor.from_pretrained(base.path)
+    return dict(processor(text=[IMAGE_PROMPT], images=[IMAGE], return_tensors="pt"))
+
+
 @torch.no_grad()
 def error(model, completion, base):
     """The largest difference in log-probability, with the model given the engine's own tokens."""
-    inputs = {"input_ids": torch.tensor([completion.prompt or [0]])}
-    if completion.prompt is None:
-        processor = transformers.AutoProcessor.from_pretrained(base.path)
-        inputs = dict(processor(text=[IMAGE_PROMPT], images=[IMAGE], return_tensors="pt"))
+    inputs = inputs_of(model, completion.prompt, base)
     tail = torch.tensor([completion.tokens[:-1]], dtype=torch.long)
     for name, more in (
         ("input_ids", tail),
@@ -46,8 +52,6 @@ def error(model, completion, base):
             inputs[name] = torch.cat([inputs[name], more], 1)
     if inputs["input_ids"].max() >= len(model.get_input_embeddings().weight):
         return torch.inf
-    for module in (module for module in model.modules() if "rope_deltas" in vars(module)):
-        module.rope_deltas = None  # Qwen2-VL would reuse the last call's positions
     expected = model(**inputs).logits[0, -len(completion.logprobs) :].float().log_softmax(-1)
     gaps = [
         abs(row[token].item() - value) if token < len(row) else torch.inf

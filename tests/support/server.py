@@ -13,11 +13,15 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from tests.support import machine
+import psutil
+
+from tests.support import in_engine, machine
+from tests.support.offline import fresh_process
 from tests.support.oracle import IMAGE, PROMPT, Completion
 
 VLLM_SERVE = (str(Path(sys.executable).with_name("vllm")), "serve")
 API_SERVER = (sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model")
+FORKED = ("vllm", "serve")  # the same command, from a process that has already imported vLLM
 RUN_TIME_LOADING = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 
 
@@ -50,25 +54,39 @@ def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, **opti
         text = [] if value is True else [json.dumps(value) if isinstance(value, dict) else str(value)]
         line += [f"--{name.replace('_', '-')}", *text] if value is not None else []
     line += [*arguments, *(["--lora-modules", *(f"{a.name}={a.path}" for a in static)] if static else [])]
+    with (_forked if command is FORKED else _launched)(line, settings or {}) as (log, pid, has_stopped):
+        server, deadline = Server(port, log, pid), time.monotonic() + 600
+        while not server.is_alive():
+            if has_stopped() or time.monotonic() > deadline:
+                raise DidNotStart(server.log())
+            time.sleep(0.3)
+        yield server
+
+
+@contextlib.contextmanager
+def _launched(line, settings):
     with tempfile.NamedTemporaryFile("w") as log:
-        environment = machine.environment() | (settings or {})
+        environment = machine.environment() | settings
         process = subprocess.Popen(line, env=environment, stdout=log, stderr=log, start_new_session=True)
-        server = Server(port, Path(log.name))
         try:
-            deadline = time.monotonic() + 600
-            while not server.is_alive():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise DidNotStart(server.log())
-                time.sleep(0.3)
-            yield server
+            yield Path(log.name).read_text, process.pid, lambda: process.poll() is not None
         finally:
+            print(Path(log.name).read_text()[-8000:])  # pytest shows it if the test fails
             machine.stop_group(process.pid)
             process.wait()
 
 
+@contextlib.contextmanager
+def _forked(line, settings):
+    with fresh_process(machine.FORK | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | settings) as process:
+        process.start(in_engine.run_command, line)
+        yield process.log, process.pid, process.has_returned
+
+
 class Server:
-    def __init__(self, port, log):
-        self.url, self.log = f"http://127.0.0.1:{port}", log.read_text
+    def __init__(self, port, log, pid):
+        self.process = psutil.Process(pid)
+        self.url, self.log = f"http://127.0.0.1:{port}", log
 
     def call(self, route, **body):
         data = json.dumps(body).encode() if body else None
@@ -93,6 +111,13 @@ class Server:
 
     def load(self, adapter, **options):
         self.call("/v1/load_lora_adapter", lora_name=adapter.name, lora_path=str(adapter.path), **options)
+
+    def unload(self, adapter):
+        self.call("/v1/unload_lora_adapter", lora_name=adapter.name)
+
+    def metric(self, series):
+        lines = (line.rpartition(" ") for line in self.call("/metrics").splitlines())
+        return next(float(value) for name, _, value in lines if name == series)
 
     def complete(self, adapter=None, prompt=PROMPT, **options):
         body = {"temperature": 0, "max_tokens": 3, "ignore_eos": True, "logprobs": 5} | options

@@ -1,10 +1,14 @@
 import dataclasses
+import re
 
+import hypothesis
 import peft
 import pytest
+from hypothesis import strategies as st
 
 from vllm_lora_compat.adapter import fields
 from vllm_lora_compat.adapter.config import parse_config
+from vllm_lora_compat.adapter.patterns import ModulePatterns
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 
@@ -67,3 +71,42 @@ def test_a_trainers_own_field_is_named_but_not_refused():
     findings = Findings()
     parse_config({"r": 4, "lora_alpha": 8, "lorap_lr_ratio": 16, "use_next_thing": False}, findings)
     assert findings.notes == ["ignored config fields that PEFT does not define (lorap_lr_ratio)"]
+
+
+seeded = hypothesis.settings(derandomize=True, database=None, max_examples=400, deadline=None)
+PIECES = st.sampled_from(["a", "b", "1", ".", ".", r"\.", "_", ".*", "[ab]", "|", r"\d+"])
+KEYS = st.tuples(st.sampled_from(["", "^"]), st.lists(PIECES, min_size=1, max_size=4).map("".join)).map(
+    "".join
+)
+
+
+@seeded
+@hypothesis.given(st.lists(KEYS, max_size=5, unique=True), st.text("ab1._", min_size=1, max_size=6))
+def test_a_pattern_picks_the_key_that_peft_picks(keys, module):
+    chosen = peft.utils.other.get_pattern_key(keys, module)
+    is_match = chosen in keys and re.match(
+        rf"(.*\.)?({chosen})$", module
+    )  # PEFT gives the name back otherwise
+    patterns = ModulePatterns("rank_pattern", {key: order for order, key in enumerate(keys)})
+    assert patterns.get(module, -1) == (keys.index(chosen) if is_match else -1)
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text("a.(*[{1}\\", max_size=5), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+@seeded
+@hypothesis.given(
+    st.dictionaries(st.sampled_from(sorted(fields.APPLIED | {"use_x", "bias"})), JSON, max_size=3)
+)
+def test_any_config_is_read_or_refused_by_name(values):
+    try:
+        config = parse(**values)
+        assert config.rank_of("a.a") >= 0 and abs(config.scale_of("a.a")) < 2**63
+    except AdapterRefused as refusal:
+        assert refusal.code.value in ("bad-config", "unsupported-method", "not-reproducible", "too-large")

@@ -81,10 +81,10 @@ CASES = {
 class Rig:
     """A layer behind the same index buffer and stack as in the engine."""
 
-    def __init__(self, cls, device="cpu"):
+    def __init__(self, cls, device="cpu", in_place=True):
         torch.manual_seed(0)
         build, self.draw, self.answer = CASES[cls]
-        self.layer = build(Layout(SLOTS, torch.float32, torch.device(device)))
+        self.layer = build(Layout(SLOTS, torch.float32, torch.device(device), in_place))
         self.indices = torch.full((32,), -1, device=device)
         self.stack = Stack(Slots(self.indices, SLOTS))
         self.stack.add(self.layer)
@@ -136,6 +136,14 @@ def test_no_layer_is_left_out():
 def test_each_row_gets_its_own_slot(cls):
     rig = Rig(cls)
     rig.check_through_swaps(lambda: rig.forward(rig.x, rig.base))
+
+
+@every_layer
+def test_on_a_platform_without_updates_in_place_the_output_is_left_alone(cls):
+    rig = Rig(cls, in_place=False)
+    before = rig.base.clone()
+    rig.check_through_swaps(lambda: rig.stack(rig.x, rig.base))
+    assert torch.equal(rig.base, before)
 
 
 @every_layer

@@ -60,7 +60,9 @@ def _fault(source, target):
 def main(wanted):
     versions, failed = [*map(Version, wanted)] or published("vllm", OLDEST), 0
     for version in versions:
-        found = list(dict.fromkeys(faults(Source(source_of("vllm", version), "vllm"), release_of(str(version)))))
+        found = list(
+            dict.fromkeys(faults(Source(source_of("vllm", version), "vllm"), release_of(str(version))))
+        )
         print(f"{version}: {'; '.join(found) or 'ok'}", flush=True)
         failed += bool(found)
     print(f"{len(versions) - failed} of {len(versions)} releases have every target")

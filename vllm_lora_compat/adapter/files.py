@@ -117,7 +117,9 @@ def _check_size(path: Path, is_pickle: bool) -> None:
     if not is_pickle:
         with path.open("rb") as file:
             index = int.from_bytes(file.read(8), "little")
-        index = index if index < size else 0  # the reader will name the damage
+            index = index if index < size else 0  # the reader will name the damage
+            tensors = file.read(index if index <= limits.HEADER_BYTES else 0).count(b'"data_offsets"')
+        limits.check("the number of tensors", tensors, limits.TENSORS)
     elif zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())

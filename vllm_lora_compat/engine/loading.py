@@ -1,6 +1,7 @@
 """Loads an adapter in a worker: our parser and target-module check in place of the engine's."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from vllm_lora_compat import settings
@@ -9,6 +10,7 @@ from vllm_lora_compat.engine import building, package, reading, state
 from vllm_lora_compat.engine.package import Function, logger
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import PEFT_PREFIX, clean_key
+from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.plan.planner import make_plan
 from vllm_lora_compat.plan.room import fit_to_room
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
@@ -38,7 +40,7 @@ def _is_engines_own_format(worker_manager: Any, request: Any) -> bool:
 def _load(worker_manager: Any, made: state.ModelState, request: Any, original: Function) -> Any:
     findings = Findings()
     adapter = reading.read_request(request, findings)
-    plan = make_plan(adapter, made.served, findings)
+    plan = make_plan(adapter, _as_served_to(request, adapter, made.served), findings)
     fit_to_room(plan, made.served.description, made.room, findings)
     is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
     if (refusal := findings.refusal()) and not is_partial:
@@ -59,6 +61,20 @@ def _load(worker_manager: Any, made: state.ModelState, request: Any, original: F
         for warning in (*findings.left_out(), *findings.warnings):
             logger.warning("Adapter '%s': %s", name, warning)
     return lora
+
+
+def _as_served_to(request: Any, adapter: Adapter, served: ServedModel) -> ServedModel:
+    """An old engine falls back on its own tokenizer if a newer transformers saved the adapter's."""
+    has_others = served.reads_adapter_tokenizer and adapter.added_tokens
+    if not has_others or adapter.added_tokens.items() <= (served.tokens() or {}).items():
+        return served
+    try:
+        own = package.find(".transformers_utils.tokenizer:get_lora_tokenizer")(
+            request, trust_remote_code=False
+        )
+    except Exception:  # the earliest releases let transformers' errors through
+        own = None
+    return replace(served, reads_adapter_tokenizer=own is not None)
 
 
 def _add_old_engine_parts(

@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
-from vllm_lora_compat.engine import declare, engine_head, native, reading, rebasing, state
+from vllm_lora_compat.engine import declare, engine_head, native, package, reading, rebasing, state
 from vllm_lora_compat.engine.base_weights import EngineWeights, served_model
 from vllm_lora_compat.engine.deployment import Deployment, deployment_of
 from vllm_lora_compat.engine.describe import LiveModel, describe
@@ -53,7 +53,7 @@ def create_lora_modules(original: Function) -> Function:
         if manager.vocab_size > live.description.vocabulary and (head := live.description.table(Kind.HEAD)):
             needs[mask := (head.name, Feature.VOCABULARY)] = 1  # the base model must not emit added tokens
         _prepare_engine_heads(live, needs)
-        with _hiding_pooler(live):
+        with _hiding_unwrappable(live):
             result = original(manager)
         room = Room(rank=config.max_lora_rank, allowed_ranks=ranks)
         made = state.ModelState(served, live.routing, room, native.native_layers(live, deployment))
@@ -79,13 +79,13 @@ def needs_of(deployment: Deployment, served: ServedModel, config: Any, ranks: tu
 
 
 @contextmanager
-def _hiding_pooler(live: LiveModel) -> Iterator[None]:
-    """Old releases stop at a pooler's layer whose name ends like one that they can wrap, as BERT's does."""
+def _hiding_unwrappable(live: LiveModel) -> Iterator[None]:
+    """Old releases stop at a layer that they cannot wrap, if its name ends like one that they can."""
     manager = live.manager
     hidden = {
         live.engine_path(path)
         for host in live.description.hosts.values()
-        if host.kind is Kind.LINEAR and host.region is Region.POOLER
+        if host.kind is Kind.LINEAR and (host.region is Region.POOLER or not _can_wrap(live, host.name))
         for path in live.paths[host.name]
     }
     is_target = manager._match_target_modules
@@ -94,6 +94,20 @@ def _hiding_pooler(live: LiveModel) -> Iterator[None]:
         yield
     finally:
         del manager._match_target_modules
+
+
+def _can_wrap(live: LiveModel, host: str) -> bool:
+    module, manager = live.modules[host], live.manager
+    if package.inherits(module, "LinearBase", "Linear"):
+        return True
+    members = manager.packed_modules_mapping.get(host.rpartition(".")[2], [])
+    question = {
+        "lora_config": manager.lora_config,
+        "packed_modules_list": members,
+        "model_config": live.model.config,
+    }
+    classes = package.find(".lora.utils:_all_lora_classes")  # to which a platform may have added its own
+    return classes is None or any(cls.can_replace_layer(source_layer=module, **question) for cls in classes)
 
 
 def _sample_needs(deployment: Deployment, served: ServedModel) -> Iterator[Needs]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from vllm_lora_compat.engine import (
+    adapter_tokenizer,
     admission,
     admission_v0,
     admission_v1,
@@ -31,6 +32,7 @@ _SOURCE = "https://github.com/vllm-project/vllm/blob/"
 _V0 = Range(last="0.10.2")
 _V1 = Range("0.8.0")
 _LOAD_LORA_MODEL = (".v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model",)
+_TOKENIZER_GROUP = ".transformers_utils.tokenizer_group.tokenizer_group:TokenizerGroup"
 _LOAD_LORA_ADAPTER = (".entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter",)
 
 
@@ -224,6 +226,16 @@ PATCHES = (
         _V1,
         "Some models, such as GPT-2, lack only the declaration that they support LoRA.",
         _SOURCE + "main/vllm/model_executor/models/interfaces.py",
+    ),
+    Patch(
+        "adapter-tokenizer",
+        tuple(
+            Target((f"{_TOKENIZER_GROUP}.{method}",), adapter_tokenizer.get_lora_tokenizer, ("lora_request",))
+            for method in ("get_lora_tokenizer", "get_lora_tokenizer_async")
+        ),
+        Range(last="0.6.2"),
+        "Requests fail if a newer transformers saved the tokenizer in the adapter's folder.",
+        _SOURCE + "v0.6.3/vllm/transformers_utils/tokenizer.py",
     ),
     Patch(
         "qwen2.5-vl-import",

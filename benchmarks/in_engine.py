@@ -1,0 +1,77 @@
+"""Measurements that run inside an engine's process."""
+
+import ctypes
+import gc
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tests.support import in_engine
+
+Reference = tuple[str, int, str]
+_seconds: list[float] = []
+
+
+def install_clock() -> None:
+    """Times each step's forward pass and output head, less the stand-in for attention."""
+    import vllm._cpu_ops as kernels
+
+    def timed(function: Callable[..., Any], sign: int, starts_step: bool = False) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            _seconds.extend([0.0] * starts_step)
+            started = time.thread_time()
+            result = function(*args, **kwargs)
+            _seconds[-1] += sign * (time.thread_time() - started)
+            return result
+
+        return call
+
+    model = in_engine.model_runner().model
+    model.forward, model.compute_logits = timed(model.forward, 1, True), timed(model.compute_logits, 1)
+    kernels.cpu_attention_with_kv_cache = timed(kernels.cpu_attention_with_kv_cache, -1)
+
+
+def step_seconds(prompts: list[list[int]], adapter: Reference, steps: int) -> list[float]:
+    """The first step reads the prompts. The others decode."""
+    _seconds.clear()
+    sampling = {"temperature": 0, "max_tokens": steps, "ignore_eos": True}
+    in_engine.generate(
+        [{"prompt_token_ids": prompt} for prompt in prompts], [adapter] * len(prompts), sampling
+    )
+    return list(_seconds)
+
+
+def operators(prompts: list[list[int]], adapter: Reference) -> Counter[str]:
+    with torch.profiler.profile() as profile:
+        step_seconds(prompts, adapter, 2)
+    return Counter({event.key: event.count for event in profile.key_averages() if "::" in event.key})
+
+
+def skip_weights() -> None:
+    """Loading an adapter reads no base weight, so a large model's can stay untouched pages."""
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    DummyModelLoader.load_weights = lambda *_: None
+    CPUWorker._should_warm_up_model = lambda _: False
+
+
+def load_cost(adapter: Reference) -> tuple[float, int]:
+    """Seconds and growth in peak resident bytes, from the files to an adapter that is ready for a slot."""
+    manager = in_engine.model_runner().lora_manager
+    manager.remove_all_adapters()
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, started = _peak(), time.perf_counter()
+    manager._adapter_manager.add_adapter(manager._load_adapter(in_engine.lora_request(adapter)))
+    return time.perf_counter() - started, _peak() - before
+
+
+def _peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

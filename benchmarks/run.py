@@ -1,0 +1,38 @@
+"""Runs stock vLLM and the plugin side by side on the CPU, and prints ratios.
+
+python -m benchmarks.run [steps] [loads] [import]
+"""
+
+import contextlib
+import io
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from benchmarks import loads, steps
+
+_IMPORT = """
+import sys, time
+started = time.perf_counter()
+import vllm_lora_compat
+print(time.perf_counter() - started, "torch" in sys.modules)
+"""
+
+
+def import_time() -> Iterator[tuple[str, str]]:
+    runs = [subprocess.check_output([sys.executable, "-c", _IMPORT], text=True).split() for _ in range(7)]
+    torch = "with" if runs[0][1] == "True" else "without"
+    yield (
+        "Importing the entry point",
+        f"{min(float(seconds) for seconds, _ in runs) * 1000:.1f} ms, {torch} torch",
+    )
+
+
+PARTS = {"steps": steps.measure, "loads": loads.measure, "import": import_time}
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or PARTS:
+        with contextlib.redirect_stdout(io.StringIO()):  # the engines' logs
+            rows = list(PARTS[part]())
+        for measure, result in rows:
+            print(f"{measure:45} {result}", flush=True)

@@ -1,0 +1,25 @@
+from types import SimpleNamespace
+
+from vllm_lora_compat.engine.caches import Salts
+
+
+def request(name, lora_id):
+    return SimpleNamespace(lora_name=name, lora_int_id=lora_id)
+
+
+def test_unchanged_files_keep_stocks_hashes_however_often_they_are_loaded():
+    salts = Salts()
+    assert [salts.of(request("a", lora_id), "v1") for lora_id in (1, 1, 2)] == ["", "", ""]
+
+
+def test_other_weights_under_a_used_name_or_id_get_a_salt_of_their_own():
+    salts = Salts()
+    first = salts.of(request("a", 1), "v1")
+    later = [salts.of(request("a", 2), "v2"), salts.of(request("b", 1), "v3")]
+    assert len({first, *later}) == 3
+    assert salts.of(request("a", 2), "v2") == later[0]
+
+
+def test_weights_that_come_back_do_not_get_blocks_that_running_requests_filled_meanwhile():
+    salts = Salts()
+    assert len({salts.of(request("a", 1), stamp) for stamp in ("v1", "v2", "v1")}) == 3
