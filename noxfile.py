@@ -20,6 +20,7 @@ APHRODITE = list(runpy.run_path("vllm_lora_compat/engine/aphrodite.py")["CLOSEST
 NEWEST = RELEASES[-1]
 FOUNDING = ["0.5.4", "0.6.5", "0.7.2"]
 TWO_AT_ONCE = ("--numprocesses", "2", "--dist", "loadfile")
+ALSO_ON_V1 = ("features", "fleet", "gates", "refusals", "reloading", "trainers", "vocabulary")
 # Without bytecode files, every engine process would compile torch and vLLM again.
 ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -86,6 +87,10 @@ def matrix(session: nox.Session, release: str) -> None:
         pytest(
             session, release, *session.posargs or ["tests/engine"], NEWEST_PEFT_PYTHON=str(peft / "python")
         )
+        if release.startswith("0.8.") and not session.posargs:  # both generations, V1 being the GPU's default
+            pytest(
+                session, release, *(f"tests/engine/test_{name}.py" for name in ALSO_ON_V1), CPU_ENGINE_V1="1"
+            )
 
 
 @nox.session(python=False)

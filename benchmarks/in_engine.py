@@ -20,6 +20,9 @@ _seconds: list[float] = []
 def install_clock() -> None:
     """Times each step's forward pass and output head, less the stand-in for attention."""
     import vllm._cpu_ops as kernels
+    from vllm.v1.worker.gpu.sample import sampler
+
+    sampler.gumbel_sample = lambda logits, *_, **__: logits.argmax(-1)  # untimed, and slow in the interpreter
 
     def timed(function: Callable[..., Any], sign: int, starts_step: bool = False) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

@@ -50,10 +50,8 @@ def _large_adapter() -> Iterator[tuple[str, str]]:
     adapter = _adapter("large", layer, layers=28, rank=64)
     (stock,), (plugin,) = _costs(config, "Qwen2ForCausalLM", [adapter], 64, {})
     size = (adapter / WEIGHTS).stat().st_size
-    yield (
-        f"Load of {size / 1e6:.0f} MB with a cast",
-        f"{plugin.seconds / stock.seconds:.2f} times stock: {plugin.seconds:.2f} s against {stock.seconds:.2f} s",
-    )
+    ratio = plugin.seconds / stock.seconds
+    yield f"Load of {size / 1e6:.0f} MB with a cast", f"{ratio:.2f} times stock's {stock.seconds:.2f} s"
     yield "Peak memory on load", f"{plugin.peak / size:.2f} times the adapter; stock {stock.peak / size:.2f}"
 
 

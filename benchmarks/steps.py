@@ -16,7 +16,8 @@ from tests.support.offline import offline, reference
 
 BASE = Base(Path("HuggingFaceTB/SmolLM2-135M"), "LlamaForCausalLM")
 PROMPTS = [random.Random(seed).choices(range(1000, 40_000), k=16) for seed in range(8)]
-ROUNDS, STEPS = 7, 4
+ROUNDS, STEPS = 5, 3
+OPTIONS = {"max_loras": 1, "enable_prefix_caching": False, "kv_cache_memory_bytes": 2**27}
 Times = tuple[float, float]  # reading the prompts, and decoding
 
 
@@ -33,7 +34,7 @@ def measure() -> Iterator[tuple[str, str]]:
     rounds: dict[str, list[list[float]]] = {name: [] for name in deployments}
     with contextlib.ExitStack() as running:
         engines = {
-            name: running.enter_context(offline(BASE, settings, max_loras=1, enable_prefix_caching=False))
+            name: running.enter_context(offline(BASE, settings, **OPTIONS))
             for name, (_, settings) in deployments.items()
         }
         for engine in engines.values():

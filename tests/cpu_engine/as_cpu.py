@@ -1,5 +1,6 @@
 """For current releases: vLLM's own CPU platform, with PyTorch for the kernels that the CUDA wheel lacks."""
 
+import importlib
 import os
 import re
 import sys
@@ -39,7 +40,7 @@ def prepare(release):
         actions["vllm.platforms.interface"] = gpu_for_experts
         actions["vllm._custom_ops"] = lambda ops: (release < (0, 34) and attention(ops), expert_helpers(ops))
     if release < (0, 11):
-        actions["vllm.engine.arg_utils"] = sliding_windows
+        actions["vllm.v1.worker.cpu_worker"] = lambda worker: (small_cache(worker), idle_stages(worker))
         actions["vllm.model_executor.layers.fused_moe.layer"] = as_gpu.pytorch_experts
         actions["vllm._custom_ops"] = as_gpu.decoding
         actions["vllm.v1.attention.backends.cpu_attn"] = chunked_prompts
@@ -50,9 +51,12 @@ def cpu_platform(platforms):
     platforms.resolve_current_platform_cls_qualname = lambda: f"{platforms.__name__}.cpu.CpuPlatform"
 
 
-def sliding_windows(arguments):
-    """The CPU platform turns these models away. No test prompt is as long as a window."""
-    arguments.EngineArgs._is_v1_supported_oracle = lambda *_: True
+def idle_stages(worker):
+    """The GPU's worker lets a pipeline stage have an empty step. The CPU's does not."""
+    usual = worker.CPUWorker.execute_model
+    worker.CPUWorker.execute_model = lambda self, step: (
+        usual(self, step) if step.total_num_scheduled_tokens else self.model_runner.execute_model(step)
+    )
 
 
 def patient_workers(broadcast):
@@ -62,6 +66,11 @@ def patient_workers(broadcast):
 
 def small_cache(worker):
     worker.CPUWorker.determine_available_memory = lambda _self: 2**25
+    if installed.RELEASE >= (0, 13):  # the GPU's expert layers take their scratch memory from this
+        import torch
+
+        workspace = importlib.import_module(installed.module("vllm.v1.worker.workspace"))
+        workspace.init_workspace_manager(torch.device("cpu"))
 
 
 def attention(ops):

@@ -65,6 +65,11 @@ def platform(platforms, release):
     platforms.current_platform = Pretended()
 
 
+def always_v1(arguments):
+    """V1 turns away float32, for the sake of its attention kernels."""
+    arguments.EngineArgs._is_v1_supported_oracle = lambda *_: True
+
+
 def memory(utils):
     utils.is_pin_memory_available = lambda: False
     for name in {"DeviceMemoryProfiler", "CudaMemoryProfiler"} & vars(utils).keys():
@@ -110,17 +115,20 @@ def plain_collectives(parallel_state):
     group.__init__, group.all_reduce, group.gather, group.all_gather = init, all_reduce, gather, all_gather
 
 
-def worker(module):
+def join_other_workers(self, module):
     import torch
 
-    def init_device(self):
-        self.device, self.model_config.enforce_eager = torch.device("cpu"), True
-        # The workers meet through a file, because a TCP store listens on every interface.
-        meeting = Path(tempfile.gettempdir(), "meeting-" + self.distributed_init_method.rpartition(":")[2])
-        layout = self.parallel_config
-        module.init_distributed_environment(layout.world_size, self.rank, meeting.as_uri(), self.rank, "gloo")
-        module.ensure_model_parallel_initialized(layout.tensor_parallel_size, layout.pipeline_parallel_size)
-        module.set_random_seed(self.model_config.seed)
+    self.device, self.model_config.enforce_eager = torch.device("cpu"), True
+    # The workers meet through a file, because a TCP store listens on every interface.
+    meeting = Path(tempfile.gettempdir(), "meeting-" + self.distributed_init_method.rpartition(":")[2])
+    layout = self.parallel_config
+    module.init_distributed_environment(layout.world_size, self.rank, meeting.as_uri(), self.rank, "gloo")
+    module.ensure_model_parallel_initialized(layout.tensor_parallel_size, layout.pipeline_parallel_size)
+    module.set_random_seed(self.model_config.seed)
+
+
+def worker(module):
+    import torch
 
     @torch.inference_mode()
     def count_blocks(self):
@@ -130,7 +138,8 @@ def worker(module):
         return max(CACHED_TOKENS, self.model_config.max_model_len) // self.cache_config.block_size + 1, 0
 
     torch.cuda.synchronize = lambda device=None: None
-    module.Worker.init_device, module.Worker.determine_num_available_blocks = init_device, count_blocks
+    module.Worker.init_device = lambda self: join_other_workers(self, module)
+    module.Worker.determine_num_available_blocks = count_blocks
 
 
 def cache(module):

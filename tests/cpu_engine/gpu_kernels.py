@@ -57,18 +57,25 @@ def cached_prompt_attention(
 
 
 def prefix_attention(original):
+    """The prefix comes from the cache, and the rest of the prompt from this step's own keys and values."""
     names = list(inspect.signature(original).parameters)
 
     def kernel(*args, **kwargs):
         given = dict(zip(names, args, strict=False)) | kwargs
-        query, lengths, value_cache = given["q"], given["b_seq_len"], given["v_cache"]
-        starts = torch.cat([given["b_start_loc"][: len(lengths)], torch.tensor([len(query)])])
-        key_starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-        scale, alibi = query.shape[-1] ** -0.5, given.get("alibi_slopes")
-        caches = (given["k_cache"], value_cache)
-        cached_prompt_attention(
-            given["o"], query, *caches, starts, key_starts, 0, 0, scale, 0, given["b_loc"], alibi
-        )
+        query, lengths, block_size = given["q"], given["b_seq_len"].tolist(), given["v_cache"].shape[3]
+        edges = [*given["b_start_loc"][: len(lengths)].tolist(), len(query)]
+        for blocks, length, start, end in zip(given["b_loc"], lengths, edges, edges[1:], strict=False):
+            past = torch.arange(length - (end - start))
+            places = (blocks[past // block_size].long(), slice(None), slice(None), past % block_size)
+            keys, values = (
+                torch.cat([given[f"{name}_cache"][places].flatten(2), given[name][start:end]]).transpose(0, 1)
+                for name in "kv"
+            )
+            keys, values = (t.repeat_interleave(query.shape[1] // len(t), 0) for t in (keys, values))
+            mask = torch.ones(end - start, length, dtype=torch.bool).tril(len(past))
+            rows = query[start:end].transpose(0, 1)
+            attended = torch.nn.functional.scaled_dot_product_attention(rows, keys, values, mask)
+            given["o"][start:end] = attended.transpose(0, 1)
 
     return kernel
 

@@ -1,5 +1,6 @@
 """Which engine is installed, and what it calls the things that the stand-ins know by vLLM's names."""
 
+import os
 from importlib.metadata import PackageNotFoundError, version
 
 # Each tested Aphrodite release, with the vLLM release that takes the same stand-ins.
@@ -26,6 +27,7 @@ def _find():
 
 ENGINE, VLLM_VERSION = _find()
 RELEASE = tuple(int(part) for part in VLLM_VERSION.split(".")[:2])
+IS_V1 = RELEASE >= (0, 9) or (RELEASE == (0, 8) and bool(os.environ.get("CPU_ENGINE_V1")))
 
 
 def module(name):

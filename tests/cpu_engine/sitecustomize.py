@@ -37,7 +37,9 @@ class AfterImport(importlib.abc.MetaPathFinder):
 
 
 def install():
-    if installed.RELEASE < (0, 9):
+    if installed.RELEASE == (0, 8) and installed.IS_V1:
+        import as_gpu_v1 as stand_ins
+    elif installed.RELEASE < (0, 9):
         import as_gpu as stand_ins
     else:
         import as_cpu as stand_ins

@@ -12,6 +12,7 @@ FUSED = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
 CONV1D = {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True}
 QK_NORMS = {"modules_to_save": [*NORMS, "q_norm", "k_norm"]}
 WITH_TABLES = {"target_modules": [*ATTENTION, *TABLES]}
+HAS_WINDOWS = "!=0.10.*"  # that release's CPU backend has no sliding windows
 
 
 def case(name, *adapters, releases=">=0.5.4", **options):
@@ -24,7 +25,7 @@ def case(name, *adapters, releases=">=0.5.4", **options):
     ("name", "configs", "options"),
     [
         case("llama", WITH_TABLES, {"modules_to_save": [*TABLES, *NORMS]}),
-        case("gemma2", WITH_TABLES, {"modules_to_save": [*TABLES, *NORMS]}, releases=">=0.8"),
+        case("gemma2", WITH_TABLES, {"modules_to_save": [*TABLES, *NORMS]}, releases=f">=0.8,{HAS_WINDOWS}"),
         case(
             "phi3", {"target_modules": FUSED}, {"target_modules": FUSED, "use_dora": True}, releases=">=0.8"
         ),
@@ -60,6 +61,7 @@ def test_matches_peft(name, configs, options):
         assert_mixed_batch(engine, base, adapters)
 
 
+@pytest.mark.releases(HAS_WINDOWS)
 @pytest.mark.parametrize(
     "implementation",
     ["auto", pytest.param("transformers", marks=[pytest.mark.slow, pytest.mark.releases(">=0.35")])],

@@ -51,10 +51,14 @@ def test_two_workers_survive_a_refusal_and_match_peft(name, options):
     # Spawned workers load the plugin themselves. Forked ones start much sooner.
     spawns = RELEASE.release >= (0, 35) and len(options) == 1 and "tensor_parallel_size" in options
     backend = {"distributed_executor_backend": "mp"} if IS_OLD else {}
-    with offline(base, reserve(*adapters) | ({} if spawns else FORK), **options, **backend) as engine:
+    settings = reserve(*adapters) | ({} if spawns else FORK)
+    if "pipeline_parallel_size" in options:  # 0.10 runs a pipeline only with its core in another process
+        settings["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
+    with offline(base, settings, **options, **backend) as engine:
         with pytest.raises(EngineError, match=r"no-such-module.*layers\.1\.mlp\.other_proj"):
             engine.complete([bad])
-        kinds.assert_mixed_batch(engine, base, adapters)
+        is_garbled = RELEASE.release < (0, 11) and "pipeline_parallel_size" in options  # on stock too
+        kinds.assert_mixed_batch(engine, base, adapters, prompt_logprobs=None if is_garbled else 1)
 
 
 @pytest.mark.releases(">=0.35")

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save
 
 from tests.support import oracle
 from tests.support.adapters import WEIGHTS, train, train_classifier
-from tests.support.machine import IS_OLD, reserve
+from tests.support.machine import IS_OLD, RELEASE, reserve
 from tests.support.models import base_model, make_tokenizer
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import PROMPT, TOLERANCE, assert_classifies_as_peft, assert_matches_base
@@ -58,15 +58,16 @@ def test_labels_that_are_not_digits_are_sent_to_a_pooling_server(generating, lab
         generating.complete([train_classifier(base_model("llama"), labels)])
 
 
-def assert_batch_classifies(engine, task, adapters):
+def assert_batch_classifies(engine, task, adapters, as_probabilities=False):
     """Beside the base model, whose own answer must be the one that it gives alone."""
     batch = [adapters[0], None, *adapters[1:], adapters[0]]
     prompts = [PROMPT[: len(PROMPT) - index % 3] for index in range(len(batch))]
-    answers = engine.pool(task, batch, prompts)
+    answers = engine.pool(task, batch, prompts, as_probabilities)
+    transform = oracle.softmax if as_probabilities else torch.clone
     for adapter, prompt, answer in zip(batch, prompts, answers, strict=True):
         if adapter:
-            assert_classifies_as_peft(adapter, answer, prompt)
-    alone = engine.pool(task, [None], prompts[1:2])[0]
+            assert_classifies_as_peft(adapter, answer, prompt, transform)
+    alone = engine.pool(task, [None], prompts[1:2], as_probabilities)[0]
     torch.testing.assert_close(torch.tensor(answers[1]), torch.tensor(alone), atol=TOLERANCE, rtol=0)
     return torch.tensor(alone), prompts[1]
 
@@ -99,20 +100,31 @@ def test_a_decoder_labels_every_token():
     [
         ("bert_classifier", "SEQ_CLS", "classify"),
         ("roberta_classifier", "SEQ_CLS", "classify"),
-        ("bert_tagger", "TOKEN_CLS", "token_classify"),
+        pytest.param("bert_tagger", "TOKEN_CLS", "token_classify", marks=pytest.mark.releases(">=0.11.1")),
     ],
 )
 def test_encoder_heads(name, task_type, task):
     base = base_model(name)
     options = {"model_class": None, "task_type": task_type}
+    # Earlier, a tagger's head runs inside the model, whose output has one width for all requests.
+    is_fixed = task == "token_classify" and RELEASE.release < (0, 33)
+    many, few = (2, 2) if is_fixed else (7, 3)
+    # Asked for raw scores, earlier releases skip BERT's tanh along with the softmax.
+    as_probabilities = task == "classify" and RELEASE.release < (0, 35)
     adapters = [
-        train_classifier(base, 7, target_modules=["query", "dense"], **options),
+        train_classifier(base, many, target_modules=["query", "dense"], **options),
         train_classifier(base, 2, target_modules=["value"], modules_to_save=["LayerNorm"], seed=1, **options),
-        train_classifier(base, 3, target_modules=["key", "word_embeddings"], bias="all", seed=2, **options),
+        train_classifier(base, few, target_modules=["key", "word_embeddings"], bias="all", seed=2, **options),
     ]
-    with offline(base, reserve(*adapters[1:]), max_model_len=128) as engine:
-        alone, prompt = assert_batch_classifies(engine, task, adapters)
-    torch.testing.assert_close(alone, oracle.logits(base.load(), prompt), atol=TOLERANCE, rtol=0)
+    with offline(base, reserve(*adapters[not is_fixed :]), max_model_len=128) as engine:
+        alone, prompt = assert_batch_classifies(engine, task, adapters, as_probabilities)
+        if is_fixed:
+            with pytest.raises(EngineError, match=r"classifier: has 7 outputs.*cannot vary"):
+                engine.pool(task, [train_classifier(base, 7, target_modules=["query"], **options)])
+    scores = oracle.logits(base.load(), prompt)
+    torch.testing.assert_close(
+        alone, scores.softmax(-1) if as_probabilities else scores, atol=TOLERANCE, rtol=0
+    )
 
 
 @needs_pooling

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 
+from tests.cpu_engine.installed import IS_V1
 from tests.support import in_engine, kinds, oracle
 from tests.support.adapters import WEIGHTS, train
 from tests.support.machine import RELEASE, SMALL
@@ -14,7 +15,6 @@ from vllm_lora_compat.engine.table import PATCHES
 
 pytestmark = pytest.mark.slow
 HERE = {patch.name for patch in PATCHES if RELEASE in patch.releases}
-IS_V1 = RELEASE.release >= (0, 9)
 
 
 @contextlib.contextmanager

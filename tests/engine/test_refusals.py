@@ -85,6 +85,17 @@ def test_a_rank_that_was_chosen_is_not_raised(base):
             engine.complete([adapter])
 
 
+def test_adapters_beyond_the_host_memory_limit_are_refused_until_one_is_removed(base, good):
+    room = 2.5 * (good.path / WEIGHTS).stat().st_size / 2**30
+    *cached, extra = (good.copy() for _ in range(3))
+    with offline(base, {"VLLM_LORA_COMPAT_HOST_GIB": str(room)}, max_cpu_loras=8) as engine:
+        engine.complete(cached)
+        with pytest.raises(EngineError, match=r"too-large.*other cached adapters.*--max-cpu-loras"):
+            engine.complete([extra])
+        engine.run(in_engine.remove, cached[0].id)
+        assert_matches_peft(good, *engine.complete([extra]))
+
+
 def test_a_misspelt_reservation_stops_start_up(base, tmp_path):
     with pytest.raises(EngineError, match=r"RESERVE lists .*dora, norms"):
         with offline(base, {"VLLM_LORA_COMPAT_RESERVE": str(tmp_path)}):

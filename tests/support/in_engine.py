@@ -24,6 +24,9 @@ def serve(connection, settings, log):
     sys.path.append(os.environ["PYTHONPATH"])  # multiprocessing replaced the path with the tests' own
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    if activation := sys.modules.get("vllm_lora_compat.engine.activation"):  # 0.5.4 loads it on import
+        activation.deactivate()
+        activation.activate()
     while True:
         function, args = connection.recv()
         try:

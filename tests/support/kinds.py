@@ -36,11 +36,13 @@ def train_all(base, names=KINDS):
     return {name: train(base, seed=seed, **KINDS[name]) for seed, name in enumerate(usable)}
 
 
-def assert_mixed_batch(engine, base, adapters, tolerance=TOLERANCE, prompt=PROMPT):
+def assert_mixed_batch(engine, base, adapters, tolerance=TOLERANCE, prompt=PROMPT, prompt_logprobs=1):
     """The adapters with the base model between them, each with a prompt of another length."""
     batch = [model for adapter in adapters for model in (adapter, None)]
     prompts = [prompt[: len(prompt) - index % 3] for index in range(len(batch))]
-    for adapter, completion in zip(batch, engine.complete(batch, prompts, prompt_logprobs=1), strict=True):
+    for adapter, completion in zip(
+        batch, engine.complete(batch, prompts, prompt_logprobs=prompt_logprobs), strict=True
+    ):
         if adapter:
             assert_matches_peft(adapter, completion, tolerance)
         else:

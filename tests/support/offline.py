@@ -54,7 +54,7 @@ def offline(base, settings=None, **options):
 
 
 class Engine:
-    patience = 600  # seconds
+    patience = 300  # seconds
 
     def __init__(self, connection, log, pid):
         self._connection, self.log, self.pid = connection, log.read_text, pid

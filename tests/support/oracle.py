@@ -93,3 +93,7 @@ def assert_classifies_as_peft(adapter, actual, prompt=PROMPT, transform=lambda s
 
 def log_softmax(scores):
     return scores.log_softmax(-1)
+
+
+def softmax(scores):
+    return scores.softmax(-1)

@@ -14,12 +14,25 @@ from vllm_lora_compat.engine.table import AUDIT_PATCHES, PATCHES
 
 MANAGER = (".lora.models:LoRAModelManager", ".lora.model_manager:LoRAModelManager")
 CLIENT = ".v1.engine.core_client"
+MANAGER_STATE = (
+    "modules",
+    "packed_modules",
+    "packed_modules_mapping",
+    "lora_index_to_id",
+    "lora_slots",
+    "capacity",
+)
+MANAGER_STATE += (
+    "vocab_size",
+    "supported_lora_modules",
+    "_match_target_modules",
+    "list_adapters",
+    "remove_adapter",
+)
+FRONTS = (".v1.engine.llm_engine:LLMEngine", ".v1.engine.async_llm:AsyncLLM")
 V1 = Range("0.8.0")
 # What the patches call, beyond their targets. Any one place in a row will do.
 RELIED_ON = [
-    (Range(), [f"{manager}._match_target_modules" for manager in MANAGER]),
-    (Range(), [f"{manager}.list_adapters" for manager in MANAGER]),
-    (Range(), [f"{manager}.remove_adapter" for manager in MANAGER]),
     (Range(), [".lora.worker_manager:WorkerLoRAManager.set_active_adapters"]),
     (Range(), [".lora.worker_manager:WorkerLoRAManager.remove_adapter"]),
     (Range(), [".lora.worker_manager:WorkerLoRAManager.remove_all_adapters"]),
@@ -29,7 +42,23 @@ RELIED_ON = [
     (Range(), [".model_executor.layers.logits_processor:LogitsProcessor._get_logits"]),
     (V1, [f"{CLIENT}:SyncMPClient.{name}" for name in ("call_utility", "_call_utility")]),
     (V1, [f"{CLIENT}:AsyncMPClient.{name}" for name in ("call_utility_async", "_call_utility_async")]),
-    (V1, [".v1.engine.core:EngineCore.abort_requests"]),
+    *((Range(), [f"{manager}.{name}" for manager in MANAGER]) for name in MANAGER_STATE),
+    *(
+        (V1, [f".v1.engine.core:EngineCore.{name}"])
+        for name in ("abort_requests", "model_executor", "scheduler")
+    ),
+    (V1, [".executor.executor_base:ExecutorBase.vllm_config", ".v1.executor.abstract:Executor.vllm_config"]),
+    *((V1, [f"{front}.engine_core"]) for front in FRONTS),
+    (V1, [f"{FRONTS[0]}.vllm_config"]),
+    *((V1, [f"{front}.input_processor", f"{front}.processor"]) for front in FRONTS),
+    (
+        V1,
+        [
+            ".v1.engine.processor:Processor.lora_config",
+            ".v1.engine.input_processor:InputProcessor.lora_config",
+        ],
+    ),
+    (V1, [".v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.lora_manager"]),
 ]
 
 

@@ -41,6 +41,9 @@ class Source:
             is_it = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == member
             if is_it and "overload" not in map(ast.unparse, node.decorator_list):
                 return node
+        for node in ast.walk(cls):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr == member:
+                return node
         bases = (self._in_module(module, base.id) for base in cls.bases if isinstance(base, ast.Name))
         return next(filter(None, (self._in_class(*base, member) for base in bases if base)), None)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 
@@ -30,7 +31,7 @@ class Factors:
         return self.a.shape[-2]
 
     def scaled_b(self) -> Tensor:
-        return self.b.float() * self.scale
+        return self.b.to(torch.float32, copy=True).mul_(self.scale)
 
     def product(self) -> Tensor:
         return self.scaled_b() @ self.a.float()

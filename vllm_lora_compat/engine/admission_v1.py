@@ -24,6 +24,9 @@ def admit(core: Any, request: Any) -> dict[str, Any]:
 
 def _admit_in_core(core: Any, request: Any) -> Verdict:
     def broadcast(method: str, *args: Any) -> list[Any]:
+        # On 0.9 a thread reads the replies to the steps in flight, and could take ours for one.
+        if reader := getattr(core.model_executor, "io_thread_pool", None):
+            reader.submit(int).result()
         return list(core.model_executor.collective_rpc(method, args=args))
 
     running = (other.lora_request for other in core.scheduler.requests.values())
@@ -35,7 +38,7 @@ def core_add_request(original: Function) -> Function:
 
     def add(core: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         adapter = request.lora_request
-        if not (adapter and package.config_of(core).lora_config):
+        if not (adapter and package.config_of(core.model_executor).lora_config):
             return original(core, request, *args, **kwargs)
         try:
             verdict = verdicts_of(core).get(adapter) or _admit_in_core(core, adapter)

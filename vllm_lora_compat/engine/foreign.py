@@ -61,7 +61,7 @@ def _take_head(made: state.ModelState, lora: Any) -> dict[str, Any]:
     if (
         head is None
         or (head.name, Feature.LOW_RANK) not in made.holders
-        or getattr(lora, "extra_vocab_size", 0)
+        or bool(getattr(lora, "extra_vocab_size", False))
     ):
         return {}
     return {head.name: lora.loras.pop(head.name)} if head.name in lora.loras else {}
@@ -79,6 +79,9 @@ def _as_adapter(loras: dict[str, Any]) -> Adapter:
         if weights.lora_a is None or weights.lora_b is None:
             cause = f"{printable(name)} has only one of its two factors"
             raise AdapterRefused(Code.MISSING_TENSOR, cause, "Pass both lora_A and lora_B.")
+        if getattr(weights, "bias", None) is not None:  # old releases have a LoRA bias of their own
+            cause = f"{printable(name)} has a bias, but the engine has no layer for it"
+            raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, "Load the adapter from its folder.")
         a, b = (t.t() if native.is_transposed() else t for t in (weights.lora_a.cpu(), weights.lora_b.cpu()))
         modules.append(SavedModule(name, a, b, is_embedding=name.rpartition(".")[2] in INPUT_NAMES))
         pattern = f"^{re.escape(name)}"

@@ -7,7 +7,7 @@ from vllm_lora_compat.engine import metrics, requests
 from vllm_lora_compat.engine.admission import Verdict, Verdicts, verdicts_of
 from vllm_lora_compat.engine.admission_v1 import ADMIT, admit
 from vllm_lora_compat.engine.deployment import deployment_of
-from vllm_lora_compat.engine.package import Function, config_of
+from vllm_lora_compat.engine.package import Function
 from vllm_lora_compat.refusal import AdapterRefused
 
 
@@ -15,7 +15,7 @@ def admitting(original: Function) -> Function:
     signature = inspect.signature(original)
 
     def add(front: Any, *args: Any, **kwargs: Any) -> Any:
-        if not config_of(front).lora_config:
+        if not _processor(front).lora_config:
             return original(front, *args, **kwargs)
         call = _Call(front, signature.bind(front, *args, **kwargs))
         if call.adapter and (core := getattr(front.engine_core, "engine_core", None)):  # in this process
@@ -32,7 +32,7 @@ def admitting_async(original: Function) -> Function:
     signature = inspect.signature(original)
 
     async def add(front: Any, *args: Any, **kwargs: Any) -> Any:
-        if not config_of(front).lora_config:
+        if not _processor(front).lora_config:
             return await original(front, *args, **kwargs)
         call = _Call(front, signature.bind(front, *args, **kwargs))
         if call.is_unsettled():
@@ -46,8 +46,8 @@ def admitting_async(original: Function) -> Function:
 
 def remove_lora(original: Function) -> Function:
     def remove(front: Any, lora_id: int) -> Any:
-        if config_of(front).lora_config:
-            _verdicts(config_of(front).lora_config).forget(lora_id)
+        if _processor(front).lora_config:
+            _verdicts(_processor(front).lora_config).forget(lora_id)
         return original(front, lora_id)
 
     return remove
@@ -68,8 +68,8 @@ class _Call:
 
     def __init__(self, front: Any, bound: inspect.BoundArguments) -> None:
         self.bound, self.prompt = bound, bound.arguments.get("prompt")
-        self.processor = getattr(front, "input_processor", None) or front.processor
-        self.verdicts = _verdicts(config_of(front).lora_config)
+        self.processor = _processor(front)
+        self.verdicts = _verdicts(_processor(front).lora_config)
         self.adapter: Any = bound.arguments.get("lora_request") or getattr(self.prompt, "lora_request", None)
 
     def is_unsettled(self) -> bool:
@@ -92,6 +92,10 @@ class _Call:
             self.bound.arguments["params"] = params = params.clone()
             requests.answer_with_digit(params)
         return original(*self.bound.args, **self.bound.kwargs)
+
+
+def _processor(front: Any) -> Any:
+    return getattr(front, "input_processor", None) or front.processor
 
 
 def _verdicts(lora_config: Any) -> Verdicts:

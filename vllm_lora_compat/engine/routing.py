@@ -19,7 +19,9 @@ class Routing:
     def __init__(self, manager: Any) -> None:
         self._manager, self._model, self._prefix = manager, model_of(manager), prefix_of(manager)
         platform = package.find(".platforms:current_platform")
-        self.updates_in_place = bool(getattr(platform, "can_update_inplace", lambda: True)())
+        self.updates_in_place = bool(
+            not hasattr(type(platform), "can_update_inplace") or platform.can_update_inplace()
+        )
         self._slots: dict[tuple[int, str], Slots] = {}
         self._pooled = {id(module) for module in self.pooler_modules()}
         self._prefixes: list[tuple[str, Region]] = []
