@@ -12,6 +12,8 @@ def prepare(release):
     os.environ.update(VLLM_ATTENTION_BACKEND="FLASH_ATTN", VLLM_USE_V1="1")
     kernels = {"flash_attn_varlen_func": attend, "get_scheduler_metadata": None}
     sys.modules["vllm.vllm_flash_attn"] = types.SimpleNamespace(**kernels, flash_attn_with_kvcache=None)
+    versions = {"get_flash_attn_version": lambda: 2, "flash_attn_supports_fp8": bool}
+    sys.modules["vllm.vllm_flash_attn.fa_utils"] = types.SimpleNamespace(**versions)  # its place in 0.8.2
     actions["vllm.engine.arg_utils"] = as_gpu.always_v1
     return actions | {"vllm.v1.worker.gpu_worker": worker, "vllm.v1.attention.backends.flash_attn": attention}
 

@@ -27,6 +27,8 @@ SIDE_FILES = {
     "trainable_params.bin": "trained embedding and norm weights",
     **dict.fromkeys(NEW_EMBEDDINGS, "embeddings of added tokens, which this engine cannot read"),
 }
+# Object-store mounts may change a file's other fields while it stays the same.
+CONTENT_FIELDS = ("st_size", "st_mtime_ns")
 _COPY_AGAIN = "Download or copy the file again."
 # Truncating a memory-mapped file kills the process that reads it. safetensors 0.8 can do without the map.
 _READ: dict[str, Any] = {"backend": "pread"} if "backend" in inspect.signature(load_file).parameters else {}
@@ -64,13 +66,13 @@ def _depth(value: object) -> int:
     return depth
 
 
-def stamp(folder: Path) -> str:
+def stamp(folder: Path, fields: tuple[str, ...] = (*CONTENT_FIELDS, "st_ino", "st_ctime_ns")) -> str:
     """Differs once any file that holds the adapter has been written to or replaced."""
     marks = []
     for name in (CONFIG, *WEIGHTS, *VALUE_HEADS, *NEW_EMBEDDINGS):
         with contextlib.suppress(OSError):
             status = (folder / name).stat()
-            marks.append(f"{name}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
+            marks.append(f"{name}:{[getattr(status, field) for field in fields]}")
     return ",".join(marks)
 
 

@@ -59,7 +59,7 @@ class Adapter:
 def read_folder(
     folder: Path, clean: KeyCleaner, findings: Findings, read_by_engine: tuple[str, ...] = ()
 ) -> Adapter:
-    stamp = files.stamp(folder)
+    stamp, before = files.stamp(folder), files.stamp(folder, files.CONTENT_FIELDS)
     config = parse_config(files.read_config(folder), findings)
     adapter = Adapter(config, group_tensors(files.read_weights(folder), config, clean, findings), stamp=stamp)
     files.check_side_files(folder, findings, read_by_engine)
@@ -68,7 +68,7 @@ def read_folder(
         adapter.value_head, *more = group_tensors(files.read_tensors(path), config, clean, findings)
         if more:
             findings.fault(path.name, AdapterRefused(Code.SIDE_FILE, "has several layers", MERGE_OR_PARTIAL))
-    if files.stamp(folder) != stamp:
+    if files.stamp(folder, files.CONTENT_FIELDS) != before:
         cause = "its files changed while they were being read"
         raise AdapterRefused(Code.BAD_FILE, cause, "Load it again once they are fully written.")
     return adapter

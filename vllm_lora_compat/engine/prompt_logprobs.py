@@ -1,6 +1,5 @@
 """Tells the output head which slots its rows belong to when it scores prompt tokens."""
 
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +16,14 @@ def with_logits_fn(original: Function) -> Function:
     return compute
 
 
+class _WithOtherHead:
+    def __init__(self, model: Any, compute_logits: Function) -> None:
+        self._model, self.compute_logits = model, compute_logits
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)  # before 0.8.5 the runner also takes its sampler from here
+
+
 def with_runners_model(original: Function) -> Function:
     """The earlier model runner calls the model itself."""
 
@@ -24,7 +31,7 @@ def with_runners_model(original: Function) -> Function:
         if not runner.lora_config:
             return original(runner, hidden_states, *args, **kwargs)
         model = runner.model
-        runner.model = SimpleNamespace(compute_logits=_with_token_slots(model.compute_logits, hidden_states))
+        runner.model = _WithOtherHead(model, _with_token_slots(model.compute_logits, hidden_states))
         try:
             return original(runner, hidden_states, *args, **kwargs)
         finally:

@@ -1,5 +1,6 @@
 """Reserves room and builds the slot layers, as the engine wraps the model at start-up."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -89,7 +90,7 @@ def _hiding_unwrappable(live: LiveModel) -> Iterator[None]:
         for path in live.paths[host.name]
     }
     is_target = manager._match_target_modules
-    manager._match_target_modules = lambda name: name not in hidden and is_target(name)
+    manager._match_target_modules = lambda name, *more: name not in hidden and is_target(name, *more)
     try:
         yield
     finally:
@@ -108,6 +109,12 @@ def _can_wrap(live: LiveModel, host: str) -> bool:
     }
     classes = package.find(".lora.utils:_all_lora_classes")  # to which a platform may have added its own
     return classes is None or any(cls.can_replace_layer(source_layer=module, **question) for cls in classes)
+
+
+def _is_target(live: LiveModel, host: str) -> bool:
+    matches = live.manager._match_target_modules
+    module = [live.modules[host]] if "module" in inspect.signature(matches).parameters else []
+    return bool(matches(live.engine_path(host), *module))
 
 
 def _sample_needs(deployment: Deployment, served: ServedModel) -> Iterator[Needs]:
@@ -148,7 +155,7 @@ def _reserve(made: state.ModelState, live: LiveModel, deployment: Deployment, ne
         if host.obstacle or not host.is_local:
             continue
         low_rank = (host.name, Feature.LOW_RANK)
-        if has_targets and not manager._match_target_modules(live.engine_path(host.name)):
+        if has_targets and not _is_target(live, host.name):
             room.obstacles[low_rank] = _NOT_A_TARGET
         elif host.kind is Kind.EXPERTS or deployment.absorbs(host.name):
             needs.setdefault(low_rank, 1)  # without an engine layer, no reservation would help
