@@ -38,6 +38,7 @@ def prepare(release):
     if (0, 11) <= release < (0, 35):
         del actions["vllm.model_executor.layers.fused_moe.experts.triton_moe"]
         actions["vllm.platforms.interface"] = gpu_for_experts
+        actions["triton.runtime.interpreter"] = bfloat16_products
         actions["vllm._custom_ops"] = lambda ops: (release < (0, 34) and attention(ops), expert_helpers(ops))
     if release < (0, 11):
         actions["vllm.v1.worker.cpu_worker"] = lambda worker: (small_cache(worker), idle_stages(worker))
@@ -147,6 +148,22 @@ def expert_helpers(ops):
     if installed.RELEASE < (0, 35):
         ops.topk_softmax = expert_routing.choose
     torch.ops._C.silu_and_mul = expert_routing.silu_and_mul
+
+
+def bfloat16_products(interpreter):
+    """The interpreter would multiply their bits as integers. 0.19's expert kernel always casts to them."""
+    usual = interpreter.InterpreterBuilder.create_dot
+
+    def widened(handle):
+        if not handle.dtype.scalar.is_bf16():
+            return handle
+        return interpreter.TensorHandle(
+            (handle.data.astype("uint32") << 16).view("float32"), interpreter.tl.float32
+        )
+
+    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: usual(
+        self, widened(a), widened(b), *rest
+    )
 
 
 def gpu_for_experts(interface):

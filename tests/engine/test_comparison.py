@@ -63,7 +63,8 @@ def answers(engine, name, request):
 
 def gap(actual, expected):
     pairs = zip(actual, expected, strict=True)
-    return max(abs(row.get(str(key), math.inf) - value) for seen, row in pairs for key, value in seen.items())
+    gaps = [abs(row.get(str(key), math.inf) - value) for seen, row in pairs for key, value in seen.items()]
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
 
 
 def outcomes(name, made, settings):
