@@ -181,7 +181,7 @@ PATCHES = (
     Patch(
         "http-status",
         (Target(_LOAD_LORA_ADAPTER, http_status.load_lora_adapter),),
-        Range("0.19.1"),
+        Range("0.23.0"),
         "A refused load is answered with 500, so controllers retry it.",
         _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
     ),
