@@ -91,6 +91,7 @@ def experts(_method, layer, x, router_logits, top_k, renormalize, **_):
 def prompt_attention(query, key, value, attn_bias=None, p=0.0, scale=None):
     heads_first = [part.flatten(2, -2).transpose(1, 2).float() for part in (query, key, value)]
     mask = attn_bias.materialize((query.shape[1], key.shape[1])) if attn_bias is not None else None
+    mask = mask if mask is None else mask.clamp(min=-1e30)  # torch 2.4 gives NaN for a block of -inf
     out = torch.nn.functional.scaled_dot_product_attention(*heads_first, attn_mask=mask, scale=scale)
     return out.transpose(1, 2).reshape(query.shape).to(query.dtype).contiguous()
 

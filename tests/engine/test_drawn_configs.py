@@ -38,6 +38,8 @@ def configs(draw):
         "bias": draw(st.sampled_from(["none", "all", "lora_only"])),
         "vocabulary": draw(st.sampled_from([0, 0, VOCABULARY - 9])),
     }
+    if config["rank_pattern"] and not peft_has("lora_bias"):
+        config["alpha_pattern"] = {}  # before 0.14, PEFT looked both fields up with one key
     variants = [{}, {"use_dora": True}, {"init_lora_weights": "gaussian"}]
     if "embed_tokens" not in targets:  # PEFT has neither for embeddings
         variants += [{"lora_bias": True}, {"init_lora_weights": "olora"}, {"init_lora_weights": "pissa"}]
