@@ -19,6 +19,7 @@ RELEASES = runpy.run_path("vllm_lora_compat/engine/releases.py")["TESTED"]
 APHRODITE = list(runpy.run_path("vllm_lora_compat/engine/aphrodite.py")["CLOSEST"])
 NEWEST = RELEASES[-1]
 FOUNDING = ["0.5.4", "0.6.5", "0.7.2"]
+WITHOUT_ENGINE = ("numpy", "-e", ".", "--constraint", f"{REQUIREMENTS}/newest-peft.txt")
 TWO_AT_ONCE = ("--numprocesses", "2", "--dist", "loadfile")
 ALSO_ON_V1 = ("features", "fleet", "gates", "refusals", "reloading", "trainers", "vocabulary")
 # Without bytecode files, every engine process would compile torch and vLLM again.
@@ -115,7 +116,7 @@ def unit(session: nox.Session) -> None:
 @nox.session(python=False)
 def wheels(session: nox.Session) -> None:
     """Checks each patch's targets in the source of every published vLLM wheel."""
-    with environment(session, "wheels", "pip", "numpy", "-e", ".") as programs:
+    with environment(session, "wheels", "pip", *WITHOUT_ENGINE) as programs:
         python(session, programs, "tests.wheels.check", *session.posargs)
 
 
@@ -137,7 +138,7 @@ def benchmarks(session: nox.Session) -> None:
 @nox.session(python=False)
 def fuzz(session: nox.Session) -> None:
     """Feeds the key parser and the config reader generated input. Takes libFuzzer's options."""
-    with environment(session, "fuzz", "atheris", "numpy", "-e", ".") as programs:
+    with environment(session, "fuzz", "atheris", *WITHOUT_ENGINE) as programs:
         python(session, programs, "tests.fuzz.reader", *session.posargs or ["-max_total_time=60"])
 
 

@@ -1,6 +1,7 @@
 """How engines are started here: on the CPU, on the loopback interface, with small buffers."""
 
 import contextlib
+import json
 import os
 import signal
 from pathlib import Path
@@ -43,6 +44,14 @@ def environment():
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     }
+
+
+def flags(**options):
+    line = []
+    for name, value in (SMALL | options).items():
+        text = [] if value is True else [json.dumps(value) if isinstance(value, dict) else str(value)]
+        line += [f"--{name.replace('_', '-')}", *text] if value is not None else []
+    return line
 
 
 def reserve(*items):

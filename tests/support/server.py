@@ -50,9 +50,7 @@ def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, **opti
         "--port",
         str(port),
     ]
-    for name, value in (machine.SMALL | {"return_tokens_as_token_ids": True} | options).items():
-        text = [] if value is True else [json.dumps(value) if isinstance(value, dict) else str(value)]
-        line += [f"--{name.replace('_', '-')}", *text] if value is not None else []
+    line += machine.flags(**{"return_tokens_as_token_ids": True} | options)
     line += [*arguments, *(["--lora-modules", *(f"{a.name}={a.path}" for a in static)] if static else [])]
     with (_forked if command is FORKED else _launched)(line, settings or {}) as (log, pid, has_stopped):
         server, deadline = Server(port, log, pid), time.monotonic() + 600

@@ -78,3 +78,8 @@ def edit(path: Path, hunk: Hunk, revert: bool) -> bool:
 def _diffs() -> Path:
     package = Path(__file__).parents[1]
     return package / "diffs" if (package / "diffs").is_dir() else package.parent / "patches"  # in a checkout
+
+
+def is_applied() -> bool:
+    hunk = read_hunk(_diffs() / DIFF)
+    return hunk.after in Path(str(metadata.distribution("vllm").locate_file(hunk.file))).read_text("utf-8")

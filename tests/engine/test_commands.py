@@ -1,0 +1,123 @@
+"""The commands against real engines."""
+
+import re
+
+import pytest
+
+from tests.support import in_engine, kinds
+from tests.support.adapters import LANGUAGE, LINEAR, TABLES, train, train_classifier
+from tests.support.command import launch, report
+from tests.support.machine import RELEASE, STOCK, environment, flags
+from tests.support.models import base_model
+from tests.support.offline import EngineError, offline, reference
+from tests.support.server import API_SERVER, FORKED, RUN_TIME_LOADING, serve
+from vllm_lora_compat.engine.table import PATCHES
+
+newest = pytest.mark.releases(">=0.35")
+
+
+def verdict(server, adapter, name=None):
+    status, data = report("verify", adapter.path, "--url", server.url, "--model", name or adapter.name)
+    assert status == (data.get("verdict") != "matches"), data
+    return data["verdict"]
+
+
+@newest
+def test_check_predicts_which_adapters_an_open_server_has_room_for():
+    base = base_model("qwen2")
+    predicted, actual = {}, {}
+    with offline(base) as engine:
+        for kind, adapter in kinds.train_all(base).items():
+            refusal = report("check", adapter.path, "--", "--enable-lora")[1]["adapters"][0]["refusal"]
+            predicted[kind] = refusal and refusal["remedy"]
+            try:
+                actual[kind] = engine.run(in_engine.add, reference(adapter))
+            except EngineError as error:
+                actual[kind] = re.search("Restart with .*", str(error))[0]
+    assert predicted == actual and 3 < sum(map(bool, actual.values())) < len(actual)
+
+
+@newest
+def test_verify_on_a_bfloat16_stock_server_with_a_key(monkeypatch):
+    base = base_model("qwen2")
+    plain, partly = train(base), train(base, target_modules=["q_proj", "o_proj", *TABLES])
+    dropped, weak = train(base, target_modules=TABLES), train(base, lora_alpha=0.01)
+    key = {"VLLM_API_KEY": "secret"}
+    adapters = [plain, partly, dropped, weak]
+    with serve(base, static=adapters, settings=STOCK | key, command=FORKED, dtype="bfloat16") as server:
+        assert (
+            "Set VLLM_API_KEY"
+            in report("verify", plain.path, "--url", server.url, "--model", "a")[1]["error"]
+        )
+        monkeypatch.setenv(*key.popitem())
+        assert [verdict(server, each) for each in adapters] == [
+            "matches",
+            "differs",
+            "ignored",
+            "cannot tell",
+        ]
+
+
+@newest
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["classify", "embed", "digits"])
+def test_verify_on_classifiers_and_embeddings(task):
+    base = base_model("llama")
+    options = {} if task == "digits" else {"runner": "pooling", "convert": task}
+    backbone = {"model_class": "LlamaModel", "task_type": "FEATURE_EXTRACTION"}
+    ours, other = (
+        train(base, seed=n, **backbone) if task == "embed" else train_classifier(base, 3, seed=n)
+        for n in (1, 2)
+    )
+    with serve(base, settings=RUN_TIME_LOADING, command=FORKED, **options) as server:
+        server.load(ours)
+        assert [verdict(server, each, ours.name) for each in (ours, other)] == ["matches", "differs"]
+
+
+@newest
+@pytest.mark.slow
+def test_verify_starts_an_engine_of_its_own():
+    status, data = launch(
+        environment(), "verify", train(base_model("qwen2"), use_dora=True).path, "--", *flags()
+    )
+    assert (status, data["verdict"]) == (0, "matches")
+
+
+@pytest.mark.releases("==0.6.5")
+@pytest.mark.parametrize(
+    ("settings", "expected"), [(STOCK, "ignored"), ({}, "matches")], ids=["stock", "plugin"]
+)
+def test_verify_sees_that_stock_ignores_a_qwen2_vl_adapter(settings, expected):
+    adapter = train(base_model("qwen2_vl"), target_modules=LANGUAGE)
+    options = {"static": [adapter], "settings": settings, "command": API_SERVER}
+    with serve(adapter.base, "--disable-frontend-multiprocessing", **options) as server:
+        assert verdict(server, adapter) == expected
+
+
+@pytest.mark.releases(">=0.35", "==0.6.5")
+def test_layers_shows_where_keys_land_and_which_do_not():
+    base = base_model("qwen2")
+    adapter = train(base, target_modules=[*LINEAR, "lm_head"], use_dora=True).renamed(
+        r"1\.mlp\.down", "7.mlp.down"
+    )
+    status, tree = launch(environment(), "layers", base.path, "--adapter", adapter.path, "--", *flags())
+    (fused,) = (row for row in tree["rows"] if "self_attn.v_proj" in row["keys"])
+    assert (
+        fused["modules"].startswith("model.layers.[0-1].self_attn.")
+        and "model.layers.[0-1].self_attn.k_proj" in fused["keys"]
+    )
+    assert "WithLora" in fused["wrapper"].replace("LoRA", "Lora") and "Linear" in fused["layer"]
+    assert fused["slot_layers"] == ["ChannelScaleShift"]
+    assert (status, tree["nowhere"]) == (1, "model.layers.7.mlp.down_proj")
+
+
+@pytest.mark.releases(">=0.35", "==0.6.5")
+def test_doctor_lists_the_patches_and_fails_when_the_plugin_would_not_load():
+    status, data = launch(environment(), "doctor")
+    on = [patch["name"] for patch in data["patches"] if patch["state"] == "on"]
+    assert status == 0 and on == [patch.name for patch in PATCHES if RELEASE in patch.releases]
+    status, data = launch(
+        environment() | {"VLLM_PLUGINS": "another", "VLLM_LORA_COMPAT_MODE": "exakt"}, "doctor"
+    )
+    assert status == 1 and not data["will_load"]
+    assert [problem.split()[0] for problem in data["problems"]] == ["VLLM_PLUGINS", "VLLM_LORA_COMPAT_MODE"]

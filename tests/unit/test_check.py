@@ -1,0 +1,151 @@
+"""`check`, on adapters that PEFT saved. tests/engine/test_commands.py holds it against a live engine."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.comparison.rows import GROUPS
+from tests.support.adapters import CONFIG, NORMS, TABLES, WEIGHTS, train, train_classifier
+from tests.support.command import report, run
+from tests.support.models import VOCABULARY, base_model
+from vllm_lora_compat.cli.check.differences import is_same_model
+
+PAGE = Path(__file__).parents[2] / "docs" / "releases.md"
+WORDS = {"✓": "serves", "refused": "refuses", "ignored": "drops", "wrong": "drops"}
+
+
+@pytest.fixture(scope="module")
+def base():
+    return base_model("qwen2")
+
+
+@pytest.fixture(scope="module")
+def good(base):
+    return train(base)
+
+
+def check(adapter, *arguments):
+    status, data = report("check", adapter.path, *arguments)
+    (result,) = data["adapters"]
+    assert status == bool(result["refusal"])
+    return result
+
+
+def measured():
+    """What each release really did, from the table that the matrix wrote."""
+    lines = PAGE.read_text().partition("| Stock / plugin")[2].split("\n\n")[0].splitlines()
+    releases, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return {row[0]: dict(zip(releases, row[1:], strict=True)) for row in rows}
+
+
+@pytest.mark.parametrize(("group", "row"), [(group, row) for group in GROUPS for row in GROUPS[group].rows])
+def test_predicts_what_each_tested_release_did(group, row):
+    adapter = train(base_model(GROUPS[group].base), **GROUPS[group].rows[row])
+    server = ["--enable-lora", "--lora-modules", f"a={adapter.path}", "--tokenizer", adapter.path]
+    server = ["--", *server[: 5 if adapter.vocabulary > VOCABULARY else 3]]
+    expected, predicted = {}, {}
+    for release, cell in measured()[row].items():
+        if cell != "n/a":
+            stock, plugin = cell.split(" / ")
+            result = check(adapter, "--engine-version", release, *server)
+            expected[release] = WORDS[stock], plugin == "refused"
+            predicted[release] = result["stock"]["outcome"], bool(result["refusal"])
+    assert len(expected) >= 10 and predicted == expected
+
+
+def test_the_suggested_command_has_what_the_plugin_cannot_set_itself(base, good):
+    assert shlex.split(check(good)["serve"]) == [
+        *("vllm", "serve", str(base.path), "--enable-lora", "--lora-modules", f"{good.name}={good.path}")
+    ]
+    grown = train(base, modules_to_save=TABLES, vocabulary=VOCABULARY + 3)
+    assert check(grown)["serve"].endswith(f"--tokenizer {grown.path}")
+    classifier = train_classifier(base_model("llama"), 3)
+    assert check(classifier)["serve"].endswith("--runner pooling --convert classify")
+
+
+def test_says_whether_it_fits_a_given_server(base, monkeypatch):
+    adapter, server = train(base, use_dora=True, r=20), ["--", "vllm", "serve", base.path, "--port", 1]
+    remedy = check(adapter, *server, "--enable-lora")["refusal"]["remedy"]
+    assert "--max-lora-rank 32" in remedy and "RESERVE=dora" in remedy
+    monkeypatch.setenv("VLLM_LORA_COMPAT_RESERVE", "dora")
+    assert check(adapter, *server, "--enable-lora", "--max-lora-rank=32")["refusal"] is None
+    assert run("check", adapter.path, *server)[0] == 1
+
+
+def test_extra_memory_is_exact_with_the_base_weights_and_an_upper_bound_without(base, good, tmp_path):
+    assert check(good)["extra_bytes_per_slot"] == 0
+    assert check(train(base, modules_to_save=NORMS))["extra_bytes_per_slot"] == 5 * 2 * 128 * 2
+    with_copies = train(base, target_modules=TABLES)  # PEFT also saves the unchanged tables
+    config_alone = shutil.copytree(
+        base.path, tmp_path / base.path.name, ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    exact, bound = check(with_copies), check(with_copies, "--base", config_alone)
+    factors = 2 * 4 * (VOCABULARY + 128) * 2
+    assert (exact["extra_bytes_per_slot"], exact["is_upper_bound"]) == (factors, False)
+    assert (bound["extra_bytes_per_slot"], bound["is_upper_bound"]) == (
+        factors + 2 * VOCABULARY * 128 * 2,
+        True,
+    )
+
+
+def test_warns_of_another_base_and_of_settings_that_vllm_will_not_use(good):
+    adapter = good.with_file("tokenizer_config.json", b'{"eos_token": "</s>", "chat_template": "{{ x }}"}')
+    warnings = " ".join(check(adapter, "--base", base_model("qwen2_tied").path)["warnings"])
+    assert all(part in warnings for part in ("was trained on", "chat template", "end token"))
+    assert check(good)["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        ("unsloth/Qwen2.5-7B-Instruct-unsloth-bnb-4bit", True),
+        ("Qwen/Qwen2.5-7B-Instruct-GPTQ-Int4", True),
+        ("/cache/models--Qwen--Qwen2.5-7B-Instruct/snapshots/ab12", True),
+        ("Qwen/Qwen2.5-7B", False),
+    ],
+)
+def test_a_quantisation_suffix_is_the_same_base(other, expected):
+    assert is_same_model("Qwen/Qwen2.5-7B-Instruct", other) == expected
+
+
+def test_a_training_folder_lists_its_checkpoints(good, tmp_path):
+    for step in (1000, 500):
+        shutil.copytree(good.path, tmp_path / f"checkpoint-{step}")
+    status, data = report("check", tmp_path)
+    assert status == 1 and [Path(p).name for p in data["adapters"][0]["checkpoints"]] == [
+        "checkpoint-500",
+        "checkpoint-1000",
+    ]
+
+
+def test_one_damaged_adapter_does_not_hide_the_others(good):
+    status, data = report("check", good.with_file(WEIGHTS, b"damaged").path, good.path)
+    assert status == 1 and [each["refusal"] and each["refusal"]["code"] for each in data["adapters"]] == [
+        "bad-file",
+        None,
+    ]
+
+
+def test_text_from_an_adapter_is_printed_as_text_and_quoted_in_the_command(base, good, tmp_path):
+    folder = shutil.copytree(good.path, tmp_path / "it's $(mine)")
+    config = json.loads((folder / CONFIG).read_text()) | {"base_model_name_or_path": "\x1b[2J[red]x"}
+    (folder / CONFIG).write_text(json.dumps(config))
+    status, output = run("check", folder, "--base", base.path)
+    assert status == 0 and "\x1b" not in output and "?[2J[red]x" in output
+    assert shlex.split(output.splitlines()[-1])[-1].endswith(f"={folder}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["check", "./no/such/folder"], "is not a folder"),
+        (["check", ".", "--engine-version", "banana"], "must be a vLLM release"),
+        (["verify", ".", "--url", "http://127.0.0.1:1"], "--model"),
+    ],
+)
+def test_misuse_gets_one_line_and_status_2(capsys, arguments, message):
+    assert run(*arguments) == (2, "")
+    assert message in capsys.readouterr().err

@@ -1,0 +1,1 @@
+"""`check`: says what an engine would do with an adapter, without starting one."""

@@ -1,0 +1,149 @@
+"""Puts each adapter through the server's own reader and planner, and reports."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from vllm_lora_compat.adapter.saved import Adapter, read_folder
+from vllm_lora_compat.cli import folders
+from vllm_lora_compat.cli.check import differences, fitting, outline, serving, stock
+from vllm_lora_compat.cli.check.stock import Prediction
+from vllm_lora_compat.cli.installed import find_engine
+from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table
+from vllm_lora_compat.engine import aphrodite, releases
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.mappers.trainer_prefixes import clean_key
+from vllm_lora_compat.plan.planner import make_plan
+from vllm_lora_compat.plan.room import fit_to_room
+from vllm_lora_compat.plan.vocabulary import table_length
+from vllm_lora_compat.refusal import AdapterRefused, Findings
+
+
+@dataclasses.dataclass
+class Result:
+    adapter: str
+    base: str = ""
+    holds: str = ""
+    stock: Prediction | None = None
+    refusal: dict[str, str] | None = None
+    repairs: list[str] = dataclasses.field(default_factory=list)
+    extra_bytes_per_slot: int | None = None
+    is_upper_bound: bool = False
+    serve: str = ""
+    warnings: list[str] = dataclasses.field(default_factory=list)
+    checkpoints: list[str] = dataclasses.field(default_factory=list)
+
+
+def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
+    release = _release(options.engine_version)
+    server = serving.read_arguments(serve_arguments) if serve_arguments else None
+    if server and not server.enable_lora:
+        raise Stop("these server arguments lack --enable-lora, so it would serve no adapter.", PROBLEM)
+    results = []
+    for name in options.adapters:
+        folder, result = folders.adapter_folder(name), Result(name)
+        result.checkpoints = [str(path) for path in folders.checkpoints_in(folder)]
+        try:
+            _check(result, folder, release, server, options)
+        except AdapterRefused as refusal:
+            result.refusal = {"code": refusal.code.value, "cause": refusal.cause, "remedy": refusal.remedy}
+        results.append(result)
+    data = {"engine_version": str(release), "adapters": [dataclasses.asdict(result) for result in results]}
+    blocks = [block for result in results for block in _blocks(result, release, server is not None)]
+    return Report(data, blocks, PROBLEM if any(result.refusal for result in results) else FINE)
+
+
+def _release(given: str | None) -> Version:
+    if not given:
+        engine = find_engine()
+        version = engine and (
+            engine.version if engine.package == "vllm" else aphrodite.CLOSEST.get(engine.version)
+        )
+        return releases.release_of(version or "") or releases.NEWEST
+    release = releases.release_of(given.removeprefix("v"))
+    if release is None or release < releases.OLDEST:
+        raise Stop(f"--engine-version must be a vLLM release from {releases.OLDEST} on, not {given}.")
+    return release
+
+
+def _check(
+    result: Result, folder: Path, release: Version, given: serving.Server | None, options: argparse.Namespace
+) -> None:
+    findings, raw = Findings(), folders.raw_config(folder)
+    adapter = read_folder(folder, clean_key, findings)
+    has_wrapped_keys = any(note.startswith("removed") for note in findings.notes)
+    result.base = folders.base_of(folder, options.base or (given and given.model) or None)
+    base = folders.base_folder(result.base)
+    config = outline.read_config(base, options.trust_remote_code)
+    if (trained_on := raw.get("base_model_name_or_path")) and not differences.is_same_model(
+        str(trained_on), result.base
+    ):
+        result.warnings.append(f"It was trained on {trained_on}, which may not be {result.base}.")
+    result.warnings += differences.warnings_for(folder, base)
+
+    server = given or serving.Server()
+    task = _task(adapter, config, release, given)
+    samples = fitting.samples_of(server, folder, adapter) if given else [adapter]
+    own_tokenizer = folders.base_folder(server.tokenizer) if server.tokenizer else base
+    is_grown = table_length(adapter) > 0 and bool(adapter.added_tokens) and not given
+    tokens = max(map(table_length, samples), default=0)
+    served = outline.outline(base, config, release, task, tokens, own_tokenizer)
+    needs_tokenizer = is_grown and not adapter.added_tokens.items() <= (served.tokens() or {}).items()
+    served.reads_adapter_tokenizer |= needs_tokenizer
+
+    flags = (server.enable_tower_connector_lora, server.enable_lora_embedding_modules)
+    rank = given.max_lora_rank if given else None
+    result.stock = stock.predict(
+        stock.Case(adapter, release, config.model_type, has_wrapped_keys, task, *flags, rank)
+    )
+    plan = make_plan(adapter, served, findings)
+    result.holds = f"rank {adapter.config.rank}: {plan.summary(served.description)}" if plan.changes else ""
+    result.extra_bytes_per_slot = fitting.extra_bytes(
+        plan.needs(), served.description, 4 if "32" in server.dtype else 2
+    )
+    result.is_upper_bound = isinstance(served.base, outline.LocalWeights) and served.base.were_guessed
+    fit_to_room(plan, served.description, fitting.room_of(server, samples, served), findings)
+    result.repairs, result.warnings = findings.notes, result.warnings + findings.warnings
+    if refusal := findings.refusal():
+        raise refusal
+    if not given:
+        result.serve = serving.command_line(result.base, result.adapter, task, release, needs_tokenizer)
+
+
+def _task(adapter: Adapter, config: Any, release: Version, server: serving.Server | None) -> str:
+    if "Classification" in str(config.architectures):
+        return "classify"
+    if server:
+        return server.pooling_task or "generate"
+    if release in releases.Range("0.10") and any(is_in_head(module.name) for module in adapter.modules):
+        return "classify"
+    return "embed" if adapter.config.task == "FEATURE_EXTRACTION" else "generate"
+
+
+def _blocks(result: Result, release: Version, has_server: bool) -> Iterator[Table | str]:
+    rows = [("Adapter", result.adapter), ("Base", result.base), ("Holds", result.holds)]
+    if predicted := result.stock:
+        words = {
+            stock.SERVES: "serves it",
+            stock.REFUSES: "refuses it, over ",
+            stock.DROPS: "loads it, but drops ",
+        }
+        rows.append((f"Stock vLLM {release}", words[predicted.outcome] + "; ".join(predicted.parts)))
+    if refusal := result.refusal:
+        rows += [
+            ("With the plugin", f"refused ({refusal['code']}): {refusal['cause']}"),
+            ("Remedy", refusal["remedy"]),
+        ]
+    else:
+        rows.append(("With the plugin", "fits this server" if has_server else "served as PEFT does"))
+        size = f"{(result.extra_bytes_per_slot or 0) / 2**20:.1f} MiB for each of --max-loras"
+        rows.append(("Extra memory", "at most " * result.is_upper_bound + size))
+    rows += [("Repair", note) for note in result.repairs] + [("Warning", text) for text in result.warnings]
+    rows += [("Checkpoint inside", path) for path in result.checkpoints]
+    yield Table([row for row in rows if row[1]])
+    if result.serve:
+        yield result.serve

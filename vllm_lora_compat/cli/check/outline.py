@@ -1,0 +1,171 @@
+"""Describes a base model from its config alone, much as an engine would describe the live one."""
+
+import functools
+import re
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+from torch import Tensor, nn
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.cli.report import Stop, first_line
+from vllm_lora_compat.engine import releases
+from vllm_lora_compat.mappers import embeddings
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.mappers.towers import is_in_tower
+from vllm_lora_compat.plan.checkpoint import Checkpoint
+from vllm_lora_compat.plan.description import (
+    MAX_DIGIT_LABELS,
+    Host,
+    Kind,
+    ModelDescription,
+    Parameter,
+    Region,
+    ServedModel,
+    Site,
+)
+from vllm_lora_compat.plan.memo import Memo
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
+
+_CONNECTOR = re.compile(r"merger|projector|connector|resampler|mlp1")
+
+
+class LocalWeights:
+    """The checkpoint's if it is here. Otherwise ones that no saved weight equals: the worst case."""
+
+    def __init__(self, folder: Path, description: ModelDescription, is_quantised: bool) -> None:
+        self._checkpoint, self._is_quantised = Checkpoint(lambda: folder, description), is_quantised
+        self._tokens, self.were_guessed = description.vocabulary, False
+
+    def read(self, site: Site, parameter: Parameter) -> Tensor:
+        try:
+            return self._checkpoint.read(site, parameter)
+        except AdapterRefused:
+            self.were_guessed = True
+            shape = (self._tokens, *site.shape[1:]) if site.host.is_token_table else site.shape
+            return torch.full((), 0.123).expand(shape if parameter == "weight" else shape[:1])
+
+    def is_quantised(self, site: Site) -> bool:
+        return self._is_quantised and site.host.kind is Kind.LINEAR
+
+
+class _Shapes(Memo):
+    """Room depends on the shapes of DoRA's norms and PiSSA's factors. Their values take minutes."""
+
+    def __init__(self, description: ModelDescription) -> None:
+        super().__init__()
+        self._sites = description.sites
+
+    def get(self, key: Hashable, derive: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        assert isinstance(key, tuple)
+        if key[0] == "dora":
+            return (torch.ones(1),)
+        (outputs, inputs), rank = self._sites[key[1]].shape, key[2]
+        return torch.ones(rank, inputs), torch.ones(outputs, rank)
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # transformers' errors have no common class
+        raise Stop(f"the base model's config cannot be read: {first_line(error)}") from None
+
+
+def outline(
+    folder: Path, config: Any, release: Version, task: str, tokens: int, tokenizer: Path
+) -> ServedModel:
+    """`task` is generate, classify or embed. The tables are made `tokens` long if they are shorter."""
+    text = config.get_text_config() if hasattr(config, "get_text_config") else config
+    is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
+    model = ModelDescription(
+        config.model_type, torch.bfloat16, vocabulary=text.vocab_size, is_tied=bool(is_tied)
+    )
+    inside: tuple[str, ...] = ()
+    for name, module in _empty_model(config, task).named_modules(remove_duplicate=False):
+        if not name.startswith(inside) and (host := _host(name, module, release, text.hidden_size)):
+            if host.is_token_table:
+                host.shape = (max(tokens, model.vocabulary), host.shape[1])
+            model.add(host)
+            inside = (f"{name}.",) if host.kind is Kind.EXPERTS else inside
+    if (head := model.table(Kind.HEAD)) and task == "generate":
+        model.add(Host("score", Kind.DIGITS, (MAX_DIGIT_LABELS, head.shape[1])))
+    heads = [host for host in model.hosts.values() if host.kind is Kind.LINEAR and is_in_head(host.name)]
+    if heads and release in releases.Range("0.10"):
+        heads[-1].kind = Kind.CLASSIFIER
+
+    @functools.cache
+    def vocabulary() -> Mapping[str, int] | None:
+        try:
+            return dict(transformers.AutoTokenizer.from_pretrained(tokenizer).get_vocab())
+        except Exception:  # as above
+            return None
+
+    weights = LocalWeights(folder, model, bool(getattr(config, "quantization_config", None)))
+    return ServedModel(model, weights, vocabulary, release in releases.Range(last="0.10.2"), _Shapes(model))
+
+
+def _empty_model(config: Any, task: str) -> nn.Module:
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    is_classifier = "Classification" in getattr(named, "__name__", "")
+    try:
+        with torch.device("meta"):
+            if task == "embed":
+                model = transformers.AutoModel.from_config(config)  # type: ignore[no-untyped-call]
+            elif task == "classify" and not is_classifier:
+                model = transformers.AutoModelForSequenceClassification.from_config(config)  # type: ignore[no-untyped-call]
+            else:
+                model = named(config) if named else transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    except Exception as error:  # as above
+        raise Stop(f"transformers cannot build a {config.model_type} model: {first_line(error)}") from None
+    assert isinstance(model, nn.Module)
+    return model
+
+
+def _host(name: str, module: Any, release: Version, hidden: int) -> Host | None:
+    leaf, weight = name.rpartition(".")[2], module._parameters.get("weight")
+    if leaf == "experts":
+        return _experts(name, module, release, hidden)
+    if weight is None:
+        return None
+    shape = tuple(weight.shape) or (1,)
+    if type(module).__name__ == "Conv1D":
+        kind, shape = Kind.LINEAR, shape[::-1]
+    elif isinstance(module, nn.Linear):
+        kind = Kind.HEAD if leaf in embeddings.OUTPUT_NAMES else Kind.LINEAR
+    elif isinstance(module, nn.Embedding) and leaf in embeddings.INPUT_NAMES | embeddings.PER_TOKEN_NAMES:
+        kind = Kind.EMBEDDING
+    else:
+        kind = Kind.NORM if len(shape) == 1 and "norm" in type(module).__name__.lower() else Kind.OTHER
+    host = Host(name, kind, shape, has_bias=getattr(module, "bias", None) is not None)
+    host.is_token_table = kind is Kind.HEAD or (kind is Kind.EMBEDDING and leaf in embeddings.INPUT_NAMES)
+    if is_in_head(name) or ".pooler." in f".{name}":
+        host.region = Region.POOLER if release in releases.Range("0.10") else Region.LANGUAGE
+    elif is_in_tower(name):
+        host.region, host.is_token_table = (
+            Region.CONNECTOR if _CONNECTOR.search(name) else Region.TOWER,
+            False,
+        )
+        if release not in releases.Range(releases.FIRST_WITH_TOWERS):
+            remedy = f"Upgrade to vLLM {releases.FIRST_WITH_TOWERS} or later, or set {settings.MODE}=partial."
+            host.obstacle = AdapterRefused(
+                Code.TOWER, "this vLLM release cannot apply adapters to towers", remedy
+            )
+    return host
+
+
+def _experts(name: str, module: Any, release: Version, hidden: int) -> Host:
+    down = min((weight for weight in module.parameters() if weight.ndim > 1), key=Tensor.numel)
+    experts = len(down) if down.ndim == 3 else len(module)  # one stack, or a module for each
+    host = Host(
+        name, Kind.EXPERTS, (experts, down.shape[-1] * down.shape[-2] // hidden, hidden), slices=(0,) * 3
+    )
+    if release not in releases.Range(releases.FIRST_WITH_EXPERTS):
+        remedy = f"Upgrade to vLLM {releases.FIRST_WITH_EXPERTS} or later. Or: {MERGE_OR_PARTIAL}"
+        host.obstacle = AdapterRefused(
+            Code.UNSUPPORTED_LAYER, "this vLLM release cannot adapt experts", remedy
+        )
+    return host

@@ -1,0 +1,133 @@
+"""What vLLM's own loader does with an adapter, by release. The rules follow its source."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from packaging.version import Version
+
+from vllm_lora_compat.adapter.saved import Adapter, SavedModule
+from vllm_lora_compat.engine.releases import FIRST_WITH_EXPERTS, Range
+from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.mappers.towers import is_in_tower
+from vllm_lora_compat.plan.experts import as_expert_module
+
+SERVES, DROPS, REFUSES = "serves", "drops", "refuses"
+# The first release in which a model declares LoRA for its embedding and head. Others never do before 0.35.
+_TABLE_LORA_FROM = {
+    **dict.fromkeys(("llama", "mistral", "mixtral", "gpt_bigcode", "jamba", "minicpm", "nemotron"), "0.5.4"),
+    **dict.fromkeys(("exaone", "granite", "granitemoe", "phimoe", "solar"), "0.7.2"),
+    "qwen3": "0.17.1",
+}
+_VISION = ("qwen2_vl", "qwen2_5_vl")
+Fault = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    outcome: str
+    parts: list[str]  # what it refuses, or what it drops or misreads without an error
+
+
+@dataclass(frozen=True)
+class Case:
+    adapter: Adapter
+    release: Version
+    model_type: str
+    has_wrapped_keys: bool  # such as _orig_mod
+    task: str = "generate"
+    towers_on: bool = False
+    tables_on: bool = False
+    rank: int | None = None  # None when it can be chosen
+
+    def since(self, first: str) -> bool:
+        return self.release in Range(first)
+
+
+def predict(case: Case) -> Prediction:
+    faults = [
+        *_from_config(case),
+        *(fault for saved in case.adapter.modules for fault in _from_module(case, saved)),
+    ]
+    outcome = next((worst for worst in (REFUSES, DROPS) if any(kind == worst for kind, _ in faults)), SERVES)
+    return Prediction(outcome, list(dict.fromkeys(part for kind, part in faults if kind == outcome)))
+
+
+def _from_config(case: Case) -> Iterator[Fault]:
+    config, modules = case.adapter.config, case.adapter.modules
+    if config.rslora and not case.since("0.7.0"):
+        yield REFUSES if case.since("0.6.5") else DROPS, "rsLoRA's scale"
+    plain = (config.rank, config.alpha)
+    named = [m.name for m in modules if m.a is not None]
+    if not case.since("0.32.0") and any(
+        (config.rank_of(n), config.alpha_pattern.get(n, config.alpha)) != plain for n in named
+    ):
+        yield DROPS, "the scales in rank_pattern and alpha_pattern"
+    if config.residual_init:
+        yield (
+            REFUSES if case.since("0.32.0") else DROPS,
+            f"{config.residual_init}'s change to the base weights",
+        )
+    taken = {"score", "classifier"} if case.since("0.31.0") else set()
+    if (others := sorted({*config.modules_to_save} - taken)) and case.since("0.6.5"):
+        yield REFUSES, f"modules_to_save ({', '.join(others)})"
+    if case.rank and config.rank > case.rank:
+        yield REFUSES, f"rank {config.rank}"
+    if case.has_wrapped_keys:
+        yield DROPS, "keys with a trainer's wrapper in them"
+
+
+def _from_module(case: Case, saved: SavedModule) -> Iterator[Fault]:
+    is_table = saved.name.rpartition(".")[2] in INPUT_NAMES | OUTPUT_NAMES
+    for tensor, part in ((saved.magnitude, "DoRA"), (saved.token_rows, "trainable tokens")):
+        if tensor is not None:
+            yield REFUSES, part
+    if is_in_head(saved.name):
+        if not (case.since("0.31.0") and case.task == "classify"):
+            yield REFUSES, "the classifier head"
+    elif saved.bias is not None or saved.b_bias is not None:
+        yield REFUSES, "biases"
+    elif saved.copied_weight is not None or (
+        saved.weight is not None and not (is_table and case.since("0.12.0"))
+    ):
+        yield REFUSES, "whole saved weights"
+    if saved.a is None:
+        return
+    if is_table:
+        yield from _from_table(case)
+    elif as_expert_module(saved):
+        yield from _from_experts(case, saved)
+    elif is_in_tower(saved.name):
+        if not case.since("0.7.3"):
+            yield REFUSES, "LoRA on the tower"
+        elif not case.towers_on and saved.b is not None and saved.b.any():
+            yield DROPS, "LoRA on the tower"
+    elif case.model_type in _VISION:
+        yield from _from_vision_decoder(case, saved.name)
+
+
+def _from_table(case: Case) -> Iterator[Fault]:
+    first = _TABLE_LORA_FROM.get(case.model_type)
+    if case.since("0.35.0"):
+        yield from [(DROPS, "LoRA on the embedding and head")] * (not case.tables_on)
+    elif not (first and case.since(first)):
+        yield REFUSES, "LoRA on the embedding and head"
+
+
+def _from_experts(case: Case, saved: SavedModule) -> Iterator[Fault]:
+    if not case.since(FIRST_WITH_EXPERTS):
+        yield REFUSES, "LoRA on experts"
+    elif case.model_type == "mixtral" and ".block_sparse_moe." not in saved.name:
+        yield DROPS, "LoRA on experts, under transformers 5's names"
+
+
+def _from_vision_decoder(case: Case, name: str) -> Iterator[Fault]:
+    if (
+        case.release == Version("0.7.2")
+        and case.model_type == "qwen2_5_vl"
+        and name.endswith(("gate_proj", "up_proj"))
+    ):
+        yield REFUSES, "LoRA on gate_proj and up_proj"
+    has_new_names = name.startswith("model.language_model.") and not case.since("0.9.0")
+    if has_new_names or case.release == Version("0.6.5"):
+        yield DROPS, "LoRA on the decoder, whose names it does not map"

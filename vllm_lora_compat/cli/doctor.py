@@ -1,0 +1,79 @@
+"""`doctor`: will the plugin load in this environment, and with which patches?"""
+
+import os
+from importlib import metadata
+
+from packaging.version import Version
+
+from vllm_lora_compat import __version__, settings
+from vllm_lora_compat.cli import patch
+from vllm_lora_compat.cli.installed import Engine, use_engine
+from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, first_line
+from vllm_lora_compat.engine import package
+from vllm_lora_compat.engine.gate import decide
+
+ENTRY_POINT = "lora_compat"
+
+
+def run() -> Report:
+    engine = use_engine()
+    try:
+        version = package.vllm_version()
+    except Exception as error:  # a broken installation can fail in any way
+        raise Stop(f"{engine.package} cannot be imported: {first_line(error)}", PROBLEM) from None
+    from vllm_lora_compat.engine.table import AUDIT_PATCHES, PATCHES
+
+    table = AUDIT_PATCHES if settings.is_audit() else PATCHES
+    decision = decide(version, table, settings.disabled())
+    problems = [*_loading_problems(engine), *_setting_problems(), *filter(None, [decision.failure])]
+    warnings = [f"Version {decision.warning}."] if decision.warning else []
+    if unknown := sorted({*settings.disabled()} - {"all", *(each.name for each in PATCHES)}):
+        warnings.append(f"{settings.DISABLE} names no known patch: {', '.join(unknown)}.")
+    patches = []
+    for each in table:
+        why_off = decision.skipped.get(each.name) or ("the plugin is off" if problems else "")
+        patches.append(
+            {"name": each.name, "state": "off" if why_off else "on", "reason": why_off or each.why}
+        )
+    mode = settings.text(settings.MODE).lower() or settings.MODES[0]
+    data = {
+        "engine": engine.package,
+        "engine_version": engine.version,
+        "plugin_version": __version__,
+        "mode": mode,
+    }
+    data |= {"will_load": not problems, "problems": problems, "warnings": warnings, "patches": patches}  # type: ignore[dict-item]
+    summary = [
+        ("Engine", f"{package.title()} {engine.version}"),
+        (
+            "Plugin",
+            f"{__version__} will not be active" if problems else f"{__version__} will load, in {mode} mode",
+        ),
+        *(("Problem", problem) for problem in problems),
+        *(("Warning", warning) for warning in warnings),
+    ]
+    listed = Table([list(each.values()) for each in patches], ("Patch", "State", "Reason"))
+    return Report(data, [Table(summary), listed], PROBLEM if problems else FINE)
+
+
+def _loading_problems(engine: Engine) -> list[str]:
+    problems = []
+    if not metadata.entry_points(group=f"{engine.package}.general_plugins", name=ENTRY_POINT):
+        problems.append("The plugin's entry point is not installed. Install the package with pip.")
+    allowed = os.environ.get(variable := f"{engine.package.upper()}_PLUGINS")
+    if engine.package == "vllm" and Version(engine.version).release[:3] == patch.RELEASE.release:
+        if not patch.is_applied():
+            problems.append(f"vLLM {patch.RELEASE} has no plugin loader. Run: vllm-lora-compat patch apply")
+    elif allowed is not None and ENTRY_POINT not in allowed.split(","):
+        problems.append(f"{variable} is set, and leaves the plugin out. Add {ENTRY_POINT} to it.")
+    return problems
+
+
+def _setting_problems() -> list[str]:
+    problems = [f"{settings.DISABLE} is all."] if "all" in settings.disabled() else []
+    for read in (settings.mode, settings.host_bytes):
+        try:
+            read()
+        except ValueError as error:
+            problems.append(str(error))
+    return problems

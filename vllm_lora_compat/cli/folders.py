@@ -1,0 +1,58 @@
+"""Finds adapters and base models, on disk or on the Hub."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from vllm_lora_compat.adapter import files
+from vllm_lora_compat.cli.report import Stop, first_line, require
+from vllm_lora_compat.refusal import AdapterRefused
+
+_HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
+SMALL_FILES = ["*.json", "*.jinja"]
+_ADAPTER_FILES = [*SMALL_FILES, *files.WEIGHTS, *files.VALUE_HEADS, *files.SIDE_FILES]
+
+
+def adapter_folder(name: str) -> Path:
+    return _folder(name, _ADAPTER_FILES)
+
+
+def base_folder(name: str) -> Path:
+    """Downloads no weights. They are there only if the folder or the Hub's cache already has them."""
+    return _folder(name, SMALL_FILES)
+
+
+def _folder(name: str, patterns: list[str]) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or not _HUB_ID.fullmatch(name):
+        raise Stop(f"{name} is not a folder.")
+    require("huggingface_hub")
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # the Hub's errors have no common class
+        raise Stop(f"{name} is not a folder, and the Hub did not give it: {first_line(error)}") from None
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """The adapters inside a training run's output folder, in the order of their steps."""
+    found = [path.parent for path in folder.glob(f"*/{files.CONFIG}")]
+    return sorted(found, key=lambda path: (len(path.name), path.name))
+
+
+def raw_config(folder: Path) -> dict[str, Any]:
+    """Empty where it cannot be read. Reading the adapter names the cause."""
+    try:
+        config = files.read_config(folder)
+    except AdapterRefused:
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def base_of(folder: Path, given: str | None) -> str:
+    if base := given or raw_config(folder).get("base_model_name_or_path"):
+        return str(base)
+    raise Stop(f"{files.CONFIG} in {folder} does not name a base model. Give it with --base.")

@@ -1,0 +1,34 @@
+"""Which engine is installed, found without importing it."""
+
+from dataclasses import dataclass
+from importlib import metadata
+
+from vllm_lora_compat.cli.report import PROBLEM, Stop
+
+_DISTRIBUTIONS = {"vllm": "vllm", "aphrodite": "aphrodite-engine"}
+
+
+@dataclass(frozen=True)
+class Engine:
+    package: str
+    version: str
+
+
+def find_engine() -> Engine | None:
+    for package, distribution in _DISTRIBUTIONS.items():
+        try:
+            return Engine(package, metadata.version(distribution))
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def use_engine() -> Engine:
+    """Also points the plugin at it, as the engine's own plugin loader would."""
+    from vllm_lora_compat.engine import package
+
+    if (engine := find_engine()) is None:
+        raise Stop("no engine is installed in this environment. Run: pip install vllm", PROBLEM)
+    if engine.package != package.NAME:
+        package.use_aphrodite()
+    return engine

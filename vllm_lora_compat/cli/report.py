@@ -1,0 +1,100 @@
+"""What a command answers, and how that is printed: as JSON, as plain text, or as tables in a terminal."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any
+
+FINE, PROBLEM, MISUSE = 0, 1, 2
+
+
+class Stop(Exception):
+    """Ends a command with a message in place of a traceback."""
+
+    def __init__(self, message: str, status: int = MISUSE) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass
+class Table:
+    rows: Sequence[Sequence[object]]
+    headings: Sequence[str] = ()
+
+
+@dataclass
+class Report:
+    data: dict[str, Any]
+    blocks: list[Table | str] = field(default_factory=list)
+    status: int = FINE
+
+
+def require(*packages: str) -> None:
+    if missing := [name for name in packages if find_spec(name) is None]:
+        raise Stop(f"this command needs {' and '.join(missing)}. Run: pip install {' '.join(missing)}")
+
+
+def as_text(value: object) -> str:
+    """Adapters and servers choose much of what is printed, so nothing in it may act as a terminal code."""
+    return "".join(char if char.isprintable() else "?" for char in str(value))
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
+def progress(message: str) -> None:
+    print(as_text(message), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """The engine logs to standard output, where it would spoil the report."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def show(report: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report.data, indent=2))
+        return
+    for index, block in enumerate(report.blocks):
+        print(end="\n" * (index > 0))
+        if isinstance(block, str):
+            print(as_text(block))  # never wrapped, so that a command can be copied
+        elif sys.stdout.isatty() and find_spec("rich"):
+            _show_wrapped(block)
+        else:
+            _show_plain(block)
+
+
+def _show_plain(table: Table) -> None:
+    rows = [[as_text(cell) for cell in row] for row in (table.headings, *table.rows) if row]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _show_wrapped(table: Table) -> None:
+    import rich.console
+    import rich.table
+    import rich.text
+
+    shown = rich.table.Table(box=None, show_header=bool(table.headings), pad_edge=False)
+    for index, heading in enumerate(table.headings or [""] * len(table.rows[0])):
+        shown.add_column(heading, overflow="fold", style="bold" * (index == 0))
+    for row in table.rows:
+        shown.add_row(*(rich.text.Text(as_text(cell)) for cell in row))
+    rich.console.Console().print(shown)

@@ -1,0 +1,103 @@
+"""A live model's modules, with the adapter keys that land on each."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from vllm_lora_compat.engine import hooks, package, reading, state
+from vllm_lora_compat.engine.inner_model import model_of
+from vllm_lora_compat.plan.job import Job
+from vllm_lora_compat.plan.placing import place
+from vllm_lora_compat.refusal import Findings, list_names
+
+
+@dataclass
+class Row:
+    modules: str  # with runs of layers collapsed
+    layer: str  # the class; under a LoRA wrapper, the base layer's
+    wrapper: str = ""
+    slot_layers: list[str] = field(default_factory=list)
+    keys: str = ""
+
+
+@dataclass
+class Tree:
+    rows: list[Row]
+    nowhere: str = ""  # the adapter's modules that land on none
+    why: str = ""
+
+
+def module_tree(model: nn.Module, adapter: str | Path | None = None) -> Tree:
+    """`model` is the engine's, or any module around it. Placing an adapter needs the plugin to be active."""
+    managers = (vars(module).get("lora_manager") for module in model.modules())
+    manager = next((each for each in managers if each is not None), None)
+    tree = Tree([])
+    landed = _land(manager, str(adapter), tree) if adapter else {}
+    alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
+    for name, module in _walk(model, ""):
+        base = module._modules.get("base_layer") if package.inherits(module, "BaseLayerWithLoRA") else None
+        stacks = (child for child in module.children() if isinstance(child, hooks.Stack))
+        classes = (type(base or module).__name__, type(module).__name__ if base else "")
+        slot_layers = tuple(type(layer).__name__ for stack in stacks for layer in stack.layers)
+        alike[_shape_of(name), classes, slot_layers, id(module) in landed].append(name)
+    for (_, classes, slot_layers, _), names in alike.items():
+        keys = [key for name in names for key in landed.get(id(model.get_submodule(name)), ())]
+        tree.rows.append(
+            Row(
+                list_names(names, None),
+                classes[0],
+                classes[1],
+                list(slot_layers),
+                list_names(_merged(keys), None),
+            )
+        )
+    return tree
+
+
+def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module._modules.items():
+        if child is not None and not isinstance(child, hooks.Stack):
+            yield prefix + name, child
+            if not package.inherits(child, "BaseLayerWithLoRA"):
+                yield from _walk(child, f"{prefix}{name}.")
+
+
+def _shape_of(name: str) -> tuple[str, ...]:
+    return tuple("" if part.isdigit() else part for part in name.split("."))
+
+
+def _merged(keys: list[str]) -> list[str]:
+    """Hundreds of experts' keys stand as one."""
+    parts = (key.partition(".experts.") for key in keys)
+    return [
+        f"{block}.experts.*.{rest.partition('.')[2]}" if rest[:1].isdigit() else block + dot + rest
+        for block, dot, rest in parts
+    ]
+
+
+def _land(manager: Any, path: str, tree: Tree) -> dict[int, list[str]]:
+    """The adapter's module names, by the identity of the live module. Fills in the tree's leftovers."""
+    if (made := state.state_of(manager)) is None:
+        raise ValueError("The plugin is not active on this model. Start its engine with LoRA enabled.")
+    findings = Findings()
+    adapter = reading.read_path(path, path, findings)
+    placement = place(Job(adapter.config, made.served, findings), adapter)
+    by_host = {host: [saved.name for _, saved in found] for host, found in placement.modules.items()}
+    by_host |= {host: [each.saved.name for each in found] for host, found in placement.experts.items()}
+    inner = model_of(manager)
+    modules = dict(inner.named_modules(remove_duplicate=False))
+    # A classifier that answers with a digit has no module of its own.
+    processor = next((module for name, module in modules.items() if name.endswith("logits_processor")), inner)
+    landed: dict[int, list[str]] = defaultdict(list)
+    for host, names in by_host.items():
+        landed[id(modules.get(host, processor))] += names
+    placed = {name for names in by_host.values() for name in names}
+    tree.nowhere = list_names(
+        _merged([saved.name for saved in adapter.modules if saved.name not in placed]), None
+    )
+    tree.why = refusal.cause if (refusal := findings.refusal()) else ""
+    return landed

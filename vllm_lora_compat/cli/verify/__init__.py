@@ -1,0 +1,1 @@
+"""`verify`: compares a running server with PEFT."""

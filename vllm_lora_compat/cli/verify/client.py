@@ -1,0 +1,83 @@
+"""Asks an OpenAI-compatible server for the numbers that are compared.
+
+Log-probabilities are compared by rank, not by token: old servers name tokens only by their text.
+"""
+
+import json
+import math
+import os
+import urllib.error
+import urllib.request
+from typing import Any
+
+from vllm_lora_compat.cli.report import PROBLEM, Stop
+
+API_KEY = "VLLM_API_KEY"
+TOP = 5
+_GREEDY = {"max_tokens": 1, "temperature": 0, "repetition_penalty": 1}
+_SECONDS = 300
+
+
+class ServerError(Stop):
+    def __init__(self, message: str, code: int | None = None) -> None:
+        super().__init__(message, PROBLEM)
+        self.code = code
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise Stop(f"--url must begin with http:// or https://, but is {url}.")
+        self.url = url.rstrip("/").removesuffix("/v1")
+
+    def call(self, route: str, **body: Any) -> Any:
+        data = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        if key := os.environ.get(API_KEY):
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        try:
+            with urllib.request.urlopen(request, timeout=_SECONDS) as reply:
+                return json.load(reply)
+        except urllib.error.HTTPError as error:
+            advice = f" Set {API_KEY}." if error.code == 401 else ""
+            detail = error.read(600).decode(errors="replace")
+            raise ServerError(
+                f"{self.url}{route} answered {error.code}: {detail}{advice}", error.code
+            ) from None
+        except (OSError, ValueError) as error:
+            raise ServerError(f"{self.url}{route} gave no usable answer: {error}") from None
+
+    def base_name(self, model: str) -> str:
+        cards = {card["id"]: card for card in self.call("/v1/models")["data"]}
+        base = cards.get(model, {}).get("parent") or next(iter(cards))
+        if model == base:
+            raise Stop(f"{model} is the server's base model. Give an adapter's name: {', '.join(cards)}.")
+        return str(base if base in cards else next(iter(cards)))
+
+    def next_token(self, model: str, tokens: list[int], count: int = TOP) -> list[float]:
+        """Empty if two of the tokens have the same text, since the server then reports only one."""
+        reply = self.call("/v1/completions", model=model, prompt=tokens, logprobs=count, **_GREEDY)
+        steps = reply["choices"][0]["logprobs"]["top_logprobs"]
+        values = sorted(steps[0].values(), reverse=True) if steps else []
+        return values if len(values) == count else []
+
+    def about_image(self, model: str, question: str, image_url: str) -> list[float]:
+        content = [{"type": "image_url", "image_url": {"url": image_url}}, {"type": "text", "text": question}]
+        messages = [{"role": "user", "content": content}]
+        reply = self.call(
+            "/v1/chat/completions", model=model, messages=messages, logprobs=True, top_logprobs=TOP, **_GREEDY
+        )
+        steps = reply["choices"][0]["logprobs"]["content"]
+        return (
+            sorted((top["logprob"] for top in steps[0]["top_logprobs"]), reverse=True)[:TOP] if steps else []
+        )
+
+    def classify(self, model: str, text: str) -> list[float]:
+        probabilities = self.call("/classify", model=model, input=text)["data"][0]["probs"]
+        return [math.log(max(value, 1e-30)) for value in probabilities]
+
+    def embed(self, model: str, text: str) -> list[float]:
+        """Scaled so that each number is about one, like a log-probability's differences."""
+        vector = self.call("/v1/embeddings", model=model, input=text)["data"][0]["embedding"]
+        size = math.sqrt(sum(value**2 for value in vector) / len(vector)) or 1.0
+        return [value / size for value in vector]

@@ -1,0 +1,93 @@
+"""Questions the server and PEFT alike, and reports the verdict."""
+
+import argparse
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+import transformers
+
+from vllm_lora_compat.adapter.saved import Adapter, read_folder
+from vllm_lora_compat.cli import folders
+from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, first_line, progress
+from vllm_lora_compat.cli.verify import judging, reference
+from vllm_lora_compat.cli.verify.client import Client, ServerError
+from vllm_lora_compat.cli.verify.local import local_server
+from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.mappers.trainer_prefixes import clean_key
+from vllm_lora_compat.refusal import Findings
+
+_MEANINGS = {
+    judging.MATCHES: "the server applies the adapter as PEFT does.",
+    judging.IGNORED: "the server answers as the base model does.",
+    judging.DIFFERS: "the server answers as neither PEFT nor the base model: it may apply only a part.",
+    judging.CANNOT_TELL: "the adapter's effect is not clearly above the server's own error. "
+    "Check --base, or give prompts like the training data with --prompt.",
+}
+
+
+def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
+    folder = folders.adapter_folder(options.adapter)
+    adapter, base = read_folder(folder, clean_key, Findings()), folders.base_of(folder, options.base)
+    loading = {"trust_remote_code": options.trust_remote_code}
+    try:
+        has_vision = hasattr(transformers.AutoConfig.from_pretrained(base, **loading), "vision_config")
+    except Exception as error:  # transformers' errors have no common class
+        raise Stop(
+            f"the base model {base} cannot be read: {first_line(error)} Give it with --base."
+        ) from None
+    kind, name = options.task or _usual_task(adapter, has_vision), options.model or "adapter"
+    with contextlib.ExitStack() as running:
+        if options.url:
+            client = Client(options.url)
+        else:
+            pooling = ["--runner", "pooling", "--convert", kind] if kind in ("classify", "embed") else []
+            trust = ["--trust-remote-code"] * options.trust_remote_code
+            client = running.enter_context(
+                local_server(base, name, folder, [*pooling, *trust, *serve_arguments])
+            )
+        base_name = client.base_name(name)
+        if kind == "classify" and not options.task and not _classifies(client, base_name):
+            kind = "digits"
+        task = TASKS[kind](base, options.prompt or PROMPTS, loading, options.image)
+        progress(f"Asking the server {2 * len(probes := task.probes())} times ...")
+        served_base, served = (
+            [task.ask_server(client, m, probe) for probe in probes] for m in (base_name, name)
+        )
+    try:
+        tuned, untuned = reference.answers(task, base, folder, adapter, served_base, loading, options.device)
+    except Exception as error:  # nor have PEFT's
+        raise Stop(f"PEFT cannot run this adapter on {base}: {first_line(error)}", PROBLEM) from None
+    return _report(judging.judge(served, served_base, tuned, untuned), kind, len(probes), untuned is None)
+
+
+def _usual_task(adapter: Adapter, has_vision: bool) -> str:
+    if any(is_in_head(module.name) for module in adapter.modules):
+        return "classify"
+    if adapter.config.task == "FEATURE_EXTRACTION":
+        return "embed"
+    return "image" if has_vision else "text"
+
+
+def _classifies(client: Client, model: str) -> bool:
+    try:
+        client.classify(model, PROMPTS[0])
+    except ServerError:
+        return False
+    return True
+
+
+def _report(found: judging.Judgement, kind: str, probes: int, is_assumed: bool) -> Report:
+    def figure(value: float | None) -> str:
+        return "not comparable" if value is None else f"{value:.2g}"
+
+    rows = [
+        ("The adapter's effect in PEFT", figure(found.effect)),
+        ("The server's error with the adapter", figure(found.error)),
+        ("Its error on the base model", f"{found.noise:.2g}" + " (assumed)" * is_assumed),
+    ]
+    title = f"{found.verdict}: {_MEANINGS[found.verdict]}"
+    note = f"Root mean square differences over {probes} {kind} probes."
+    data = dataclasses.asdict(found) | {"task": kind, "probes": probes}
+    return Report(data, [title, Table(rows), note], FINE if found.verdict == judging.MATCHES else PROBLEM)

@@ -1,0 +1,60 @@
+"""A server of our own, on the loopback interface, for when there is none to ask."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from vllm_lora_compat.cli.installed import use_engine
+from vllm_lora_compat.cli.report import PROBLEM, Stop, progress
+from vllm_lora_compat.cli.verify.client import Client, ServerError
+
+_LOG_LINES = 15
+
+
+@contextlib.contextmanager
+def local_server(base: str, name: str, folder: Path, arguments: Sequence[str]) -> Iterator[Client]:
+    engine = use_engine().package
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [str(Path(sys.executable).with_name(engine)), "serve" if engine == "vllm" else "run", base]
+    command += [*arguments, "--host", "127.0.0.1", "--port", str(port), "--enable-lora"]
+    local_only = {f"{engine.upper()}_NO_USAGE_STATS": "1", f"{engine.upper()}_HOST_IP": "127.0.0.1"}
+    progress(f"Starting {engine} on {base} ...")
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(
+            [*command, "--lora-modules", f"{name}={folder}"],
+            env=local_only | dict(os.environ),
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            client = Client(f"http://127.0.0.1:{port}")
+            while not _is_up(client):
+                if process.poll() is not None:
+                    log.seek(0)
+                    for line in log.read().splitlines()[-_LOG_LINES:]:
+                        progress(line)
+                    raise Stop("the engine did not start. The end of its log is above.", PROBLEM)
+                time.sleep(0.5)
+            yield client
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _is_up(client: Client) -> bool:
+    try:
+        client.call("/v1/models")
+    except ServerError as error:
+        return error.code is not None
+    return True

@@ -1,0 +1,158 @@
+"""Each way to question a model: the probes, and how the server and PEFT answer one."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from vllm_lora_compat.cli.report import Stop, first_line
+from vllm_lora_compat.cli.verify.client import TOP, Client
+from vllm_lora_compat.cli.verify.judging import Answers, distance
+
+PROMPTS = (
+    "The quickest way to learn a language is to speak it every day, even badly.",
+    "Question: What is 17 times 23? Answer: Let me work it out step by step.",
+    "def median(values):\n    ordered = sorted(values)\n    return ordered[len(ordered) // 2]",
+    "I waited forty minutes for cold soup, and the waiter blamed me for it.",
+    "Describe what you see, and say which colours stand out the most.",
+    "Le train de nuit pour Marseille partira avec vingt minutes de retard.",
+)
+PLACES_IN_A_PROMPT = 4
+
+
+class Task:
+    model_class = "AutoModelForCausalLM"
+    base_class = ""  # where the server's base model is of another class
+
+    def __init__(self, base: str, prompts: Sequence[str], options: dict[str, Any], image: str | None) -> None:
+        self.prompts, self.tokenizer = prompts, transformers.AutoTokenizer.from_pretrained(base, **options)
+
+    def probes(self) -> list[Any]:
+        return list(self.prompts)
+
+    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
+        raise NotImplementedError
+
+    def ask_model(self, model: Any, probe: Any) -> list[float]:
+        raise NotImplementedError
+
+    def calibrate(self, base_model: Any, served_base: Answers) -> None:
+        """Learns from the base model what the server's API does not tell."""
+
+    def _inputs(self, model: Any, text: str) -> Any:
+        return self.tokenizer(text, return_tensors="pt").to(model.device)
+
+
+def _top(scores: torch.Tensor, count: int = TOP) -> list[float]:
+    return scores.float().log_softmax(-1).topk(count).values.tolist()
+
+
+class Text(Task):
+    count = TOP
+
+    def probes(self) -> list[Any]:
+        encoded = (self.tokenizer(prompt)["input_ids"] for prompt in self.prompts)
+        parts = range(1, PLACES_IN_A_PROMPT + 1)
+        return [ids[:end] for ids in encoded for end in {len(ids) * n // len(parts) for n in parts} if end]
+
+    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
+        return client.next_token(model, probe, self.count)
+
+    def ask_model(self, model: Any, probe: Any) -> list[float]:
+        scores = model(input_ids=torch.tensor([probe], device=model.device)).logits[0]
+        return _top(scores[-1] if scores.ndim == 2 else scores, self.count)
+
+
+class Digits(Text):
+    """A classifier on a generating server."""
+
+    model_class, base_class, count = "AutoModelForSequenceClassification", Task.model_class, 2
+
+
+class Image(Task):
+    model_class = next(
+        n for n in ("AutoModelForImageTextToText", "AutoModelForVision2Seq") if hasattr(transformers, n)
+    )
+
+    def __init__(self, base: str, prompts: Sequence[str], options: dict[str, Any], image: str | None) -> None:
+        import PIL.Image
+
+        self.prompts, self.processor = prompts, transformers.AutoProcessor.from_pretrained(base, **options)  # type: ignore[no-untyped-call]
+        try:
+            picture = PIL.Image.open(image) if image else _drawn()
+            self.image = picture.convert("RGB")
+        except OSError as error:
+            raise Stop(f"--image cannot be read: {first_line(error)}") from None
+        self.image.save(png := io.BytesIO(), "png")
+        self.url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
+        return client.about_image(model, probe, self.url)
+
+    def ask_model(self, model: Any, probe: Any) -> list[float]:
+        messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": probe}]}]
+        text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        inputs = self.processor(
+            text=[text], images=[self.image], add_special_tokens=False, return_tensors="pt"
+        )
+        for module in (module for module in model.modules() if "rope_deltas" in vars(module)):
+            module.rope_deltas = None  # Qwen2-VL would reuse the last call's positions
+        return _top(model(**inputs.to(model.device)).logits[0, -1])
+
+
+def _drawn() -> Any:
+    import PIL.Image
+
+    ramps = (
+        PIL.Image.linear_gradient("L"),
+        PIL.Image.radial_gradient("L"),
+        PIL.Image.linear_gradient("L").rotate(90),
+    )
+    return PIL.Image.merge("RGB", ramps).resize((224, 224))
+
+
+class Classification(Task):
+    model_class = "AutoModelForSequenceClassification"
+
+    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
+        return client.classify(model, probe)
+
+    def ask_model(self, model: Any, probe: Any) -> list[float]:
+        scores = model(**self._inputs(model, probe)).logits[0].float()
+        logs: list[float] = (scores.log_softmax(-1) if len(scores) > 1 else scores.sigmoid().log()).tolist()
+        return logs
+
+
+class Embedding(Task):
+    model_class = "AutoModel"
+    _POOLINGS = (lambda rows: rows[-1], lambda rows: rows.mean(0), lambda rows: rows[0])
+    _chosen = 0
+
+    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
+        return client.embed(model, probe)
+
+    def ask_model(self, model: Any, probe: Any) -> list[float]:
+        vector = self._POOLINGS[self._chosen](
+            model(**self._inputs(model, probe)).last_hidden_state[0].float()
+        )
+        scaled: list[float] = (vector / vector.square().mean().sqrt()).tolist()
+        return scaled
+
+    def calibrate(self, base_model: Any, served_base: Answers) -> None:
+        gaps = []
+        for index in range(len(self._POOLINGS)):
+            self._chosen = index
+            gaps.append(distance([self.ask_model(base_model, self.prompts[0])], served_base[:1]))
+        self._chosen = gaps.index(min(gaps))
+
+
+TASKS: dict[str, type[Task]] = {
+    "text": Text,
+    "image": Image,
+    "classify": Classification,
+    "digits": Digits,
+    "embed": Embedding,
+}
