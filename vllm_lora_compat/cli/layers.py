@@ -12,12 +12,13 @@ from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, firs
 from vllm_lora_compat.cli.tree import module_tree
 from vllm_lora_compat.engine import package
 
-_DEFAULTS = ("--enable-lora", "--enforce-eager", "--load-format", "dummy")
+_DEFAULTS = ("--enable-lora", "--enforce-eager", "--load-format", "dummy", "--max-model-len", "256")
 
 
 def run(model: str, adapter: str | None, engine_arguments: Sequence[str]) -> Report:
     folder = folders.adapter_folder(adapter) if adapter else None
     prefix = use_engine().package.upper()
+    os.environ.setdefault(f"{prefix}_NO_USAGE_STATS", "1")
     os.environ[f"{prefix}_ENABLE_V1_MULTIPROCESSING"] = "0"
     if folder:
         os.environ[settings.RESERVE] = ",".join([*settings.reserve(), str(folder)])
@@ -43,7 +44,8 @@ def _start(model: str, arguments: Sequence[str]) -> Any:
     places = (".utils.argparse_utils", ".utils", ".common.utils")
     parser = package.find(*(f"{place}:FlexibleArgumentParser" for place in places))(prog="layers MODEL --")
     options = engine_args.add_cli_args(parser).parse_args(["--model", model, *_DEFAULTS, *arguments])
-    options.distributed_executor_backend = "uni" if package.find(".v1.executor.abstract:Executor") else None
+    if package.find(*(f"{place}.executor.uniproc_executor:UniProcExecutor" for place in ("", ".v1"))):
+        options.distributed_executor_backend = "uni"  # the CPU platform would start a worker process
     engine = package.find(".engine.llm_engine:LLMEngine").from_engine_args(engine_args.from_cli_args(options))
     executor = getattr(engine, "model_executor", None) or engine.engine_core.engine_core.model_executor
     return executor.driver_worker.model_runner.model

@@ -1,5 +1,6 @@
 """Whether an adapter fits a server's room, and how much device memory its own room takes."""
 
+import contextlib
 import math
 from pathlib import Path
 
@@ -31,10 +32,11 @@ def samples_of(server: Server, folder: Path, adapter: Adapter) -> list[Adapter]:
         *server.static_paths,
         *(item for item in settings.reserve() if item not in (*RESERVATIONS, "none")),
     ]
-    folders = [adapter_folder(path) for path in dict.fromkeys(paths)]
-    return [
-        adapter if other.samefile(folder) else read_folder(other, clean_key, Findings()) for other in folders
-    ]
+    samples = []
+    for other in map(adapter_folder, dict.fromkeys(paths)):
+        with contextlib.suppress(AdapterRefused):  # another adapter's fault is not this one's
+            samples.append(adapter if other.samefile(folder) else read_folder(other, clean_key, Findings()))
+    return samples
 
 
 def room_of(server: Server, samples: list[Adapter], served: ServedModel) -> Room:

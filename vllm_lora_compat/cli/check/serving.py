@@ -1,6 +1,7 @@
 """A server's command line: read to see what fits, or written to fit an adapter."""
 
 import argparse
+import json
 import os
 import shlex
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from vllm_lora_compat import settings
+from vllm_lora_compat.cli.report import Stop
 from vllm_lora_compat.engine.releases import Range
 
 DEFAULT_RANK = 16
@@ -37,11 +39,20 @@ class Server:
 
     @property
     def static_paths(self) -> list[str]:
-        return [entry.partition("=")[2] for entry in self.lora_modules if "=" in entry]
+        return [_path_in(entry) for entry in self.lora_modules]
 
     @property
     def is_closed(self) -> bool:
         return bool(self.lora_modules) and not settings.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+
+
+def _path_in(entry: str) -> str:
+    if not entry.startswith("{"):
+        return entry.partition("=")[2]
+    try:
+        return str(json.loads(entry)["path"])
+    except (ValueError, KeyError):
+        raise Stop(f"--lora-modules takes NAME=PATH, or JSON with a path, not {entry}.") from None
 
 
 def read_arguments(arguments: Sequence[str]) -> Server:
