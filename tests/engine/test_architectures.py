@@ -61,7 +61,7 @@ def test_matches_peft(name, configs, options):
         assert_mixed_batch(engine, base, adapters)
 
 
-@pytest.mark.releases(HAS_WINDOWS)
+@pytest.mark.releases(">=0.11")  # before 0.18, PEFT left the embedding's scale off its factors
 @pytest.mark.parametrize(
     "implementation",
     ["auto", pytest.param("transformers", marks=[pytest.mark.slow, pytest.mark.releases(">=0.35")])],

@@ -44,7 +44,7 @@ def test_without_offline_batch_a_refused_call_leaks_into_the_next(good):
     with without("offline-batch", good.base) as engine:
         with pytest.raises(EngineError, match="bad-file"):
             engine.complete([good, good.with_file(WEIGHTS, b"damaged")])
-        answers = engine.run(in_engine.generate, [{"prompt_token_ids": [5]}], [None], {"max_tokens": 1})
+        answers = engine.run(in_engine.generate, [{"prompt_token_ids": [5]}], [None], {"temperature": 0})
         assert len(answers) == (2 if "offline-batch" in HERE else 1)
 
 

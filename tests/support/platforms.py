@@ -62,6 +62,7 @@ def _around_wrapping(before):
     def create(self, model, *args, **kwargs):
         before(model)
         runner = Runner(model)
+        runner.lora_manager = None  # some releases want it declared
         for name in dir(model):  # vLLM looks for these without calling `__getattr__`
             if not name.startswith("_") and re.search("lora|_modules$|_mapping$|moe", name):
                 vars(runner).update({} if hasattr(nn.Module, name) else {name: getattr(model, name)})

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_lora_compat.adapter.changes import Feature, LowRank, ReplacedRows, ReplacedWeight, ScaleShift
 from vllm_lora_compat.engine import hooks, norms, package, pooling
-from vllm_lora_compat.engine.bypass import is_bypassed
+from vllm_lora_compat.engine.bypass import is_bypassed, other_forwards
 from vllm_lora_compat.engine.casting import owned, owned_factors
 from vllm_lora_compat.engine.deployment import Deployment
 from vllm_lora_compat.engine.describe import LiveModel
@@ -145,10 +145,11 @@ class Builder:
     def _norm(self, host: Host) -> Holder:
         norm = self.live.modules[host.name]
         form, rows = norms.form_of(norm), norms.rows_per_token(self.live, host)
-        if form is None or rows is None:
+        others = other_forwards(self.live.model, host.name)
+        if form is None or rows is None or others - {"forward_native"}:
             raise unsupported("this kind of norm cannot be replaced for one adapter")
         layer = NormWeights(replace(self.layout, dtype=norm.weight.dtype), host.shape[0], form, rows)
-        hooks.hook_norm(norm, self.live.routing.token_slots(host.name, host.region)).add(layer)
+        hooks.hook_norm(norm, self.live.routing.token_slots(host.name, host.region), bool(others)).add(layer)
 
         def prepare(change: ReplacedWeight) -> tuple[Tensor | None, ...]:
             kept = (norm.weight, getattr(norm, "bias", None))

@@ -75,8 +75,10 @@ class Embedding(Hooked):
 
 class Norm(Hooked):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self.lora_compat_replace(x, super().forward(x, *args, **kwargs))
+
+    def lora_compat_replace(self, x: Tensor, result: Any) -> Any:
         layer: Any = self.lora_compat.layers[0]
-        result = super().forward(x, *args, **kwargs)
         if isinstance(result, tuple):
             normalised = result[1] if layer.form.adds_residual else x
             return self.lora_compat(normalised, result[0], layer.tokens(x)), result[1]
@@ -86,6 +88,13 @@ class Norm(Hooked):
         whole, base = (_engine.gather(part.contiguous()) for part in (x, result))
         output = self.lora_compat(whole, base, layer.tokens(whole))
         return output.chunk(whole.shape[-1] // x.shape[-1], -1)[_engine.rank()].contiguous()
+
+
+class NativeNorm(Norm):
+    """For a model that goes past `forward`, as Qwen3 does on 0.8.5. Replacing twice does no harm."""
+
+    def forward_native(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self.lora_compat_replace(x, super().forward_native(x, *args, **kwargs))  # type: ignore[misc]
 
 
 class Logits(Hooked):
@@ -120,9 +129,9 @@ class _Distributed:
 _engine = _Distributed()
 
 
-def hook_norm(module: Any, slots: Slots) -> Stack:
+def hook_norm(module: Any, slots: Slots, is_native: bool = False) -> Stack:
     _engine.load()
-    return hook(module, Norm, slots)
+    return hook(module, NativeNorm if is_native else Norm, slots)
 
 
 def hook_logits(processor: Any, slots: Slots, tokens: int) -> tuple[Stack, Stack]:
