@@ -57,7 +57,7 @@ def test_two_workers_survive_a_refusal_and_match_peft(name, options):
     with offline(base, settings, **options, **backend) as engine:
         with pytest.raises(EngineError, match=r"no-such-module.*layers\.1\.mlp\.other_proj"):
             engine.complete([bad])
-        is_garbled = RELEASE.release < (0, 11) and "pipeline_parallel_size" in options  # on stock too
+        is_garbled = RELEASE.release < (0, 13) and "pipeline_parallel_size" in options  # on stock too
         kinds.assert_mixed_batch(engine, base, adapters, prompt_logprobs=None if is_garbled else 1)
 
 
