@@ -120,7 +120,8 @@ def join_other_workers(self, module):
 
     self.device, self.model_config.enforce_eager = torch.device("cpu"), True
     # The workers meet through a file, because a TCP store listens on every interface.
-    meeting = Path(tempfile.gettempdir(), "meeting-" + self.distributed_init_method.rpartition(":")[2])
+    port = self.distributed_init_method.rpartition(":")[2]
+    meeting = Path(tempfile.gettempdir(), f"meeting-{os.getsid(0)}-{port}")  # killed engines leave theirs
     layout = self.parallel_config
     module.init_distributed_environment(layout.world_size, self.rank, meeting.as_uri(), self.rank, "gloo")
     module.ensure_model_parallel_initialized(layout.tensor_parallel_size, layout.pipeline_parallel_size)
