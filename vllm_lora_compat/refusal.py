@@ -44,6 +44,10 @@ class AdapterRefused(ValueError):
         subject = f"Adapter '{printable(self.adapter)}'" if self.adapter else "The adapter"
         return f"[lora-compat:{self.code.value}] {subject} was refused: {self.cause}. {self.remedy}"
 
+    def copy(self) -> "AdapterRefused":
+        """To raise in place of one that is kept, whose traceback would hold on to each adapter's tensors."""
+        return self.of(self.adapter)
+
     def of(self, adapter: str) -> "AdapterRefused":
         return AdapterRefused(self.code, self.cause, self.remedy, adapter)
 

@@ -81,6 +81,7 @@ def attention(ops):
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = paged_attention.store
     ops.cpu_attention_with_kv_cache = paged_attention.attend
+    ops.mla_decode_kvcache_cpu = paged_attention.attend_latent
     torch.ops._C.compute_slot_mapping_kernel_impl = paged_attention.map_slots
     torch.ops._C.init_cpu_memory_env = lambda _nodes: None
 

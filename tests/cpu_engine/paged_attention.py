@@ -41,3 +41,11 @@ def map_slots(query_start_loc, positions, block_table, slots, block_size):
     request = torch.repeat_interleave(query_start_loc.diff().long())
     at = positions[: len(request)]
     slots[: len(request)] = block_table[request, at // block_size] * block_size + at % block_size
+
+
+def attend_latent(output, query, cache, scale, block_table, seq_lens):
+    """One token for each request, over a cache of [block, place in block, latent and rotary parts]."""
+    for index, (blocks, length) in enumerate(zip(block_table, seq_lens.tolist(), strict=False)):
+        past = cache[blocks.long()].flatten(0, 1)[:length].float()
+        weights = (query[index].float() @ past.t() * scale).softmax(-1)
+        output[index] = weights @ past[:, : output.shape[-1]]

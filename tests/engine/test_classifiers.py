@@ -83,6 +83,16 @@ def test_decoder_heads_with_different_labels_share_a_batch():
         assert_batch_classifies(engine, "classify", adapters)
 
 
+@pytest.mark.releases(">=0.35")
+def test_a_limit_on_labels_is_named_where_no_reservation_would_help():
+    base = base_model("llama_classifier")
+    few, many = (train_classifier(base, labels) for labels in (3, 5))
+    with offline(base, reserve(many), runner="pooling", convert="classify", max_lora_cls_labels=4) as engine:
+        with pytest.raises(EngineError, match=r"no-room.*Restart with --max-lora-cls-labels 5\."):
+            engine.pool("classify", [many])
+        assert_batch_classifies(engine, "classify", [few])
+
+
 @pytest.mark.releases(">=0.19")
 def test_a_decoder_labels_every_token():
     base = base_model("llama_classifier")

@@ -36,6 +36,19 @@ def test_layers_that_are_substituted_after_start_up(base, adapters):
         kinds.assert_mixed_batch(engine, base, [adapters[kind] for kind in KINDS if kind != "norms"])
 
 
+@pytest.mark.releases(">=0.35")
+def test_a_model_that_cannot_be_described_is_left_to_vllm_unless_the_plugin_is_required(base, adapters):
+    with fresh_process() as engine:
+        engine.run(platforms.add_a_linear_layer_without_sizes)
+        engine.run(in_engine.start, str(base.path), SMALL)
+        kinds.assert_mixed_batch(engine, base, [adapters["plain"]], prompt_logprobs=None)
+        assert "vllm-lora-compat is off for this model" in engine.log()
+    with fresh_process({"VLLM_LORA_COMPAT_REQUIRE": "1"}) as engine:
+        engine.run(platforms.add_a_linear_layer_without_sizes)
+        with pytest.raises(EngineError, match="output_size"):
+            engine.run(in_engine.start, str(base.path), SMALL)
+
+
 @pytest.mark.releases(">=0.9")  # when platforms gained a way to say so
 def test_a_platform_that_cannot_update_in_place(base, adapters):
     with fresh_process(reserve(*adapters.values())) as engine:

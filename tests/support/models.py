@@ -58,15 +58,28 @@ _MOE = {
     "moe_intermediate_size": 48,
     "num_hidden_layers": 1,
 }
+_LATENT = {
+    "num_key_value_heads": 2,
+    "first_k_dense_replace": 2,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 64,
+}
 ARCHITECTURES = {
     "qwen2": Architecture("Qwen2ForCausalLM"),
     "qwen2_tied": Architecture("Qwen2ForCausalLM", DECODER | {"tie_word_embeddings": True}),
     "qwen3": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64}),
     "qwen3_moe": Architecture("Qwen3MoeForCausalLM", DECODER | _MOE),
+    "qwen2_moe": Architecture(
+        "Qwen2MoeForCausalLM", DECODER | _MOE | {"shared_expert_intermediate_size": 64}
+    ),
     "mixtral": Architecture(
         "MixtralForCausalLM",
         DECODER | {"num_local_experts": 3, "intermediate_size": 48, "num_hidden_layers": 1},
     ),
+    "deepseek": Architecture("DeepseekV3ForCausalLM", DECODER | _LATENT),
     "qwen2_classifier": Architecture("Qwen2ForSequenceClassification"),
     "llama": Architecture("LlamaForCausalLM"),
     "llama_classifier": Architecture("LlamaForSequenceClassification"),

@@ -84,6 +84,19 @@ def put_in_a_runner(substituted):
     _around_wrapping(substitute)
 
 
+def add_a_linear_layer_without_sizes():
+    """vLLM leaves it alone, and the plugin cannot describe it."""
+    from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+
+    usual = LRUCacheWorkerLoRAManager.create_lora_manager
+
+    def create(self, model, *args, **kwargs):
+        model.unusual = type("LinearBase", (nn.Module,), {})()
+        return usual(self, model, *args, **kwargs)
+
+    LRUCacheWorkerLoRAManager.create_lora_manager = create
+
+
 def substitute_base_layers(leaves):
     """Under vLLM's LoRA layers, once they are built."""
     for name, layer in in_engine.model_runner().lora_manager._adapter_manager.modules.items():

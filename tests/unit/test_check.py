@@ -75,6 +75,24 @@ def test_says_whether_it_fits_a_given_server(base, monkeypatch):
     assert run("check", adapter.path, *server)[0] == 1
 
 
+def test_a_limit_on_labels_is_named():
+    adapter, server = (
+        train_classifier(base_model("llama"), 5),
+        ["--", "--enable-lora", "--convert", "classify"],
+    )
+    refusal = check(adapter, *server, "--max-lora-cls-labels", 4)["refusal"]
+    assert refusal["remedy"] == "Restart with --max-lora-cls-labels 5."
+    assert check(adapter, *server, "--max-lora-cls-labels", 5)["refusal"] is None
+
+
+def test_knows_the_layer_that_latent_attention_absorbs(monkeypatch):
+    adapter = train(base_model("deepseek"), target_modules=["kv_b_proj"])
+    result = check(adapter)
+    assert (result["stock"]["outcome"], result["refusal"]["code"]) == ("drops", "unsupported-layer")
+    monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
+    assert check(adapter)["refusal"] is None
+
+
 def test_extra_memory_is_exact_with_the_base_weights_and_an_upper_bound_without(base, good, tmp_path):
     assert check(good)["extra_bytes_per_slot"] == 0
     assert check(train(base, modules_to_save=NORMS))["extra_bytes_per_slot"] == 5 * 2 * 128 * 2

@@ -1,6 +1,8 @@
 """Planning against a small hand-made description, for the cases that PEFT cannot be asked to make."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.plan.checkpoint import Checkpoint
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, ServedModel, Site
 from vllm_lora_compat.plan.planner import make_plan
-from vllm_lora_compat.refusal import AdapterRefused, Findings
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 ATTENTION = "model.layers.0.self_attn."
 QKV, EXPERTS = ATTENTION + "qkv_proj", "model.layers.0.mlp.experts"
@@ -57,6 +59,24 @@ def plan(tensors, model=None, folder=None, **config):
 
 def base_tensor(key):
     return load_file(base_model("qwen2").path / "model.safetensors")[key].clone()
+
+
+@pytest.mark.parametrize(
+    ("host", "make"),
+    [
+        (EXPERTS, lambda: factors(f"{EXPERTS}.0.up_proj", 48)),
+        ("model.patches", lambda: factors("model.patches", 8, 12)),
+    ],
+)
+def test_a_refusal_that_the_model_keeps_does_not_keep_the_adapter(host, make):
+    model, tensors = describe(), make()
+    model.hosts[host].obstacle = AdapterRefused(Code.TOWER, "is out of reach", "")
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors.values()]
+    with pytest.raises(AdapterRefused, match="is out of reach"):
+        plan(tensors, model)
+    del tensors
+    gc.collect()
+    assert [storage() for storage in storages] == [None, None]
 
 
 def test_a_fused_adapter_is_split_over_the_engines_slices():

@@ -26,7 +26,9 @@ class Deployment:
     vocabulary: int = 0  # larger than the base's when room was made for added tokens
     is_encoder_decoder: bool = False
     shards_sampling: bool = False
+    splits_tokens: bool = False  # each worker routes a part of them to the experts
     uses_mla: bool = False
+    absorbs_in_prompts: bool = False  # sparse latent attention can be made to read prompts as it decodes
     has_drafter: bool = False
     workers: int = 1
 
@@ -46,7 +48,10 @@ class Deployment:
         self.is_encoder_decoder = bool(getattr(model, "is_encoder_decoder", False))
         self.has_drafter = config.speculative_config is not None
         self.workers = config.parallel_config.world_size
+        self.splits_tokens = bool(getattr(config.parallel_config, "use_sequence_parallel_moe", False))
         self.uses_mla = bool(getattr(model, "use_mla", False))
+        is_forced = getattr(getattr(config, "attention_config", None), "sparse_mla_force_mqa", False)
+        self.absorbs_in_prompts = bool(is_forced) and hasattr(model.hf_text_config, "index_topk")
         self.shards_sampling = bool(getattr(config.parallel_config, "enable_batch_sharded_sampling", False))
         return self
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from vllm_lora_compat.engine import package, releases
+from vllm_lora_compat.engine import obstacles, package
 from vllm_lora_compat.engine.deployment import Deployment
 from vllm_lora_compat.engine.inner_model import model_of, prefix_of
 from vllm_lora_compat.engine.package import inherits
@@ -17,7 +17,6 @@ from vllm_lora_compat.engine.shards import input_width, is_linear, output_widths
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Host, Kind, ModelDescription, Region, Site
-from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
 _NO_POOLING = "Serve it on vLLM 0.10.2 or later with --runner pooling --convert classify."
 
@@ -71,6 +70,10 @@ def describe(manager: Any, deployment: Deployment) -> LiveModel:
         description.pooling_advice = _NO_POOLING
     live = LiveModel(manager, Routing(manager), description)
     _Walk(live, getattr(text_config, "hidden_size", 0)).run()
+    for host in description.hosts.values():
+        # Prompts otherwise go through a reference to the layer from before the engine wrapped it.
+        if deployment.absorbs(host.name) and not deployment.absorbs_in_prompts:
+            host.obstacle = host.obstacle or obstacles.ABSORBED
     return live
 
 
@@ -167,11 +170,7 @@ class _Walk:
     def experts(self, name: str, module: Any) -> Host:
         sizes = getattr(module, "moe_config", None)
         if sizes is None or package.find(".lora.layers:FusedMoEWithLoRA") is None:
-            remedy = f"Upgrade to vLLM {releases.FIRST_WITH_EXPERTS} or later. Or: {MERGE_OR_PARTIAL}"
-            obstacle = AdapterRefused(
-                Code.UNSUPPORTED_LAYER, "this vLLM release cannot adapt experts", remedy
-            )
-            return Host(name, Kind.EXPERTS, (0, 0, 0), obstacle=obstacle)
+            return Host(name, Kind.EXPERTS, (0, 0, 0), obstacle=obstacles.NO_EXPERTS)
         inner = getattr(sizes, "intermediate_size_per_partition_unpadded", None)
         inner = inner or getattr(sizes, "intermediate_size_per_partition", None)
         hidden = getattr(sizes, "hidden_dim_unpadded", None) or sizes.hidden_dim

@@ -62,13 +62,15 @@ class Builder:
             return self._head(host, feature, size)
         if self.deployment.is_encoder_decoder:
             raise unsupported("an encoder-decoder model takes only the engine's own low-rank layers")
+        is_norm = host.kind is Kind.NORM
+        if other_forwards(self.live.model, host.name) - ({"forward_native"} if is_norm else set()):
+            raise unsupported("the model runs this layer through a method other than its forward")
         if host.kind is Kind.EMBEDDING:
             return self._embedding(host, feature, size)
         if host.kind is Kind.CLASSIFIER:
             return self._classifier(host, size)
         if host.kind not in (Kind.LINEAR, Kind.NORM):
             raise unsupported("the engine has no LoRA layer for this module")
-        is_norm = host.kind is Kind.NORM
         if self.deployment.absorbs(host.name) or is_bypassed(self.live.model, host.name, is_norm):
             raise unsupported("the model's fused code reads this layer's weight without calling the layer")
         return self._norm(host) if is_norm else self._linear(host, feature, size)
@@ -145,11 +147,11 @@ class Builder:
     def _norm(self, host: Host) -> Holder:
         norm = self.live.modules[host.name]
         form, rows = norms.form_of(norm), norms.rows_per_token(self.live, host)
-        others = other_forwards(self.live.model, host.name)
-        if form is None or rows is None or others - {"forward_native"}:
+        is_native = bool(other_forwards(self.live.model, host.name))
+        if form is None or rows is None:
             raise unsupported("this kind of norm cannot be replaced for one adapter")
         layer = NormWeights(replace(self.layout, dtype=norm.weight.dtype), host.shape[0], form, rows)
-        hooks.hook_norm(norm, self.live.routing.token_slots(host.name, host.region), bool(others)).add(layer)
+        hooks.hook_norm(norm, self.live.routing.token_slots(host.name, host.region), is_native).add(layer)
 
         def prepare(change: ReplacedWeight) -> tuple[Tensor | None, ...]:
             kept = (norm.weight, getattr(norm, "bias", None))

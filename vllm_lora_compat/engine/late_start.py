@@ -28,10 +28,13 @@ def adapters_on_command_line() -> list[str]:
     """For an engine process that is never given `--lora-modules`, but inherits its parent's arguments."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--lora-modules", "--lora_modules", nargs="*", default=[])
-    paths = []
-    for entry in parser.parse_known_args(sys.argv[1:])[0].lora_modules:
-        try:
-            paths.append(json.loads(entry)["path"])
-        except (ValueError, LookupError, TypeError):
-            paths.append(entry.partition("=")[2])
+    paths = map(path_in, parser.parse_known_args(sys.argv[1:])[0].lora_modules)
     return [path for path in paths if path]
+
+
+def path_in(entry: str) -> str:
+    """An entry of `--lora-modules` is NAME=PATH or a JSON object. "" if it gives no path."""
+    try:
+        return str(json.loads(entry)["path"])
+    except (ValueError, LookupError, TypeError):
+        return "" if entry.startswith("{") else entry.partition("=")[2]

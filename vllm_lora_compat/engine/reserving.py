@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
-from vllm_lora_compat.engine import declare, engine_head, native, package, reading, rebasing, state
+from vllm_lora_compat.engine import aliases, declare, engine_head, native, package, reading, rebasing, state
 from vllm_lora_compat.engine.base_weights import EngineWeights, served_model
 from vllm_lora_compat.engine.deployment import Deployment, deployment_of
 from vllm_lora_compat.engine.describe import LiveModel, describe
@@ -15,7 +15,7 @@ from vllm_lora_compat.engine.holders import ORDER, Builder, unsupported
 from vllm_lora_compat.engine.package import Function, logger
 from vllm_lora_compat.plan.description import Kind, Region, ServedModel
 from vllm_lora_compat.plan.planner import Needs, make_plan
-from vllm_lora_compat.plan.room import RANKS, Room, largest, next_rank, reserved
+from vllm_lora_compat.plan.room import RANKS, Room, largest, raised_rank, reserved
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
 _ENGINE_HEAD_LIMIT = 258_048  # above this many tokens, the engine's own head layer stops start-up
@@ -53,10 +53,13 @@ def create_lora_modules(original: Function) -> Function:
         mask = None
         if manager.vocab_size > live.description.vocabulary and (head := live.description.table(Kind.HEAD)):
             needs[mask := (head.name, Feature.VOCABULARY)] = 1  # the base model must not emit added tokens
+        has_label_limit = bool(getattr(config, "max_lora_cls_labels", None))
         _prepare_engine_heads(live, needs)
         with _hiding_unwrappable(live):
             result = original(manager)
-        room = Room(rank=config.max_lora_rank, allowed_ranks=ranks)
+        wanted, is_closed = {host for host, _ in needs}, deployment.samples and not deployment.reservations
+        aliases.unify(live, deployment, lambda host: host in wanted or not is_closed)
+        room = Room(rank=config.max_lora_rank, allowed_ranks=ranks, has_label_limit=has_label_limit)
         made = state.ModelState(served, live.routing, room, native.native_layers(live, deployment))
         made.engine_heads = engine_head.prepare(manager)
         _reserve(made, live, deployment, needs)
@@ -74,8 +77,7 @@ def needs_of(deployment: Deployment, served: ServedModel, config: Any, ranks: tu
     """Also raises the rank in the engine's LoRA `config`, where it may."""
     sampled = largest(_sample_needs(deployment, served))
     if deployment.may_raise_rank:
-        sizes = (size for (_, feature), size in sampled.items() if feature is Feature.LOW_RANK)
-        config.max_lora_rank = max([config.max_lora_rank, *(next_rank(size, ranks) or 0 for size in sizes)])
+        config.max_lora_rank = raised_rank(config.max_lora_rank, sampled, ranks)
     return largest([sampled, reserved(deployment.reservations, served.description, config.max_lora_rank)])
 
 

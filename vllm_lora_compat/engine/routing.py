@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from vllm_lora_compat import settings
-from vllm_lora_compat.engine import package, releases
+from vllm_lora_compat.engine import obstacles, package
 from vllm_lora_compat.engine.inner_model import model_of, prefix_of
 from vllm_lora_compat.layers.slots import FollowingSlots, Slots
 from vllm_lora_compat.mappers.heads import is_in_head
@@ -63,20 +62,14 @@ class Routing:
             return None
         is_on = getattr(self._manager.lora_config, "enable_tower_connector_lora", None)
         if is_on is None:
-            remedy = (
-                f"Upgrade to vLLM {releases.FIRST_WITH_TOWERS} or later, "
-                f"or set {settings.MODE}=partial to serve the language part alone."
-            )
-            return AdapterRefused(Code.TOWER, "this vLLM release cannot apply adapters to towers", remedy)
+            return obstacles.NO_TOWERS
         if is_on and self._prefixes and self._manager._get_punica_wrapper(self._prefix + name) is not None:
             return None
         model = self._model
         if not is_on and getattr(
             model, "supports_tower_connector_lora", hasattr(model, "get_num_mm_encoder_tokens")
         ):
-            return AdapterRefused(
-                Code.NO_ROOM, "towers are not switched on", f"Set {settings.RESERVE}=tower."
-            )
+            return obstacles.TOWERS_OFF
         return AdapterRefused(
             Code.TOWER, "vLLM cannot apply adapters to this model's towers", MERGE_OR_PARTIAL
         )

@@ -14,12 +14,11 @@ from vllm_lora_compat.engine.deployment import Deployment, is_attached
 from vllm_lora_compat.engine.gate import Decision
 from vllm_lora_compat.engine.package import Function, logger
 from vllm_lora_compat.mappers.towers import is_in_tower
-from vllm_lora_compat.plan.room import DEFAULTS, NEED_TOWER_ROUTING, RESERVATIONS
+from vllm_lora_compat.plan.room import DEFAULT_RANK, NEED_TOWER_ROUTING, RESERVATIONS, requested
 from vllm_lora_compat.plan.vocabulary import table_length
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 _STATIC = "_lora_compat_static"
-_DEFAULT_RANK = 16
 _decision = Decision()
 
 
@@ -41,7 +40,7 @@ def _catch_up(config: Any) -> None:
         return
     mode, static = settings.mode(), late_start.adapters_on_command_line()
     deployment = _requested(static)
-    deployment.may_raise_rank = lora_config.max_lora_rank == _DEFAULT_RANK
+    deployment.may_raise_rank = lora_config.max_lora_rank == DEFAULT_RANK
     _finish(config, deployment.read_config(config), _survey(deployment, static)[1])
     _announce(deployment, mode)
 
@@ -103,12 +102,9 @@ def _one_thread() -> Iterator[None]:
 
 def _requested(static: list[str]) -> Deployment:
     settings.host_bytes()  # a bad value stops start-up, not each load
-    items = settings.reserve()
     is_closed = bool(static) and not settings.is_on(f"{package.NAME.upper()}_ALLOW_RUNTIME_LORA_UPDATING")
-    defaults = () if is_closed or "none" in items else DEFAULTS
-    names = [item for item in items if item in RESERVATIONS]
-    paths = [item for item in items if item not in RESERVATIONS and item != "none"]
-    return Deployment(list(dict.fromkeys([*defaults, *names])), list(dict.fromkeys([*static, *paths])))
+    names, paths = requested(settings.reserve(), is_closed)
+    return Deployment(names, list(dict.fromkeys([*static, *paths])))
 
 
 @_one_thread()

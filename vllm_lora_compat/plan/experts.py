@@ -55,7 +55,7 @@ def is_experts(site: Site) -> Site:
 
 def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
     if host.obstacle:
-        raise host.obstacle
+        raise host.obstacle.copy()
     saved, (experts, inner, hidden) = module.saved, host.shape
     extras = (saved.weight, saved.bias, saved.b_bias, saved.magnitude, saved.token_rows)
     if saved.a is None or saved.is_embedding or any(tensor is not None for tensor in extras):

@@ -1,6 +1,6 @@
 """What device memory is set aside for, and what to say to an adapter that needs more."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from vllm_lora_compat import settings
@@ -11,6 +11,7 @@ from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, Finding
 
 TOKEN_ROWS = 256
 LABELS = 128
+DEFAULT_RANK = 16
 RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 Sizes = dict[Feature, int]
 
@@ -80,6 +81,13 @@ DEFAULTS = ("embedding-lora", "token-rows", "classifier")
 NEED_TOWER_ROUTING = frozenset({"tower", "projector"})
 
 
+def requested(items: Sequence[str], is_closed: bool) -> tuple[list[str], list[str]]:
+    """The reservations, and the paths of sample adapters, that the items of the setting come to."""
+    defaults = () if is_closed or "none" in items else DEFAULTS
+    names = dict.fromkeys([*defaults, *(item for item in items if item in RESERVATIONS)])
+    return list(names), [item for item in items if item not in RESERVATIONS and item != "none"]
+
+
 def reserved(names: Iterable[str], model: ModelDescription, rank: int) -> Needs:
     return largest(
         {(host.name, feature): size for feature, size in RESERVATIONS[name](host, rank).items()}
@@ -100,12 +108,19 @@ def next_rank(needed: int, allowed: Iterable[int] = RANKS) -> int | None:
     return min((rank for rank in allowed if rank >= needed), default=None)
 
 
+def raised_rank(rank: int, needs: Needs, allowed: Sequence[int] = RANKS) -> int:
+    """High enough for each of the needs that any allowed rank is."""
+    sizes = (size for (_, feature), size in needs.items() if feature is Feature.LOW_RANK)
+    return max([rank, *(next_rank(size, allowed) or 0 for size in sizes)])
+
+
 @dataclass
 class Room:
     sizes: Needs = field(default_factory=dict)
     obstacles: dict[tuple[str, Feature], AdapterRefused] = field(default_factory=dict)
-    rank: int = 16
+    rank: int = DEFAULT_RANK
     allowed_ranks: tuple[int, ...] = RANKS
+    has_label_limit: bool = False  # --max-lora-cls-labels was given, and no reservation overrides it
 
 
 def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findings) -> None:
@@ -154,6 +169,9 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
                 steps.append(f"--max-expert-lora-rank {size}")
             if available == room.rank or host.kind is Kind.EXPERTS:
                 continue
+        if host.kind is Kind.CLASSIFIER and feature is Feature.WEIGHT and room.has_label_limit:
+            steps.append(f"--max-lora-cls-labels {size}")
+            continue
         covering = (n for n, reserve in RESERVATIONS.items() if reserve(host, rank).get(feature, 0) >= size)
         names[next((n for n in covering if is_dora or n != "dora"), ADAPTER_PATH)] = None
         if host.obstacle:  # a tower that is not switched on

@@ -19,7 +19,7 @@ def other_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
     extras = (saved.b, saved.b_bias, saved.magnitude, saved.token_rows)
     if norm_changes(job, site, saved) or any(tensor is not None and tensor.any() for tensor in extras):
         cause = "this kind of layer cannot be changed for one adapter"
-        raise site.host.obstacle or AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
+        raise (site.host.obstacle or AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)).copy()
     return []
 
 

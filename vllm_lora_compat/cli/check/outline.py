@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.cli.report import Stop, first_line
-from vllm_lora_compat.engine import releases
+from vllm_lora_compat.engine import obstacles, releases
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower
@@ -29,7 +29,7 @@ from vllm_lora_compat.plan.description import (
     Site,
 )
 from vllm_lora_compat.plan.memo import Memo
-from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
+from vllm_lora_compat.refusal import AdapterRefused
 
 _CONNECTOR = re.compile(r"merger|projector|connector|resampler|mlp1")
 
@@ -142,6 +142,8 @@ def _host(name: str, module: Any, release: Version, hidden: int) -> Host | None:
         kind = Kind.NORM if len(shape) == 1 and "norm" in type(module).__name__.lower() else Kind.OTHER
     host = Host(name, kind, shape, has_bias=getattr(module, "bias", None) is not None)
     host.is_token_table = kind is Kind.HEAD or (kind is Kind.EMBEDDING and leaf in embeddings.INPUT_NAMES)
+    if leaf == "kv_b_proj" and release in releases.Range("0.7.1") and not settings.is_on("VLLM_MLA_DISABLE"):
+        host.obstacle = obstacles.ABSORBED
     if is_in_head(name) or ".pooler." in f".{name}":
         host.region = Region.POOLER if release in releases.Range("0.10") else Region.LANGUAGE
     elif is_in_tower(name):
@@ -150,10 +152,7 @@ def _host(name: str, module: Any, release: Version, hidden: int) -> Host | None:
             False,
         )
         if release not in releases.Range(releases.FIRST_WITH_TOWERS):
-            remedy = f"Upgrade to vLLM {releases.FIRST_WITH_TOWERS} or later, or set {settings.MODE}=partial."
-            host.obstacle = AdapterRefused(
-                Code.TOWER, "this vLLM release cannot apply adapters to towers", remedy
-            )
+            host.obstacle = obstacles.NO_TOWERS
     return host
 
 
@@ -164,8 +163,5 @@ def _experts(name: str, module: Any, release: Version, hidden: int) -> Host:
         name, Kind.EXPERTS, (experts, down.shape[-1] * down.shape[-2] // hidden, hidden), slices=(0,) * 3
     )
     if release not in releases.Range(releases.FIRST_WITH_EXPERTS):
-        remedy = f"Upgrade to vLLM {releases.FIRST_WITH_EXPERTS} or later. Or: {MERGE_OR_PARTIAL}"
-        host.obstacle = AdapterRefused(
-            Code.UNSUPPORTED_LAYER, "this vLLM release cannot adapt experts", remedy
-        )
+        host.obstacle = obstacles.NO_EXPERTS
     return host

@@ -1,7 +1,6 @@
 """A server's command line: read to see what fits, or written to fit an adapter."""
 
 import argparse
-import json
 import os
 import shlex
 from collections.abc import Sequence
@@ -12,9 +11,9 @@ from packaging.version import Version
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.cli.report import Stop
+from vllm_lora_compat.engine.late_start import path_in
 from vllm_lora_compat.engine.releases import Range
-
-DEFAULT_RANK = 16
+from vllm_lora_compat.plan.room import DEFAULT_RANK
 
 
 @dataclass
@@ -31,6 +30,7 @@ class Server:
     runner: str = ""
     convert: str = ""
     task: str = ""
+    max_lora_cls_labels: int = 0
 
     @property
     def pooling_task(self) -> str:
@@ -39,20 +39,13 @@ class Server:
 
     @property
     def static_paths(self) -> list[str]:
-        return [_path_in(entry) for entry in self.lora_modules]
+        if bad := [entry for entry in self.lora_modules if not path_in(entry)]:
+            raise Stop(f"--lora-modules takes NAME=PATH, or JSON with a path, not {bad[0]}.")
+        return [path_in(entry) for entry in self.lora_modules]
 
     @property
     def is_closed(self) -> bool:
         return bool(self.lora_modules) and not settings.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
-
-
-def _path_in(entry: str) -> str:
-    if not entry.startswith("{"):
-        return entry.partition("=")[2]
-    try:
-        return str(json.loads(entry)["path"])
-    except (ValueError, KeyError):
-        raise Stop(f"--lora-modules takes NAME=PATH, or JSON with a path, not {entry}.") from None
 
 
 def read_arguments(arguments: Sequence[str]) -> Server:

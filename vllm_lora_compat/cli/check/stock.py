@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
+from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.engine.releases import FIRST_WITH_EXPERTS, Range
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
@@ -97,6 +98,8 @@ def _from_module(case: Case, saved: SavedModule) -> Iterator[Fault]:
         yield from _from_table(case)
     elif as_expert_module(saved):
         yield from _from_experts(case, saved)
+    elif saved.name.endswith(".kv_b_proj") and not settings.is_on("VLLM_MLA_DISABLE"):
+        yield DROPS, "LoRA on kv_b_proj"
     elif is_in_tower(saved.name):
         if not case.since("0.7.3"):
             yield REFUSES, "LoRA on the tower"
