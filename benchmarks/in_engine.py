@@ -17,6 +17,14 @@ Reference = tuple[str, int, str]
 _seconds: list[float] = []
 
 
+def keep_freed_memory() -> None:
+    """As a GPU's allocator does. glibc returns it at whim, and the page faults add up to half a prefill."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL("libc.so.6")
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    libc.mallopt(mmap_max, 0)
+
+
 def install_clock() -> None:
     """Times each step's forward pass and output head, less the stand-in for attention."""
     import vllm._cpu_ops as kernels

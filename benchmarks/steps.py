@@ -38,6 +38,7 @@ def measure() -> Iterator[tuple[str, str]]:
             for name, (_, settings) in deployments.items()
         }
         for engine in engines.values():
+            engine.run(in_engine.keep_freed_memory)
             engine.run(in_engine.install_clock)
         for _ in range(ROUNDS):  # in turns, so that a slow spell of the machine reaches them all
             for name, (adapter, _) in deployments.items():
@@ -48,6 +49,7 @@ def measure() -> Iterator[tuple[str, str]]:
             engines[n].run(in_engine.operators, PROMPTS, reference(plain)) for n in ("stock", "closed")
         )
     times = {name: _fastest(each) for name, each in rounds.items()}
+    in_engine.keep_freed_memory()
     times["peft"] = _fastest([_peft_seconds(dora) for _ in range(3)])
     different = (stock - closed) + (closed - stock)
     yield (
