@@ -50,6 +50,8 @@ def test_verify_on_a_bfloat16_stock_server_with_a_key(monkeypatch):
             in report("verify", plain.path, "--url", server.url, "--model", "a")[1]["error"]
         )
         monkeypatch.setenv(*key.popitem())
+        status, data = report("verify", plain.path, "--url", server.url, "--model", "typo")
+        assert status == 2 and f"no model named typo. It has: base, {plain.name}" in data["error"]
         assert [verdict(server, each) for each in adapters] == [
             "matches",
             "differs",
@@ -107,6 +109,7 @@ def test_layers_shows_where_keys_land_and_which_do_not():
         and "model.layers.[0-1].self_attn.k_proj" in fused["keys"]
     )
     assert "WithLora" in fused["wrapper"].replace("LoRA", "Lora") and "Linear" in fused["layer"]
+    assert "model.layers.[0-1]" in (row["modules"] for row in tree["rows"])
     assert fused["slot_layers"] == ["ChannelScaleShift"]
     assert (status, tree["nowhere"]) == (1, "model.layers.7.mlp.down_proj")
 

@@ -1,6 +1,7 @@
 """`check`, on adapters that PEFT saved. tests/engine/test_commands.py holds it against a live engine."""
 
 import json
+import os
 import shlex
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 
 from tests.comparison.rows import GROUPS
 from tests.support.adapters import CONFIG, NORMS, TABLES, WEIGHTS, train, train_classifier
-from tests.support.command import report, run
+from tests.support.command import launch, report, run
 from tests.support.models import VOCABULARY, base_model
 from vllm_lora_compat.cli.check.differences import is_same_model
 
@@ -91,6 +92,24 @@ def test_knows_the_layer_that_latent_attention_absorbs(monkeypatch):
     assert (result["stock"]["outcome"], result["refusal"]["code"]) == ("drops", "unsupported-layer")
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     assert check(adapter)["refusal"] is None
+
+
+def test_warns_where_stock_depends_on_the_model():
+    adapter = train(base_model("qwen2_moe"), target_modules=["shared_expert_gate"])
+    assert "routers or shared experts" in check(adapter)["warnings"][0]
+
+
+def test_takes_hub_ids_for_the_adapter_and_the_base(base, good, tmp_path):
+    for name, source in (("adapter", good.with_config(base_model_name_or_path="org/base")), ("base", base)):
+        repository = tmp_path / f"models--org--{name}"
+        shutil.copytree(source.path, repository / "snapshots" / ("a" * 40))
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text("a" * 40)
+    cache = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    status, data = launch(os.environ | cache, "check", "org/adapter")
+    assert status == 0 and data["adapters"][0]["serve"].endswith(
+        "org/base --enable-lora --lora-modules adapter=org/adapter"
+    )
 
 
 def test_extra_memory_is_exact_with_the_base_weights_and_an_upper_bound_without(base, good, tmp_path):

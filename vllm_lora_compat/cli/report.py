@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 FINE, PROBLEM, MISUSE = 0, 1, 2
+Item = TypeVar("Item")
 
 
 class Stop(Exception):
@@ -49,6 +50,15 @@ def first_line(error: BaseException) -> str:
 
 def progress(message: str) -> None:
     print(as_text(message), file=sys.stderr, flush=True)
+
+
+def counted(message: str, items: Sequence[Item]) -> Iterator[Item]:
+    """Says what is being done, and in a terminal how far it has come."""
+    progress(f"{message} {len(items)} times ...")
+    for done, item in enumerate(items):
+        if sys.stderr.isatty():
+            print(f"{done}/{len(items)}", end="\r", file=sys.stderr, flush=True)
+        yield item
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ def module_tree(model: nn.Module, adapter: str | Path | None = None) -> Tree:
         keys = [key for name in names for key in landed.get(id(model.get_submodule(name)), ())]
         tree.rows.append(
             Row(
-                list_names(names, None),
+                _collapsed(names),
                 classes[0],
                 classes[1],
                 list(slot_layers),
@@ -64,6 +64,11 @@ def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
             yield prefix + name, child
             if not package.inherits(child, "BaseLayerWithLoRA"):
                 yield from _walk(child, f"{prefix}{name}.")
+
+
+def _collapsed(names: list[str]) -> str:
+    """With a last part to each name, so that whole layers collapse too: `layers.[0-27]`."""
+    return list_names([f"{name}." for name in names], None).replace("., ", ", ").removesuffix(".")
 
 
 def _shape_of(name: str) -> tuple[str, ...]:
@@ -82,7 +87,9 @@ def _merged(keys: list[str]) -> list[str]:
 def _land(manager: Any, path: str, tree: Tree) -> dict[int, list[str]]:
     """The adapter's module names, by the identity of the live module. Fills in the tree's leftovers."""
     if (made := state.state_of(manager)) is None:
-        raise ValueError("The plugin is not active on this model. Start its engine with LoRA enabled.")
+        raise ValueError(
+            "The plugin is not active on this model. Enable LoRA, and run: vllm-lora-compat doctor"
+        )
     findings = Findings()
     adapter = reading.read_path(path, path, findings)
     placement = place(Job(adapter.config, made.served, findings), adapter)

@@ -100,6 +100,7 @@ def _check(
     result.stock = stock.predict(
         stock.Case(adapter, release, config.model_type, has_wrapped_keys, task, *flags, rank)
     )
+    result.warnings += stock.doubts(adapter)
     plan = make_plan(adapter, served, findings)
     result.holds = f"rank {adapter.config.rank}: {plan.summary(served.description)}" if plan.changes else ""
     result.extra_bytes_per_slot = fitting.extra_bytes(
@@ -124,6 +125,13 @@ def _task(adapter: Adapter, config: Any, release: Version, server: serving.Serve
     return "embed" if adapter.config.task == "FEATURE_EXTRACTION" else "generate"
 
 
+def _memory(result: Result) -> str:
+    if not (size := result.extra_bytes_per_slot):
+        return "none"
+    amount = f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
+    return f"{'at most ' * result.is_upper_bound}{amount} for each of --max-loras"
+
+
 def _blocks(result: Result, release: Version, has_server: bool) -> Iterator[Table | str]:
     rows = [("Adapter", result.adapter), ("Base", result.base), ("Holds", result.holds)]
     if predicted := result.stock:
@@ -140,8 +148,7 @@ def _blocks(result: Result, release: Version, has_server: bool) -> Iterator[Tabl
         ]
     else:
         rows.append(("With the plugin", "fits this server" if has_server else "served as PEFT does"))
-        size = f"{(result.extra_bytes_per_slot or 0) / 2**20:.1f} MiB for each of --max-loras"
-        rows.append(("Extra memory", "at most " * result.is_upper_bound + size))
+        rows.append(("Extra memory", _memory(result)))
     rows += [("Repair", note) for note in result.repairs] + [("Warning", text) for text in result.warnings]
     rows += [("Checkpoint inside", path) for path in result.checkpoints]
     yield Table([row for row in rows if row[1]])

@@ -1,5 +1,6 @@
 """What vLLM's own loader does with an adapter, by release. The rules follow its source."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ _TABLE_LORA_FROM = {
     "qwen3": "0.17.1",
 }
 _VISION = ("qwen2_vl", "qwen2_5_vl")
+_HELD_TWICE = re.compile(r"\.(gate|router)$|\.shared_expert")
 Fault = tuple[str, str]
 
 
@@ -52,6 +54,15 @@ def predict(case: Case) -> Prediction:
     ]
     outcome = next((worst for worst in (REFUSES, DROPS) if any(kind == worst for kind, _ in faults)), SERVES)
     return Prediction(outcome, list(dict.fromkeys(part for kind, part in faults if kind == outcome)))
+
+
+def doubts(adapter: Adapter) -> list[str]:
+    """Where the answer depends on how each model's code is written in each release."""
+    if not any(_HELD_TWICE.search(module.name) for module in adapter.modules):
+        return []
+    return [
+        "Stock vLLM drops LoRA on routers or shared experts for some models. `verify` tells for a server."
+    ]
 
 
 def _from_config(case: Case) -> Iterator[Fault]:

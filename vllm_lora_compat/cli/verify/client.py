@@ -42,13 +42,20 @@ class Client:
             advice = f" Set {API_KEY}." if error.code == 401 else ""
             detail = error.read(600).decode(errors="replace")
             raise ServerError(
-                f"{self.url}{route} answered {error.code}: {detail}{advice}", error.code
+                f"{self.url}{route} answered {error.code}: {detail.rstrip('.') or error.reason}.{advice}",
+                error.code,
             ) from None
         except (OSError, ValueError) as error:
             raise ServerError(f"{self.url}{route} gave no usable answer: {error}") from None
 
+    def models(self) -> dict[str, Any]:
+        try:
+            return {card["id"]: card for card in self.call("/v1/models")["data"]}
+        except (LookupError, TypeError):
+            raise ServerError(f"{self.url}/v1/models does not answer as vLLM does.") from None
+
     def base_name(self, model: str) -> str:
-        cards = {card["id"]: card for card in self.call("/v1/models")["data"]}
+        cards = self.models()
         base = cards.get(model, {}).get("parent") or next(iter(cards))
         if model == base:
             raise Stop(f"{model} is the server's base model. Give an adapter's name: {', '.join(cards)}.")

@@ -4,16 +4,18 @@ import argparse
 import contextlib
 import dataclasses
 from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Any
 
 import transformers
 
 from vllm_lora_compat.adapter.saved import Adapter, read_folder
 from vllm_lora_compat.cli import folders
-from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, first_line, progress
+from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, counted, first_line
 from vllm_lora_compat.cli.verify import judging, reference
 from vllm_lora_compat.cli.verify.client import Client, ServerError
 from vllm_lora_compat.cli.verify.local import local_server
-from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS
+from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Task
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import Findings
@@ -29,7 +31,8 @@ _MEANINGS = {
 
 def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
     folder = folders.adapter_folder(options.adapter)
-    adapter, base = read_folder(folder, clean_key, Findings()), folders.base_of(folder, options.base)
+    findings = Findings()
+    adapter, base = read_folder(folder, clean_key, findings), folders.base_of(folder, options.base)
     loading = {"trust_remote_code": options.trust_remote_code}
     try:
         has_vision = hasattr(transformers.AutoConfig.from_pretrained(base, **loading), "vision_config")
@@ -51,15 +54,31 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         if kind == "classify" and not options.task and not _classifies(client, base_name):
             kind = "digits"
         task = TASKS[kind](base, options.prompt or PROMPTS, loading, options.image)
-        progress(f"Asking the server {2 * len(probes := task.probes())} times ...")
-        served_base, served = (
-            [task.ask_server(client, m, probe) for probe in probes] for m in (base_name, name)
-        )
+        probes = task.probes()
+        served = _ask_about_adapter(task, client, name, probes)
+        served_base = [
+            task.ask_server(client, base_name, p) for p in counted("Asking its base model", probes)
+        ]
     try:
         tuned, untuned = reference.answers(task, base, folder, adapter, served_base, loading, options.device)
     except Exception as error:  # nor have PEFT's
         raise Stop(f"PEFT cannot run this adapter on {base}: {first_line(error)}", PROBLEM) from None
-    return _report(judging.judge(served, served_base, tuned, untuned), kind, len(probes), untuned is None)
+    report = _report(judging.judge(served, served_base, tuned, untuned), kind, len(probes), untuned is None)
+    report.data["repairs"] = findings.notes
+    if findings.notes and report.status != FINE:
+        repairs = "; ".join(findings.notes)
+        report.blocks.append(f"PEFT may itself misread this adapter. The plugin has {repairs}; PEFT has not.")
+    return report
+
+
+def _ask_about_adapter(task: Task, client: Client, name: str, probes: list[Any]) -> judging.Answers:
+    try:
+        return [task.ask_server(client, name, p) for p in counted("Asking the server's adapter", probes)]
+    except ServerError as error:
+        if error.code == HTTPStatus.NOT_FOUND and name not in (models := client.models()):
+            raise Stop(f"the server has no model named {name}. It has: {', '.join(models)}.") from None
+        advice = "If it cannot load the adapter, its log or `vllm-lora-compat check` gives the cause."
+        raise ServerError(f"{error} {advice}", error.code) from None
 
 
 def _usual_task(adapter: Adapter, has_vision: bool) -> str:
@@ -82,10 +101,11 @@ def _report(found: judging.Judgement, kind: str, probes: int, is_assumed: bool) 
     def figure(value: float | None) -> str:
         return "not comparable" if value is None else f"{value:.2g}"
 
+    bound = "at most " * (found.noise == judging.LEAST_NOISE)
     rows = [
         ("The adapter's effect in PEFT", figure(found.effect)),
         ("The server's error with the adapter", figure(found.error)),
-        ("Its error on the base model", f"{found.noise:.2g}" + " (assumed)" * is_assumed),
+        ("Its error on the base model", bound + f"{found.noise:.2g}" + " (assumed)" * is_assumed),
     ]
     title = f"{found.verdict}: {_MEANINGS[found.verdict]}"
     note = f"Root mean square differences over {probes} {kind} probes."

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from vllm_lora_compat.adapter.saved import Adapter
-from vllm_lora_compat.cli.report import progress
+from vllm_lora_compat.cli.report import counted, progress
 from vllm_lora_compat.cli.verify.judging import Answers
 from vllm_lora_compat.cli.verify.tasks import Task
 from vllm_lora_compat.mappers.heads import is_in_head
@@ -54,5 +54,4 @@ def _load(model_class: str, base: str, device: str, options: dict[str, Any]) -> 
 
 
 def _ask(task: Task, model: Any, name: str) -> Answers:
-    progress(f"Asking {name} {len(probes := task.probes())} times ...")
-    return [task.ask_model(model, probe) for probe in probes]
+    return [task.ask_model(model, probe) for probe in counted(f"Asking {name}", task.probes())]
