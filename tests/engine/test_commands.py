@@ -1,16 +1,18 @@
 """The commands against real engines."""
 
+import codecs
+import math
 import re
 
 import pytest
 
-from tests.support import in_engine, kinds
-from tests.support.adapters import LANGUAGE, LINEAR, TABLES, train, train_classifier
+from tests.support import in_engine, kinds, oracle
+from tests.support.adapters import CONFIG, LANGUAGE, LINEAR, TABLES, train, train_classifier
 from tests.support.command import launch, report
 from tests.support.machine import RELEASE, STOCK, environment, flags
-from tests.support.models import base_model
+from tests.support.models import Base, base_model, make_tokenizer
 from tests.support.offline import EngineError, offline, reference
-from tests.support.server import API_SERVER, FORKED, RUN_TIME_LOADING, serve
+from tests.support.server import API_SERVER, FORKED, RUN_TIME_LOADING, RequestFailed, serve
 from vllm_lora_compat.engine.table import PATCHES
 
 newest = pytest.mark.releases(">=0.35")
@@ -35,6 +37,58 @@ def test_check_predicts_which_adapters_an_open_server_has_room_for():
             except EngineError as error:
                 actual[kind] = re.search("Restart with .*", str(error))[0]
     assert predicted == actual and 3 < sum(map(bool, actual.values())) < len(actual)
+
+
+def saved_otherwise(good):
+    """The same adapter, or a damaged one, as other tools leave it."""
+    head = train(good.base, target_modules=["q_proj", "lm_head"]).without("base_layer")
+    return {
+        "plain": good,
+        "adapter's name": good.renamed(r"(lora_[AB])\.", r"\1.default."),
+        "compiled": good.renamed(r"^base_model\.model\.", r"\g<0>_orig_mod."),
+        "bare backbone": good.renamed(r"model\.model\.layers", "model.layers"),
+        "multimodal": good.renamed(r"model\.layers", "model.language_model.layers"),
+        "other head": head.renamed("lm_head", "model.unembed_tokens"),
+        "byte-order mark": good.with_file(CONFIG, codecs.BOM_UTF8 + (good.path / CONFIG).read_bytes()),
+        "deeper model": good.renamed(r"layers\.1\.", "layers.7."),
+    }
+
+
+def outcome(engine, adapter):
+    try:
+        engine.run(in_engine.add, reference(adapter))
+    except EngineError:
+        return "refuses"
+    gap = oracle.error(adapter.oracle, *engine.complete([adapter]), adapter.base)
+    return "serves" if gap < oracle.TOLERANCE else "drops"
+
+
+@newest
+@pytest.mark.parametrize("model", ["qwen3", pytest.param("llama", marks=pytest.mark.slow)])
+def test_check_predicts_what_stock_and_the_plugin_make_of_other_names_and_files(model):
+    adapters = saved_otherwise(train(base_model(model)))
+    predicted = {}
+    for name, adapter in adapters.items():
+        (result,) = report("check", adapter.path, "--", "--enable-lora")[1]["adapters"]
+        predicted[name] = result["stock"]["outcome"], "refuses" if result["refusal"] else "serves"
+    with offline(base_model(model), STOCK) as stock, offline(base_model(model)) as plugin:
+        assert predicted == {name: (outcome(stock, a), outcome(plugin, a)) for name, a in adapters.items()}
+
+
+@newest
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "target"), [("phi3", "qkv_proj"), ("gemma2", "embed_tokens"), ("gpt2", "c_attn")]
+)
+def test_check_predicts_what_stock_makes_of_other_models(model, target):
+    adapter = train(base_model(model), target_modules=[target])
+    try:
+        with offline(adapter.base, STOCK) as engine:
+            actual = outcome(engine, adapter)
+    except EngineError as error:
+        assert "LoRA is not supported" in str(error)
+        actual = "refuses"
+    assert report("check", adapter.path)[1]["adapters"][0]["stock"]["outcome"] == actual != "serves"
 
 
 @newest
@@ -74,6 +128,21 @@ def test_verify_on_classifiers_and_embeddings(task):
     with serve(base, settings=RUN_TIME_LOADING, command=FORKED, **options) as server:
         server.load(ours)
         assert [verdict(server, each, ours.name) for each in (ours, other)] == ["matches", "differs"]
+
+
+@newest
+@pytest.mark.slow
+def test_verify_on_a_server_whose_own_head_gives_nan(tmp_path):
+    """vLLM leaves a head that the checkpoint lacks uninitialised. Here it is certain to hold NaN."""
+    adapter = train_classifier(base_model("llama"), 3)
+    model = adapter.base.load(adapter.model_class)
+    model.score.weight.data.fill_(math.nan)
+    model.save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    with serve(Base(tmp_path, adapter.model_class), static=[adapter], command=FORKED) as server:
+        with pytest.raises(RequestFailed, match="400"):
+            server.classify()
+        assert verdict(server, adapter) == "matches"
 
 
 @newest

@@ -11,6 +11,7 @@ import pytest
 from tests.comparison.rows import GROUPS
 from tests.support.adapters import CONFIG, NORMS, TABLES, WEIGHTS, train, train_classifier
 from tests.support.command import launch, report, run
+from tests.support.experts import EXPERTS
 from tests.support.models import VOCABULARY, base_model
 from vllm_lora_compat.cli.check.differences import is_same_model
 
@@ -92,6 +93,11 @@ def test_knows_the_layer_that_latent_attention_absorbs(monkeypatch):
     assert (result["stock"]["outcome"], result["refusal"]["code"]) == ("drops", "unsupported-layer")
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
     assert check(adapter)["refusal"] is None
+
+
+def test_stock_refuses_stacked_experts_where_its_layer_takes_them_apart():
+    adapter = train(base_model("qwen3_moe"), target_modules=[], target_parameters=EXPERTS)
+    assert check(adapter)["stock"] == {"outcome": "refuses", "parts": ["stacked experts"]}
 
 
 def test_warns_where_stock_depends_on_the_model():

@@ -1,5 +1,6 @@
 """Finds adapters and base models, on disk or on the Hub."""
 
+import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,11 @@ def raw_config(folder: Path) -> dict[str, Any]:
     except AdapterRefused:
         return {}
     return config if isinstance(config, dict) else {}
+
+
+def has_marked_config(folder: Path) -> bool:
+    with (folder / files.CONFIG).open("rb") as config:
+        return config.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def base_of(folder: Path, given: str | None) -> str:

@@ -20,7 +20,7 @@ from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.plan.planner import make_plan
 from vllm_lora_compat.plan.room import fit_to_room
 from vllm_lora_compat.plan.vocabulary import table_length
-from vllm_lora_compat.refusal import AdapterRefused, Findings
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 
 @dataclasses.dataclass
@@ -97,11 +97,17 @@ def _check(
 
     flags = (server.enable_tower_connector_lora, server.enable_lora_embedding_modules)
     rank = given.max_lora_rank if given else None
-    result.stock = stock.predict(
-        stock.Case(adapter, release, config.model_type, has_wrapped_keys, task, *flags, rank)
-    )
-    result.warnings += stock.doubts(adapter)
     plan = make_plan(adapter, served, findings)
+    misfit = refusal.code if (refusal := findings.refusal()) else None
+    case = stock.Case(
+        adapter, release, config.model_type, has_wrapped_keys, task, *flags, rank, findings.notes
+    )
+    case = dataclasses.replace(
+        case, has_strays=misfit is Code.NO_SUCH_MODULE, has_marked_config=folders.has_marked_config(folder)
+    )
+    # Factors of another shape may be copied in part, or stop the engine.
+    result.stock = None if misfit is Code.WRONG_SHAPE else stock.predict(case)
+    result.warnings += stock.doubts(adapter)
     result.holds = f"rank {adapter.config.rank}: {plan.summary(served.description)}" if plan.changes else ""
     result.extra_bytes_per_slot = fitting.extra_bytes(
         plan.needs(), served.description, 4 if "32" in server.dtype else 2

@@ -1,7 +1,7 @@
 """What vLLM's own loader does with an adapter, by release. The rules follow its source."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from packaging.version import Version
@@ -9,19 +9,27 @@ from packaging.version import Version
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.engine.releases import FIRST_WITH_EXPERTS, Range
+from vllm_lora_compat.mappers import backbone
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
+from vllm_lora_compat.mappers.fused import MEMBERS
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower
 from vllm_lora_compat.plan.experts import as_expert_module
 
 SERVES, DROPS, REFUSES = "serves", "drops", "refuses"
-# The first release in which a model declares LoRA for its embedding and head. Others never do before 0.35.
+# The first release in which a model declares LoRA for its embedding and head.
 _TABLE_LORA_FROM = {
     **dict.fromkeys(("llama", "mistral", "mixtral", "gpt_bigcode", "jamba", "minicpm", "nemotron"), "0.5.4"),
     **dict.fromkeys(("exaone", "granite", "granitemoe", "phimoe", "solar"), "0.7.2"),
     "qwen3": "0.17.1",
 }
 _VISION = ("qwen2_vl", "qwen2_5_vl")
+# From 0.35 one class serves these. It takes a bare backbone's names, and declares the embedding and head.
+_ON_GENERIC_CLASS = (
+    *("llama", "qwen2", "qwen2_moe", "phi", "phi3", "gemma", "glm", "olmo", "olmo2", "olmo3", "olmoe"),
+    *("smollm3", "stablelm", "starcoder2", "gptj", "gpt_neox", "gpt_bigcode", "exaone", "seed_oss", "arcee"),
+)
+_WITH_STACKED_EXPERTS = ("gpt_oss", "qwen3_vl_moe", "qwen3_omni_moe", "qwen3_5", "gemma4", "interns1_pro")
 _HELD_TWICE = re.compile(r"\.(gate|router)$|\.shared_expert")
 Fault = tuple[str, str]
 
@@ -42,6 +50,9 @@ class Case:
     towers_on: bool = False
     tables_on: bool = False
     rank: int | None = None  # None when it can be chosen
+    repairs: Sequence[str] = ()  # the plugin's notes on it
+    has_strays: bool = False  # modules that the base model lacks
+    has_marked_config: bool = False  # with a byte-order mark
 
     def since(self, first: str) -> bool:
         return self.release in Range(first)
@@ -50,6 +61,7 @@ class Case:
 def predict(case: Case) -> Prediction:
     faults = [
         *_from_config(case),
+        *_from_names(case),
         *(fault for saved in case.adapter.modules for fault in _from_module(case, saved)),
     ]
     outcome = next((worst for worst in (REFUSES, DROPS) if any(kind == worst for kind, _ in faults)), SERVES)
@@ -85,8 +97,29 @@ def _from_config(case: Case) -> Iterator[Fault]:
         yield REFUSES, f"modules_to_save ({', '.join(others)})"
     if case.rank and config.rank > case.rank:
         yield REFUSES, f"rank {config.rank}"
+    if case.model_type == "gpt2":
+        yield REFUSES, "the model, for which it has no LoRA"
+    if case.has_marked_config:
+        yield REFUSES, "the byte-order mark in its config"
+
+
+def _from_names(case: Case) -> Iterator[Fault]:
+    repairs = " ".join(case.repairs)
+    if "the adapter's name" in repairs:
+        yield REFUSES, "the adapter's name in the keys"
     if case.has_wrapped_keys:
         yield DROPS, "keys with a trainer's wrapper in them"
+    if case.has_strays:
+        yield DROPS, "modules that the base model does not have"
+    names = [module.name for module in case.adapter.modules]
+    if any(name.endswith("unembed_tokens") for name in names):
+        yield REFUSES, "the name unembed_tokens"
+    takes_bare_names = case.task != "generate" or (
+        case.since("0.35.0") and case.model_type in _ON_GENERIC_CLASS
+    )
+    is_taken = takes_bare_names and not any("language_model." in name for name in names)
+    if backbone.MAPPER.name in repairs and case.model_type not in _VISION and not is_taken:
+        yield DROPS, "keys that were saved for another class of the model"
 
 
 def _from_module(case: Case, saved: SavedModule) -> Iterator[Fault]:
@@ -107,10 +140,12 @@ def _from_module(case: Case, saved: SavedModule) -> Iterator[Fault]:
         return
     if is_table:
         yield from _from_table(case)
-    elif as_expert_module(saved):
-        yield from _from_experts(case, saved)
+    elif expert := as_expert_module(saved):
+        yield from _from_experts(case, saved, is_stacked=expert.expert is None)
     elif saved.name.endswith(".kv_b_proj") and not settings.is_on("VLLM_MLA_DISABLE"):
         yield DROPS, "LoRA on kv_b_proj"
+    elif case.model_type == "phi3" and case.since("0.35.0") and saved.name.endswith(tuple(MEMBERS)):
+        yield DROPS, "LoRA on fused projections"
     elif is_in_tower(saved.name):
         if not case.since("0.7.3"):
             yield REFUSES, "LoRA on the tower"
@@ -122,17 +157,19 @@ def _from_module(case: Case, saved: SavedModule) -> Iterator[Fault]:
 
 def _from_table(case: Case) -> Iterator[Fault]:
     first = _TABLE_LORA_FROM.get(case.model_type)
-    if case.since("0.35.0"):
+    if case.since("0.35.0") and (first or case.model_type in _ON_GENERIC_CLASS):
         yield from [(DROPS, "LoRA on the embedding and head")] * (not case.tables_on)
     elif not (first and case.since(first)):
         yield REFUSES, "LoRA on the embedding and head"
 
 
-def _from_experts(case: Case, saved: SavedModule) -> Iterator[Fault]:
+def _from_experts(case: Case, saved: SavedModule, is_stacked: bool) -> Iterator[Fault]:
     if not case.since(FIRST_WITH_EXPERTS):
         yield REFUSES, "LoRA on experts"
     elif case.model_type == "mixtral" and ".block_sparse_moe." not in saved.name:
         yield DROPS, "LoRA on experts, under transformers 5's names"
+    elif is_stacked and not case.model_type.startswith(_WITH_STACKED_EXPERTS):
+        yield REFUSES, "stacked experts"
 
 
 def _from_vision_decoder(case: Case, name: str) -> Iterator[Fault]:

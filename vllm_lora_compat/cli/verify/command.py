@@ -15,7 +15,7 @@ from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, coun
 from vllm_lora_compat.cli.verify import judging, reference
 from vllm_lora_compat.cli.verify.client import Client, ServerError
 from vllm_lora_compat.cli.verify.local import local_server
-from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Task
+from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Classification, Task
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import Findings
@@ -51,14 +51,12 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
                 local_server(base, name, folder, [*pooling, *trust, *serve_arguments])
             )
         base_name = client.base_name(name)
-        if kind == "classify" and not options.task and not _classifies(client, base_name):
+        if kind == "classify" and not options.task and _generates(client, base_name):
             kind = "digits"
         task = TASKS[kind](base, options.prompt or PROMPTS, loading, options.image)
         probes = task.probes()
         served = _ask_about_adapter(task, client, name, probes)
-        served_base = [
-            task.ask_server(client, base_name, p) for p in counted("Asking its base model", probes)
-        ]
+        served_base = _ask_about_base(task, client, base_name, probes)
     try:
         tuned, untuned = reference.answers(task, base, folder, adapter, served_base, loading, options.device)
     except Exception as error:  # nor have PEFT's
@@ -81,6 +79,16 @@ def _ask_about_adapter(task: Task, client: Client, name: str, probes: list[Any])
         raise ServerError(f"{error} {advice}", error.code) from None
 
 
+def _ask_about_base(task: Task, client: Client, name: str, probes: list[Any]) -> judging.Answers:
+    try:
+        return [task.ask_server(client, name, probe) for probe in counted("Asking its base model", probes)]
+    except ServerError as error:
+        # A head that the checkpoint lacks is uninitialised memory, and the server cannot send NaN.
+        if isinstance(task, Classification) and error.code == HTTPStatus.BAD_REQUEST:
+            return [[] for _ in probes]
+        raise
+
+
 def _usual_task(adapter: Adapter, has_vision: bool) -> str:
     if any(is_in_head(module.name) for module in adapter.modules):
         return "classify"
@@ -89,9 +97,9 @@ def _usual_task(adapter: Adapter, has_vision: bool) -> str:
     return "image" if has_vision else "text"
 
 
-def _classifies(client: Client, model: str) -> bool:
+def _generates(client: Client, model: str) -> bool:
     try:
-        client.classify(model, PROMPTS[0])
+        client.next_token(model, [0])
     except ServerError:
         return False
     return True
