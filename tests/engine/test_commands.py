@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import in_engine, kinds, oracle
 from tests.support.adapters import CONFIG, LANGUAGE, LINEAR, TABLES, train, train_classifier
-from tests.support.command import launch, report
+from tests.support.command import launch, report, run
 from tests.support.machine import RELEASE, STOCK, environment, flags
 from tests.support.models import Base, base_model, make_tokenizer
 from tests.support.offline import EngineError, offline, reference
@@ -106,6 +106,11 @@ def test_verify_on_a_bfloat16_stock_server_with_a_key(monkeypatch):
         monkeypatch.setenv(*key.popitem())
         status, data = report("verify", plain.path, "--url", server.url, "--model", "typo")
         assert status == 2 and f"no model named typo. It has: base, {plain.name}" in data["error"]
+        compiled = plain.renamed(r"^base_model\.model\.", r"\g<0>_orig_mod.")
+        status, output = run("verify", compiled.path, "--url", server.url, "--model", plain.name)
+        assert (
+            status == 1 and "PEFT may itself misread this adapter. The plugin has removed _orig_mod" in output
+        )
         assert [verdict(server, each) for each in adapters] == [
             "matches",
             "differs",

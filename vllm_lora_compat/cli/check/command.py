@@ -100,10 +100,11 @@ def _check(
     plan = make_plan(adapter, served, findings)
     misfit = refusal.code if (refusal := findings.refusal()) else None
     case = stock.Case(
-        adapter, release, config.model_type, has_wrapped_keys, task, *flags, rank, findings.notes
-    )
-    case = dataclasses.replace(
-        case, has_strays=misfit is Code.NO_SUCH_MODULE, has_marked_config=folders.has_marked_config(folder)
+        *(adapter, release, config.model_type, has_wrapped_keys, task, *flags, rank),
+        repairs=findings.notes,
+        is_multimodal=hasattr(config, "vision_config"),
+        has_strays=misfit is Code.NO_SUCH_MODULE,
+        has_marked_config=folders.has_marked_config(folder),
     )
     # Factors of another shape may be copied in part, or stop the engine.
     result.stock = None if misfit is Code.WRONG_SHAPE else stock.predict(case)

@@ -51,6 +51,7 @@ class Case:
     tables_on: bool = False
     rank: int | None = None  # None when it can be chosen
     repairs: Sequence[str] = ()  # the plugin's notes on it
+    is_multimodal: bool = False  # such a model's own mapper knows its old and new names
     has_strays: bool = False  # modules that the base model lacks
     has_marked_config: bool = False  # with a byte-order mark
 
@@ -118,7 +119,7 @@ def _from_names(case: Case) -> Iterator[Fault]:
         case.since("0.35.0") and case.model_type in _ON_GENERIC_CLASS
     )
     is_taken = takes_bare_names and not any("language_model." in name for name in names)
-    if backbone.MAPPER.name in repairs and case.model_type not in _VISION and not is_taken:
+    if backbone.MAPPER.name in repairs and not (case.is_multimodal or is_taken):
         yield DROPS, "keys that were saved for another class of the model"
 
 
