@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from tests.support.adapters import train
-from tests.support.machine import RELEASE, TRITON, reserve
+from tests.support.machine import FOR_TRITON, RELEASE, TRITON, reserve
 from tests.support.models import base_model
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import HALF_TOLERANCE, TOLERANCE, assert_matches_peft
@@ -12,7 +12,7 @@ from tests.support.oracle import HALF_TOLERANCE, TOLERANCE, assert_matches_peft
 pytestmark = pytest.mark.releases(">=0.10")
 HAS_EXPERT_LORA = RELEASE.release >= (0, 11)  # which runs only on the GPU's kernels, in half precision
 KERNELS, WITHIN = (TRITON, HALF_TOLERANCE) if HAS_EXPERT_LORA else ({}, TOLERANCE)
-OPTIONS = {"dtype": "float16", "max_num_batched_tokens": 32, "max_model_len": 32} if HAS_EXPERT_LORA else {}
+OPTIONS = FOR_TRITON if HAS_EXPERT_LORA else {}
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import pytest
 from tests.comparison import table
 from tests.comparison.rows import GROUPS, GROWN
 from tests.support import in_engine
-from tests.support.machine import RELEASE, STOCK, TRITON, reserve
+from tests.support.machine import FOR_TRITON, RELEASE, STOCK, TRITON, reserve
 from tests.support.models import base_model, make_tokenizer, scratch
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import EFFECT, HALF_TOLERANCE, TOLERANCE
@@ -45,7 +45,7 @@ def options_of(name):
     if name == "pooling":
         return {"runner": "pooling"} if RELEASE in Range("0.10") else {"task": "classify"}
     if name == "experts" and HAS_EXPERTS:
-        return {"dtype": "float16", "max_num_batched_tokens": 32, "max_model_len": 32}
+        return FOR_TRITON
     if name == "decoder":  # transformers 4 cannot read the tokenizer that 5 saved beside the adapter
         make_tokenizer(GROWN).save_pretrained(path := scratch() / "grown-tokenizer")
         return {"tokenizer": str(path)}

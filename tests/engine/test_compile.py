@@ -5,18 +5,13 @@ import re
 import pytest
 
 from tests.support import in_engine, kinds
-from tests.support.machine import SMALL, TRITON, reserve
+from tests.support.machine import FOR_TRITON, SMALL, TRITON, reserve
 from tests.support.models import base_model
 from tests.support.offline import fresh_process
 from tests.support.oracle import HALF_TOLERANCE, assert_matches_peft
 
 pytestmark = pytest.mark.releases(">=0.35")
-OPTIONS = SMALL | {
-    "enforce_eager": False,
-    "dtype": "float16",
-    "max_model_len": 32,
-    "max_num_batched_tokens": 32,
-}
+OPTIONS = SMALL | FOR_TRITON | {"enforce_eager": False}
 
 
 def test_a_warm_cache_does_not_bring_back_a_graph_without_the_slot_layers(tmp_path):

@@ -14,6 +14,8 @@ RELEASE = Version(VLLM_VERSION)
 IS_OLD = Version("0.9") > RELEASE
 STOCK = {"VLLM_LORA_COMPAT_DISABLE": "all"}
 TRITON = {"CPU_ENGINE_LORA_KERNELS": "triton"}
+# Those kernels take half precision, and the interpreter is slow on long batches.
+FOR_TRITON = {"dtype": "float16", "max_num_batched_tokens": 32, "max_model_len": 32}
 FORK = {"CPU_ENGINE_FORK": "1"}
 
 SMALL = {
