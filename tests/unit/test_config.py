@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from vllm_lora_compat.adapter import fields
 from vllm_lora_compat.adapter.config import parse_config
 from vllm_lora_compat.adapter.patterns import ModulePatterns
+from vllm_lora_compat.adapter.saved import read_memory
+from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 
@@ -64,7 +66,7 @@ def test_nulls_and_whole_floats_are_read_as_meant():
 )
 def test_refusals(values, message):
     with pytest.raises(AdapterRefused, match=message):
-        parse(**values)
+        read_memory({"r": 4, "lora_alpha": 8} | values, {}, clean_key, Findings())
 
 
 def test_a_trainers_own_field_is_named_but_not_refused():

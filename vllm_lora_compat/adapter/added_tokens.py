@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.refusal import Findings
@@ -22,7 +21,7 @@ def read_added_tokens(folder: Path, findings: Findings) -> dict[str, int]:
     return {}
 
 
-def _from_tokenizer(text: str) -> dict[str, Any]:
+def _from_tokenizer(text: str) -> dict[str, int]:
     # The list comes before a vocabulary of many megabytes, which is slow to parse.
     found = re.search(r'"added_tokens"\s*:\s*', text)
     entries = json.JSONDecoder().raw_decode(text, found.end())[0] if found else []

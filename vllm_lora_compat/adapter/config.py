@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
@@ -49,11 +48,17 @@ class AdapterConfig:
         return next(named, None)
 
 
-def parse_config(raw: object, findings: Findings) -> AdapterConfig:
+def values_of(raw: object) -> dict[str, object]:
+    """The fields that are set, with PEFT's enums as plain values."""
     if not isinstance(raw, Mapping):
         raise _bad("it is not a JSON object")
-    values = {str(key): getattr(value, "value", value) for key, value in raw.items() if value is not None}
-    _check_method(values, findings)
+    return {str(key): getattr(value, "value", value) for key, value in raw.items() if value is not None}
+
+
+def parse_config(raw: object, findings: Findings) -> AdapterConfig:
+    """From the fields of PEFT's `LoraConfig`."""
+    values = values_of(raw)
+    _check_variant(values, findings)
     return AdapterConfig(
         rank=_whole("r", values.get("r"), least=1),
         alpha=_number("lora_alpha", values.get("lora_alpha")),
@@ -74,11 +79,7 @@ def parse_config(raw: object, findings: Findings) -> AdapterConfig:
     )
 
 
-def _check_method(values: Mapping[str, Any], findings: Findings) -> None:
-    method = str(values.get("peft_type", "LORA"))
-    if method.upper() != "LORA":
-        cause = f"its peft_type is {printable(method)}, and only LORA can be served"
-        raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, f"{MERGE}, if the method can be merged.")
+def _check_variant(values: Mapping[str, object], findings: Findings) -> None:
     for field, (name, mergeable) in fields.REFUSED.items():
         if values.get(field):
             remedy = f"{MERGE}." if mergeable else "Serve it with PEFT, or train it again as a plain LoRA."
@@ -113,7 +114,7 @@ CONVERT = (
 )
 
 
-def _patterns(values: Mapping[str, Any], field: str) -> Patterns:
+def _patterns(values: Mapping[str, object], field: str) -> Patterns:
     patterns = values.get(field) or {}
     if not isinstance(patterns, Mapping):
         raise _bad(f"{field} must be an object")
@@ -153,7 +154,7 @@ def _whole(field: str, value: object, least: int = 0) -> int:
     return int(number)
 
 
-def _switch(values: Mapping[str, Any], field: str) -> bool:
+def _switch(values: Mapping[str, object], field: str) -> bool:
     value = values.get(field, False)
     if value not in (True, False):
         raise _bad(f"{field} must be true or false, not {printable(repr(value))}")

@@ -1,71 +1,34 @@
-"""An adapter's tensors, grouped by module and checked for damage."""
+"""Reads an adapter: a format gives its config and tensors, and a method says what they mean."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from vllm_lora_compat.adapter import files, limits
+from vllm_lora_compat.adapter import files, readers
 from vllm_lora_compat.adapter.added_tokens import read_added_tokens
-from vllm_lora_compat.adapter.config import AdapterConfig, parse_config
-from vllm_lora_compat.adapter.keys import Key, Owner, Role, parse_key
-from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Findings, list_names
+from vllm_lora_compat.adapter.contents import Adapter, SavedModule
+from vllm_lora_compat.adapter.formats import format_of
+from vllm_lora_compat.adapter.grouping import KeyCleaner, group_tensors, is_finite
+from vllm_lora_compat.adapter.methods import read_adapter
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Findings
 
-# Given a key, returns it without what trainers wrap around module names, and what was removed.
-KeyCleaner = Callable[[str], tuple[str, list[str]]]
-_SAVE_AGAIN = "Save the adapter again with PEFT's save_pretrained."
-
-
-@dataclass
-class SavedModule:
-    """Everything saved for one module. `a` and `b` are as PEFT stores them, unscaled."""
-
-    name: str
-    a: Tensor | None = None
-    b: Tensor | None = None
-    is_embedding: bool = False
-    b_bias: Tensor | None = None
-    magnitude: Tensor | None = None
-    token_rows: Tensor | None = None
-    token_ids: tuple[int, ...] = ()
-    copied_weight: Tensor | None = None  # from `modules_to_save`
-    base_weight: Tensor | None = None  # overwrites the base model's, and so any weight tied to it
-    bias: Tensor | None = None
-
-    @property
-    def weight(self) -> Tensor | None:
-        return self.base_weight if self.copied_weight is None else self.copied_weight
-
-
-@dataclass
-class Adapter:
-    config: AdapterConfig
-    modules: list[SavedModule]
-    added_tokens: dict[str, int] = field(default_factory=dict)
-    value_head: SavedModule | None = None
-    stamp: str = ""  # of the files that it was read from
-    has_engine_tables: bool = False  # its embedding and head were left out, for the engine's own loader
-
-    @property
-    def uses_base(self) -> bool:
-        """Whether serving it takes anything from the base model's weights."""
-        parts = ((m.weight, m.bias, m.b_bias, m.magnitude, m.token_rows) for m in self.modules)
-        return bool(self.config.residual_init) or any(t is not None for each in parts for t in each)
+__all__ = ["Adapter", "SavedModule", "is_finite", "read_folder", "read_memory"]
 
 
 def read_folder(
     folder: Path, clean: KeyCleaner, findings: Findings, read_by_engine: tuple[str, ...] = ()
 ) -> Adapter:
     stamp, before = files.stamp(folder), files.stamp(folder, files.CONTENT_FIELDS)
-    config = parse_config(files.read_config(folder), findings)
-    adapter = Adapter(config, group_tensors(files.read_weights(folder), config, clean, findings), stamp=stamp)
+    saved_as = format_of(folder)
+    adapter = read_adapter(
+        saved_as.read_config(folder), lambda: saved_as.read_tensors(folder), clean, findings
+    )
+    adapter.stamp = stamp
     files.check_side_files(folder, findings, read_by_engine)
     adapter.added_tokens = read_added_tokens(folder, findings)
     if path := files.find(folder, files.VALUE_HEADS):
-        adapter.value_head, *more = group_tensors(files.read_tensors(path), config, clean, findings)
+        adapter.value_head, *more = group_tensors(readers.read_tensors(path), adapter.config, clean, findings)
         if more:
             findings.fault(path.name, AdapterRefused(Code.SIDE_FILE, "has several layers", MERGE_OR_PARTIAL))
     if files.stamp(folder, files.CONTENT_FIELDS) != before:
@@ -77,129 +40,7 @@ def read_folder(
 def read_memory(
     raw_config: object, tensors: Mapping[str, Tensor], clean: KeyCleaner, findings: Findings
 ) -> Adapter:
-    config = parse_config(raw_config, findings)
-    on_cpu = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
-    return Adapter(config, group_tensors(on_cpu, config, clean, findings))
+    def on_cpu() -> dict[str, Tensor]:
+        return {key: tensor.detach().cpu() for key, tensor in tensors.items()}
 
-
-def group_tensors(
-    tensors: Mapping[str, Tensor], config: AdapterConfig, clean: KeyCleaner, findings: Findings
-) -> list[SavedModule]:
-    """Damage is raised at once; a tensor of an unknown kind is recorded in `findings`."""
-    limits.check("the number of tensors", len(tensors), limits.TENSORS)
-    limits.check("the length of a tensor's key", max(map(len, tensors), default=0), limits.KEY_LENGTH)
-    damage = Findings()
-    parts: dict[str, dict[tuple[Role, Owner], Tensor]] = {}
-    adapter_names = set()
-    for raw_key, tensor in tensors.items():
-        cleaned, removed = clean(raw_key)
-        for segment in removed:
-            findings.note(f"removed {segment} from the keys")
-        key = _usable_key(cleaned, config, findings)
-        if key is None:
-            continue
-        adapter_names.add(key.adapter_name)
-        if tensor.numel() and not is_finite(tensor):
-            remedy = "Training diverged or the file is damaged: use an earlier checkpoint."
-            damage.fault(cleaned, AdapterRefused(Code.NOT_FINITE, "holds NaN or infinity", remedy))
-        earlier = parts.setdefault(key.module, {}).setdefault((key.role, key.owner), tensor)
-        if earlier is not tensor and not torch.equal(earlier, tensor):
-            damage.fault(cleaned, AdapterRefused(Code.AMBIGUOUS, "is saved twice, differently", _SAVE_AGAIN))
-    _check_one_adapter(adapter_names - {""}, findings)
-    modules = []
-    for name, found in parts.items():
-        try:
-            modules.append(_assemble(name, found, config, findings))
-        except AdapterRefused as refusal:
-            damage.fault(name, refusal)
-    if refused := damage.refusal() or (None if modules else findings.refusal()):
-        raise refused
-    if not modules:
-        remedy = "If it was trained with ZeRO-3 or FSDP, gather the weights before saving."
-        raise AdapterRefused(Code.MISSING_TENSOR, "its weights file is empty", remedy)
-    return modules
-
-
-def is_finite(tensor: Tensor) -> bool:
-    # NaN and infinity both reach the extremes, which are found much faster than by isfinite.
-    low, high = torch.aminmax(tensor if tensor.element_size() > 1 else tensor.float())
-    return math.isfinite(low.item()) and math.isfinite(high.item())
-
-
-def _usable_key(text: str, config: AdapterConfig, findings: Findings) -> Key | None:
-    key = parse_key(text)
-    if key is None:
-        findings.fault(text, AdapterRefused(Code.UNKNOWN_TENSOR, "not a LoRA tensor", MERGE_OR_PARTIAL))
-        return None
-    is_whole = key.role in (Role.WEIGHT, Role.BIAS)
-    if key.role is Role.TRAINING_STATE or (key.owner is Owner.BASE and not is_whole):
-        findings.note("skipped tensors that PEFT does not use for inference", text)
-        return None
-    if not is_whole:
-        return Key(key.module, key.role, Owner.UNMARKED, key.adapter_name)
-    if key.owner is Owner.UNMARKED:
-        return Key(key.module, key.role, Owner.COPY if config.saves_copy_of(key.module) else Owner.BASE)
-    return key
-
-
-def _check_one_adapter(names: set[str], findings: Findings) -> None:
-    if len(names) > 1:
-        cause = f"its weights file holds several adapters ({list_names(sorted(names))})"
-        raise AdapterRefused(Code.AMBIGUOUS, cause, "Save each one with PEFT's save_pretrained.")
-    if names:
-        findings.note("removed the adapter's name from the keys")
-
-
-def _assemble(
-    name: str, found: Mapping[tuple[Role, Owner], Tensor], config: AdapterConfig, findings: Findings
-) -> SavedModule:
-    part = {role: tensor for (role, owner), tensor in found.items() if owner is Owner.UNMARKED}
-    is_embedding = Role.EMBEDDING_A in part or Role.EMBEDDING_B in part
-    if is_embedding and (Role.A in part or Role.B in part):
-        raise AdapterRefused(Code.AMBIGUOUS, "has both linear and embedding factors", _SAVE_AGAIN)
-    factors = (Role.EMBEDDING_A, Role.EMBEDDING_B) if is_embedding else (Role.A, Role.B)
-    module = SavedModule(
-        name,
-        a=part.get(factors[0]),
-        b=part.get(factors[1]),
-        is_embedding=is_embedding,
-        b_bias=part.get(Role.B_BIAS),
-        magnitude=part.get(Role.MAGNITUDE),
-        token_rows=part.get(Role.TOKEN_ROWS),
-        copied_weight=found.get((Role.WEIGHT, Owner.COPY)),
-        base_weight=found.get((Role.WEIGHT, Owner.BASE)),
-        bias=found.get((Role.BIAS, Owner.COPY), found.get((Role.BIAS, Owner.BASE))),
-    )
-    if part.keys() - {Role.TOKEN_ROWS}:
-        wanted = [*factors, Role.MAGNITUDE] if config.dora else factors
-        if missing := [role.value for role in wanted if role not in part]:
-            raise AdapterRefused(Code.MISSING_TENSOR, f"{' and '.join(missing)} is missing", _SAVE_AGAIN)
-        _check_factors(module, config)
-    if module.b_bias is not None and not config.lora_bias:
-        findings.note("applied lora_B.bias, which the config does not declare and PEFT drops")
-    if module.magnitude is not None and not config.dora:
-        findings.note("applied DoRA magnitudes, which the config does not declare and PEFT drops")
-    if module.token_rows is not None:
-        module.token_ids = _token_ids(module.token_rows, config.tokens_of(name))
-    return module
-
-
-def _check_factors(module: SavedModule, config: AdapterConfig) -> None:
-    assert module.a is not None and module.b is not None
-    a, b = module.a, module.b
-    unchanged_layer = config.rank_of(module.name) == 0  # mergekit's --sv-epsilon writes these
-    if a.ndim < 2 or b.ndim < 2 or not (unchanged_layer or (a.numel() and b.numel())):
-        remedy = "If it was trained with ZeRO-3 or FSDP, gather the weights before saving."
-        raise AdapterRefused(Code.WRONG_SHAPE, "the factors are empty or flat, not matrices", remedy)
-    if not (a.is_floating_point() and b.is_floating_point()):
-        raise AdapterRefused(Code.BAD_FILE, "the factors are not floating-point numbers", _SAVE_AGAIN)
-    if a.ndim == 2 and a.shape[0] != b.shape[1]:
-        cause = f"the shapes of the factors, {list(a.shape)} and {list(b.shape)}, do not share a rank"
-        raise AdapterRefused(Code.WRONG_SHAPE, cause, _SAVE_AGAIN)
-
-
-def _token_ids(rows: Tensor, ids: tuple[int, ...] | None) -> tuple[int, ...]:
-    if ids is None or rows.ndim != 2 or len(rows) != len(ids) or len(set(ids)) != len(ids):
-        cause = f"trainable_token_indices does not give one token for each row of shape {list(rows.shape)}"
-        raise AdapterRefused(Code.BAD_CONFIG, cause, _SAVE_AGAIN)
-    return ids
+    return read_adapter(raw_config, on_cpu, clean, findings)

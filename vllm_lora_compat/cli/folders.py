@@ -11,11 +11,10 @@ from vllm_lora_compat.refusal import AdapterRefused
 
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 SMALL_FILES = ["*.json", "*.jinja"]
-_ADAPTER_FILES = [*SMALL_FILES, *files.WEIGHTS, *files.VALUE_HEADS, *files.SIDE_FILES]
 
 
 def adapter_folder(name: str) -> Path:
-    return _folder(name, _ADAPTER_FILES)
+    return _folder(name, [*SMALL_FILES, *files.names()])
 
 
 def base_folder(name: str) -> Path:

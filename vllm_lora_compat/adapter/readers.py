@@ -1,0 +1,104 @@
+"""Reads one file of JSON or of tensors, within the limits, and names what is wrong with it."""
+
+import functools
+import inspect
+import json
+import zipfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+
+_COPY_AGAIN = "Download or copy the file again."
+# Truncating a memory-mapped file kills the process that reads it. safetensors 0.8 can do without the map.
+_HAS_PREAD = "backend" in inspect.signature(load_file).parameters
+_load = functools.partial(load_file, backend="pread") if _HAS_PREAD else load_file
+
+
+def find(folder: Path, names: tuple[str, ...]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
+def read_json(path: Path) -> object:
+    _check_not_pointer(path)
+    limits.check(f"the size of {path.name} in bytes", path.stat().st_size, limits.CONFIG_BYTES)
+    try:
+        text = path.read_bytes()
+        values = sum(map(text.count, (b",", b"[", b"{")))
+        limits.check(f"the number of values in {path.name}", values, limits.CONFIG_VALUES)
+        config = json.loads(text)  # from bytes, json detects byte-order marks and UTF-16
+    except AdapterRefused:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
+        cause = f"{path.name} cannot be read as JSON ({printable(error)})"
+        raise AdapterRefused(Code.BAD_CONFIG, cause, "Correct the file, or copy it again.") from None
+    limits.check(f"the depth of {path.name}", _depth(config), limits.CONFIG_DEPTH)
+    return config
+
+
+def _depth(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [part for each in level for part in (each.values() if isinstance(each, dict) else each)]
+    return depth
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The tensors may be views of the file: copy whatever is kept."""
+    _check_not_pointer(path)
+    is_pickle = path.suffix != ".safetensors"
+    try:
+        _check_size(path, is_pickle)
+        loaded: object = torch.load(path, "cpu", weights_only=True) if is_pickle else _load(path)
+    except AdapterRefused:
+        raise
+    except Exception as error:  # each reader has errors of its own
+        why = "is damaged, or holds more than tensors" if is_pickle else f"is damaged ({printable(error)})"
+        raise AdapterRefused(Code.BAD_FILE, f"{path.name} {why}", _COPY_AGAIN) from None
+    if not isinstance(loaded, dict) or not all(map(_is_plain, loaded.values())):
+        cause = f"{path.name} is not a plain table of tensors"
+        raise AdapterRefused(Code.BAD_FILE, cause, "Save the adapter with PEFT's save_pretrained.")
+    # A pickle can stretch a few stored numbers over any shape.
+    limits.check_memory(path.name, sum(tensor.nbytes for tensor in loaded.values()))
+    return {str(key): value.detach() for key, value in loaded.items()}
+
+
+def _is_plain(value: object) -> bool:
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
+        return False
+    return not (value.is_meta or value.is_quantized or value.is_complex())
+
+
+def _check_size(path: Path, is_pickle: bool) -> None:
+    size = path.stat().st_size
+    if not is_pickle:
+        with path.open("rb") as file:
+            index = int.from_bytes(file.read(8), "little")
+            index = index if index < size else 0  # the reader will name the damage
+            tensors = file.read(index if index <= limits.HEADER_BYTES else 0).count(b'"data_offsets"')
+        limits.check("the number of tensors", tensors, limits.TENSORS)
+    elif zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            index = sum(member.file_size for member in archive.infolist() if member.filename.endswith(".pkl"))
+    else:
+        index = 0
+    limits.check(f"the size of the index of {path.name} in bytes", index, limits.HEADER_BYTES)
+    limits.check_memory(path.name, size)
+
+
+def _check_not_pointer(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        cause = f"{path.name} cannot be opened ({error.strerror})"
+        raise AdapterRefused(Code.BAD_FILE, cause, "Let the engine's user read it.") from None
+    if start.startswith(b"version https://git-lfs"):
+        cause = f"{path.name} is a Git LFS pointer, not the file itself"
+        raise AdapterRefused(Code.BAD_FILE, cause, "Run `git lfs pull` in the adapter's folder.")
