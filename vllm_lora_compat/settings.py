@@ -6,6 +6,8 @@ PREFIX = "VLLM_LORA_COMPAT_"
 NAMES = tuple(PREFIX + name for name in ("RESERVE", "MODE", "REQUIRE", "DISABLE", "HOST_GIB"))
 RESERVE, MODE, REQUIRE, DISABLE, HOST_GIB = NAMES
 MODES = ("exact", "partial", "audit")
+YES = ("1", "true", "yes", "y", "on")
+NO = ("0", "false", "no", "n", "off")
 
 
 def reserve() -> list[str]:
@@ -13,11 +15,17 @@ def reserve() -> list[str]:
 
 
 def disabled() -> list[str]:
-    return _items(DISABLE)
+    """Patch names, or `all`. The caller knows the patches, and reports any other name."""
+    names = ("all" if item in YES else item for item in map(str.lower, _items(DISABLE)) if item not in NO)
+    return list(dict.fromkeys(names))
 
 
 def required() -> bool:
-    return is_on(REQUIRE)
+    value = text(REQUIRE).lower() or NO[0]
+    if value not in YES + NO:
+        spellings = ", ".join(map("/".join, zip(YES, NO, strict=True)))
+        raise ValueError(f"{REQUIRE} is {text(REQUIRE)!r}; it must be one of {spellings}.")
+    return value in YES
 
 
 def mode() -> str:
@@ -42,12 +50,37 @@ def host_bytes() -> int | None:
     raise ValueError(f"{HOST_GIB} is {text(HOST_GIB)!r}; it must be a number above zero.")
 
 
+def problems() -> list[str]:
+    """One message for each setting whose value means nothing."""
+    messages = []
+    for read in (mode, required, host_bytes):
+        try:
+            read()
+        except ValueError as error:
+            messages.append(str(error))
+    return messages
+
+
+def unknown_variables() -> list[str]:
+    """Variables that look like ours but are never read, such as misspelt or lower-case ones."""
+    return sorted(name for name in os.environ if name.upper().startswith(PREFIX) and name not in NAMES)
+
+
 def text(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
 def is_on(name: str) -> bool:
+    """For vLLM's own switches, which take fewer spellings than ours."""
     return text(name).lower() in ("1", "true")
+
+
+def is_nonzero(name: str) -> bool:
+    """For the switches that vLLM reads as whole numbers, such as VLLM_MLA_DISABLE."""
+    try:
+        return bool(int(text(name)))
+    except ValueError:
+        return False
 
 
 def _items(name: str) -> list[str]:

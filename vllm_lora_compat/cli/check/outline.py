@@ -142,7 +142,11 @@ def _host(name: str, module: Any, release: Version, hidden: int) -> Host | None:
         kind = Kind.NORM if len(shape) == 1 and "norm" in type(module).__name__.lower() else Kind.OTHER
     host = Host(name, kind, shape, has_bias=getattr(module, "bias", None) is not None)
     host.is_token_table = kind is Kind.HEAD or (kind is Kind.EMBEDDING and leaf in embeddings.INPUT_NAMES)
-    if leaf == "kv_b_proj" and release in releases.Range("0.7.1") and not settings.is_on("VLLM_MLA_DISABLE"):
+    if (
+        leaf == "kv_b_proj"
+        and release in releases.Range("0.7.1")
+        and not settings.is_nonzero("VLLM_MLA_DISABLE")
+    ):
         host.obstacle = obstacles.ABSORBED
     if is_in_head(name) or ".pooler." in f".{name}":
         host.region = Region.POOLER if release in releases.Range("0.10") else Region.LANGUAGE

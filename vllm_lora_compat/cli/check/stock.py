@@ -143,7 +143,7 @@ def _from_module(case: Case, saved: SavedModule) -> Iterator[Fault]:
         yield from _from_table(case)
     elif expert := as_expert_module(saved):
         yield from _from_experts(case, saved, is_stacked=expert.expert is None)
-    elif saved.name.endswith(".kv_b_proj") and not settings.is_on("VLLM_MLA_DISABLE"):
+    elif saved.name.endswith(".kv_b_proj") and not settings.is_nonzero("VLLM_MLA_DISABLE"):
         yield DROPS, "LoRA on kv_b_proj"
     elif case.model_type == "phi3" and case.since("0.35.0") and saved.name.endswith(tuple(MEMBERS)):
         yield DROPS, "LoRA on fused projections"
