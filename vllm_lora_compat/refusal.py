@@ -58,12 +58,21 @@ MERGE = "Merge the adapter into the base model (PEFT's merge_and_unload) and ser
 MERGE_OR_PARTIAL = f"{MERGE}, or set VLLM_LORA_COMPAT_MODE=partial to serve the rest of it."
 
 
+class Repair(Enum):
+    """A way in which saved names are mended. The values are the notes."""
+
+    WRAPPER = "removed {} from the keys"
+    ADAPTER_NAME = "removed the adapter's name from the keys"
+    MAPPER = "renamed modules with the {} mapper"
+
+
 class Findings:
     """Collects what is wrong with, or was repaired in, an adapter's modules, one line per kind."""
 
     def __init__(self) -> None:
         self._faults: dict[tuple[Code, str, str], list[str]] = {}
         self._notes: dict[str, list[str]] = {}
+        self.repairs: dict[Repair, set[str]] = {}  # with the wrappers or mappers concerned
         self.warnings: list[str] = []
 
     def fault(self, name: str, refusal: AdapterRefused) -> None:
@@ -71,6 +80,10 @@ class Findings:
 
     def note(self, text: str, name: str = "") -> None:
         self._notes.setdefault(text, []).extend([name] if name else [])
+
+    def repair(self, kind: Repair, subject: str = "") -> None:
+        self.repairs.setdefault(kind, set()).add(subject)
+        self.note(kind.value.format(subject))
 
     @property
     def notes(self) -> list[str]:

@@ -10,7 +10,7 @@ from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.adapter.config import AdapterConfig
 from vllm_lora_compat.adapter.contents import SavedModule
 from vllm_lora_compat.adapter.keys import Key, Owner, Role, parse_key
-from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Findings, list_names
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Findings, Repair, list_names
 
 # Given a key, returns it without what trainers wrap around module names, and what was removed.
 KeyCleaner = Callable[[str], tuple[str, list[str]]]
@@ -29,7 +29,7 @@ def group_tensors(
     for raw_key, tensor in tensors.items():
         cleaned, removed = clean(raw_key)
         for segment in removed:
-            findings.note(f"removed {segment} from the keys")
+            findings.repair(Repair.WRAPPER, segment)
         key = _usable_key(cleaned, config, findings)
         if key is None:
             continue
@@ -82,7 +82,7 @@ def _check_one_adapter(names: set[str], findings: Findings) -> None:
         cause = f"its weights file holds several adapters ({list_names(sorted(names))})"
         raise AdapterRefused(Code.AMBIGUOUS, cause, "Save each one with PEFT's save_pretrained.")
     if names:
-        findings.note("removed the adapter's name from the keys")
+        findings.repair(Repair.ADAPTER_NAME)
 
 
 def _assemble(

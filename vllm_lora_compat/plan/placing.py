@@ -9,7 +9,7 @@ from vllm_lora_compat.plan.description import Kind, Site
 from vllm_lora_compat.plan.experts import ExpertModule
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.names import Absent, Found, Resolver
-from vllm_lora_compat.refusal import AdapterRefused, Code
+from vllm_lora_compat.refusal import AdapterRefused, Code, Repair
 
 
 @dataclass
@@ -63,7 +63,7 @@ class _Placer:
             return
         site = found.site
         if found.mapper:
-            self._job.findings.note(f"renamed modules with the {found.mapper} mapper")
+            self._job.findings.repair(Repair.MAPPER, found.mapper)
         if expert:
             experts.check_expert(self._job, site.host, expert)
             self.placement.experts.setdefault(site.host.name, []).append(expert)

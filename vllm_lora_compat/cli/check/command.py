@@ -75,7 +75,6 @@ def _check(
 ) -> None:
     findings, raw = Findings(), folders.raw_config(folder)
     adapter = read_folder(folder, clean_key, findings)
-    has_wrapped_keys = any(note.startswith("removed") for note in findings.notes)
     result.base = folders.base_of(folder, options.base or (given and given.model) or None)
     base = folders.base_folder(result.base)
     config = outline.read_config(base, options.trust_remote_code)
@@ -100,8 +99,8 @@ def _check(
     plan = make_plan(adapter, served, findings)
     misfit = refusal.code if (refusal := findings.refusal()) else None
     case = stock.Case(
-        *(adapter, release, config.model_type, has_wrapped_keys, task, *flags, rank),
-        repairs=findings.notes,
+        *(adapter, release, config.model_type, task, *flags, rank),
+        repairs=findings.repairs,
         is_multimodal=hasattr(config, "vision_config"),
         has_strays=misfit is Code.NO_SUCH_MODULE,
         has_marked_config=folders.has_marked_config(folder),

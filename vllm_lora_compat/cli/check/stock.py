@@ -1,8 +1,8 @@
 """What vLLM's own loader does with an adapter, by release. The rules follow its source."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 
 from packaging.version import Version
 
@@ -15,6 +15,7 @@ from vllm_lora_compat.mappers.fused import MEMBERS
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower
 from vllm_lora_compat.plan.experts import as_expert_module
+from vllm_lora_compat.refusal import Repair
 
 SERVES, DROPS, REFUSES = "serves", "drops", "refuses"
 # The first release in which a model declares LoRA for its embedding and head.
@@ -45,12 +46,11 @@ class Case:
     adapter: Adapter
     release: Version
     model_type: str
-    has_wrapped_keys: bool  # such as _orig_mod
     task: str = "generate"
     towers_on: bool = False
     tables_on: bool = False
     rank: int | None = None  # None when it can be chosen
-    repairs: Sequence[str] = ()  # the plugin's notes on it
+    repairs: Mapping[Repair, Collection[str]] = field(default_factory=dict)  # that the plugin made
     is_multimodal: bool = False  # such a model's own mapper knows its old and new names
     has_strays: bool = False  # modules that the base model lacks
     has_marked_config: bool = False  # with a byte-order mark
@@ -105,10 +105,9 @@ def _from_config(case: Case) -> Iterator[Fault]:
 
 
 def _from_names(case: Case) -> Iterator[Fault]:
-    repairs = " ".join(case.repairs)
-    if "the adapter's name" in repairs:
+    if Repair.ADAPTER_NAME in case.repairs:
         yield REFUSES, "the adapter's name in the keys"
-    if case.has_wrapped_keys:
+    if Repair.WRAPPER in case.repairs:
         yield DROPS, "keys with a trainer's wrapper in them"
     if case.has_strays:
         yield DROPS, "modules that the base model does not have"
@@ -119,7 +118,7 @@ def _from_names(case: Case) -> Iterator[Fault]:
         case.since("0.35.0") and case.model_type in _ON_GENERIC_CLASS
     )
     is_taken = takes_bare_names and not any("language_model." in name for name in names)
-    if backbone.MAPPER.name in repairs and not (case.is_multimodal or is_taken):
+    if backbone.MAPPER.name in case.repairs.get(Repair.MAPPER, ()) and not (case.is_multimodal or is_taken):
         yield DROPS, "keys that were saved for another class of the model"
 
 
