@@ -40,7 +40,7 @@ def test_every_answer_and_error_is_stocks(observed):
 @pytest.mark.parametrize(
     ("kind", "line"),
     [
-        ("plain", r"exact mode would apply low-rank factors \(8 linear layers\)"),
+        ("plain", r"exact mode would apply low-rank factors \(14 linear layers\)"),
         ("embedding_lora", r"exact mode would apply .*1 embedding"),
         ("dora", r"exact mode would refuse it with no-room.*RESERVE=dora"),
         ("dora", r"vLLM's own loader refuses it"),

@@ -8,10 +8,11 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from vllm_lora_compat.adapter.changes import Change, Factors, LowRank
+from vllm_lora_compat.adapter.changes import Change, Factors, Feature, LowRank
 from vllm_lora_compat.adapter.config import CONVERT
 from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.mappers.experts import INTERLEAVED, PROJECTIONS
+from vllm_lora_compat.plan.counting import Source
 from vllm_lora_compat.plan.description import Host, Kind, Site
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.names import WRONG_BASE
@@ -38,6 +39,10 @@ class ExpertModule:
     def widths(self) -> tuple[int, int]:
         a, b = self.factors
         return a.shape[-1], len(b)
+
+    def as_source(self) -> Source:
+        noun = "expert stack" if self.expert is None else "expert layer"
+        return Source(noun, [Feature.LOW_RANK] if self.factors[1].any() else [])
 
 
 def as_expert_module(saved: SavedModule) -> ExpertModule | None:
@@ -99,7 +104,7 @@ def expert_changes(job: Job, host: Host, modules: list[ExpertModule], swapped: b
             ):
                 raise AdapterRefused(Code.AMBIGUOUS, "has two pairs of factors for one weight", WRONG_BASE)
             found[projection][module.expert] = factors
-    if not any(factors.b.any() for by_expert in found.values() for factors in by_expert.values()):
+    if not any(module.as_source().features for module in modules):
         return []
     gate, up = (_stack(found[name], experts, hidden, inner) for name in ("gate", "up"))
     down = _stack(found["down"], experts, inner, hidden)

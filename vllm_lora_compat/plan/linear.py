@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_lora_compat.adapter.changes import Change, Factors, LowRank, ReplacedRows, ScaleShift
+from vllm_lora_compat.adapter.changes import Change, Factors, Feature, LowRank, ReplacedRows, ScaleShift
 from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import Host, Site
@@ -23,6 +23,15 @@ class Member:
     rows: int
     update: Update
     replaced: tuple[Tensor, Tensor] | None = None  # weight and bias
+
+    @property
+    def features(self) -> list[Feature]:
+        parts = {
+            Feature.LOW_RANK: self.update.factors,
+            Feature.SCALE_SHIFT: self.update.scale_shift,
+            Feature.ROWS: self.replaced,
+        }
+        return [feature for feature, part in parts.items() if part]
 
 
 def members_of(job: Job, site: Site, saved: SavedModule) -> list[Member]:

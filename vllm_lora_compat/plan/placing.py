@@ -19,6 +19,7 @@ class Placement:
     modules: dict[str, list[tuple[Site, SavedModule]]] = field(default_factory=dict)
     experts: dict[str, list[ExpertModule]] = field(default_factory=dict)
     elsewhere: int = 0  # modules that this worker does not run
+    on_other_stages: int = 0  # those of them that another worker runs
 
 
 def place(job: Job, adapter: Adapter) -> Placement:
@@ -60,6 +61,8 @@ class _Placer:
             self.placement.elsewhere += 1
             if found.reason:
                 self._job.findings.note(f"not used, because {found.reason}", saved.name)
+            else:
+                self.placement.on_other_stages += 1
             return
         site = found.site
         if found.mapper:

@@ -1,13 +1,13 @@
 """From an adapter and a served model to the changes that each module needs."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from vllm_lora_compat.adapter.changes import Change, Feature, ReplacedRows, Vocabulary
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
-from vllm_lora_compat.plan import experts, linear, tables, vocabulary, whole
+from vllm_lora_compat.plan import counting, experts, linear, tables, vocabulary, whole
+from vllm_lora_compat.plan.counting import Source
 from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModel, Site
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.placing import Placement, place
@@ -30,6 +30,8 @@ class Plan:
     vocabulary: int
     changes: dict[str, list[Change]] = field(default_factory=dict)  # by host
     elsewhere: int = 0
+    on_other_stages: int = 0
+    sources: dict[str, list[Source]] = field(default_factory=dict)  # by host
 
     def needs(self) -> Needs:
         return {
@@ -40,38 +42,49 @@ class Plan:
         return any(model.hosts[host].kind is Kind.DIGITS for host in self.changes)
 
     def summary(self, model: ModelDescription) -> str:
-        counts: dict[Feature, Counter[str]] = {}
-        for host, feature in self.needs():
-            counts.setdefault(feature, Counter())[model.hosts[host].kind.value] += 1
-        parts = [
-            f"{feature.value} ({', '.join(f'{n} {kind}' + 's' * (n > 1) for kind, n in kinds.items())})"
-            for feature, kinds in counts.items()
-        ]
-        return ", ".join(parts) or "no change to this worker's modules"
+        """Counts saved modules. Those of a host that was taken out of `changes` are named by its fault."""
+        left = [(model.hosts[name], source) for name in self.changes for source in self.sources.get(name, ())]
+        parts = counting.by_feature(source for host, source in left if host.is_local)
+        if any(feature is Feature.VOCABULARY for _, feature in self.needs()):
+            parts.append(f"{Feature.VOCABULARY.value} ({self.vocabulary} tokens)")
+        unchanged = sum(not source.features for found in self.sources.values() for source in found)
+        away = self.on_other_stages + sum(
+            bool(source.features) and not host.is_local for host, source in left
+        )
+        applied = ", ".join(parts) or "no change to this worker's modules"
+        return "; ".join([applied, *counting.not_applied(unchanged, away)])
 
 
 def make_plan(adapter: Adapter, served: ServedModel, findings: Findings) -> Plan:
     """A module that cannot be served is left out and recorded in `findings`. Worse faults are raised."""
     job, model = Job(adapter.config, served, findings), served.description
     placement = place(job, adapter)
-    plan = Plan(_settle_tables(job, placement), elsewhere=placement.elsewhere)
+    in_file = set(placement.modules)  # a tie may add the other table
+    plan = Plan(_settle_tables(job, placement), {}, placement.elsewhere, placement.on_other_stages)
+    is_resized = plan.vocabulary != model.vocabulary
     for name, members in placement.modules.items():
-        host = model.hosts[name]
+        host, sources = model.hosts[name], plan.sources.setdefault(name, [])
         if host.kind is Kind.LINEAR:
             fitted = []
             for site, saved in members:
                 with _recording(findings, saved.name):
                     fitted += linear.members_of(job, site, saved)
+                    sources.append(Source(host.kind.value, fitted[-1].features))
             plan.changes[name] = linear.combine(host, fitted)
         for site, saved in members if host.kind is not Kind.LINEAR else ():
             with _recording(findings, saved.name):
                 plan.changes[name] = _CONVERTERS[host.kind](job, site, saved)
+                features = [change.feature for change in plan.changes[name]]
+                # A table that is only shorter does change something.
+                if name in in_file and (features or not (host.is_token_table and is_resized)):
+                    sources.append(Source(host.kind.value, features))
     blocks = [(model.hosts[name], module) for name, found in placement.experts.items() for module in found]
     swapped = experts.has_swapped_axes(job, blocks)
     for name, modules in placement.experts.items():
         with _recording(findings, modules[0].block):
             plan.changes[name] = experts.expert_changes(job, model.hosts[name], modules, swapped)
-    if plan.vocabulary != model.vocabulary and (head := model.table(Kind.HEAD)):
+            plan.sources[name] = [module.as_source() for module in modules]
+    if is_resized and (head := model.table(Kind.HEAD)):
         plan.changes.setdefault(head.name, []).append(Vocabulary(plan.vocabulary))
     plan.changes = {name: changes for name, changes in plan.changes.items() if changes}
     vocabulary.check_added_tokens(job, adapter.added_tokens, _trained_tokens(plan, model))
