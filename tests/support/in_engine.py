@@ -57,6 +57,13 @@ def start(model, options):
     llm = LLM(model, **{name: value for name, value in options.items() if value is not None})
 
 
+def automatic_dtype(model, options):
+    from vllm import EngineArgs
+
+    _inspect_models_here()
+    return EngineArgs(model=model, max_model_len=256, **options).create_model_config().dtype
+
+
 def declare_stacked_experts():
     """Gives Qwen3-MoE the other of vLLM's two expert layers, the one that Qwen3-VL and gpt-oss get."""
     from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM

@@ -3,7 +3,6 @@
 import codecs
 import re
 from pathlib import Path
-from typing import Any
 
 from vllm_lora_compat.adapter import files
 from vllm_lora_compat.cli.report import Stop, first_line, require
@@ -11,15 +10,17 @@ from vllm_lora_compat.refusal import AdapterRefused
 
 _HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 SMALL_FILES = ["*.json", "*.jinja"]
+# A model's own code, and the files that its tokenizer may be built from.
+_CODE_FILES = ["*.py", "*.model", "*.tiktoken", "*.txt"]
 
 
 def adapter_folder(name: str) -> Path:
     return _folder(name, [*SMALL_FILES, *files.names()])
 
 
-def base_folder(name: str) -> Path:
+def base_folder(name: str, with_code: bool = False) -> Path:
     """Downloads no weights. They are there only if the folder or the Hub's cache already has them."""
-    return _folder(name, SMALL_FILES)
+    return _folder(name, SMALL_FILES + _CODE_FILES * with_code)
 
 
 def _folder(name: str, patterns: list[str]) -> Path:
@@ -43,7 +44,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: (len(path.name), path.name))
 
 
-def raw_config(folder: Path) -> dict[str, Any]:
+def raw_config(folder: Path) -> dict[str, object]:
     """Empty where it cannot be read. Reading the adapter names the cause."""
     try:
         config = files.read_config(folder)
@@ -53,6 +54,8 @@ def raw_config(folder: Path) -> dict[str, Any]:
 
 
 def has_marked_config(folder: Path) -> bool:
+    if not (folder / files.CONFIG).is_file():  # another format's folder
+        return False
     with (folder / files.CONFIG).open("rb") as config:
         return config.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 

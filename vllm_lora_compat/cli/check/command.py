@@ -4,20 +4,27 @@ import argparse
 import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from packaging.version import Version
 
-from vllm_lora_compat.adapter.saved import Adapter, read_folder
+from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.cli import folders
-from vllm_lora_compat.cli.check import differences, fitting, outline, serving, stock
+from vllm_lora_compat.cli.check import (
+    differences,
+    fitting,
+    new_embeddings,
+    outline,
+    precision,
+    serving,
+    stock,
+)
 from vllm_lora_compat.cli.check.stock import Prediction
 from vllm_lora_compat.cli.installed import find_engine
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table
 from vllm_lora_compat.engine import aphrodite, releases
 from vllm_lora_compat.mappers.heads import is_in_head
-from vllm_lora_compat.mappers.trainer_prefixes import clean_key
-from vllm_lora_compat.plan.planner import make_plan
+from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.plan.planner import Plan, make_plan
 from vllm_lora_compat.plan.room import fit_to_room
 from vllm_lora_compat.plan.vocabulary import table_length
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
@@ -73,24 +80,25 @@ def _release(given: str | None) -> Version:
 def _check(
     result: Result, folder: Path, release: Version, given: serving.Server | None, options: argparse.Namespace
 ) -> None:
-    findings, raw = Findings(), folders.raw_config(folder)
-    adapter = read_folder(folder, clean_key, findings)
-    result.base = folders.base_of(folder, options.base or (given and given.model) or None)
-    base = folders.base_folder(result.base)
-    config = outline.read_config(base, options.trust_remote_code)
-    if (trained_on := raw.get("base_model_name_or_path")) and not differences.is_same_model(
-        str(trained_on), result.base
-    ):
+    findings, server = Findings(), given or serving.Server()
+    whole = new_embeddings.read(folder, release, findings)
+    adapter = new_embeddings.as_planned(whole)
+    is_trusted = options.trust_remote_code or server.trust_remote_code
+    result.base = folders.base_of(folder, options.base or server.model)
+    base = outline.read_base(folders.base_folder(result.base, is_trusted), is_trusted)
+    trained_on = folders.raw_config(folder).get("base_model_name_or_path")
+    if trained_on and not differences.is_same_model(str(trained_on), result.base):
         result.warnings.append(f"It was trained on {trained_on}, which may not be {result.base}.")
-    result.warnings += differences.warnings_for(folder, base)
+    result.warnings += differences.warnings_for(folder, base.folder)
 
-    server = given or serving.Server()
-    task = _task(adapter, config, release, given)
+    task = _task(adapter, base, release, given)
+    dtype = precision.named("--dtype", server.dtype) or precision.automatic(base, release, task != "generate")
+    lora_dtype = precision.named("--lora-dtype", server.lora_dtype)
     samples = fitting.samples_of(server, folder, adapter) if given else [adapter]
-    own_tokenizer = folders.base_folder(server.tokenizer) if server.tokenizer else base
+    own_tokenizer = folders.base_folder(server.tokenizer, is_trusted) if server.tokenizer else base.folder
     is_grown = table_length(adapter) > 0 and bool(adapter.added_tokens) and not given
     tokens = max(map(table_length, samples), default=0)
-    served = outline.outline(base, config, release, task, tokens, own_tokenizer)
+    served = outline.outline(base, release, task, dtype, tokens, own_tokenizer)
     needs_tokenizer = is_grown and not adapter.added_tokens.items() <= (served.tokens() or {}).items()
     served.reads_adapter_tokenizer |= needs_tokenizer
 
@@ -99,30 +107,44 @@ def _check(
     plan = make_plan(adapter, served, findings)
     misfit = refusal.code if (refusal := findings.refusal()) else None
     case = stock.Case(
-        *(adapter, release, config.model_type, task, *flags, rank),
+        *(whole, release, base.config.model_type, task, *flags, rank),
         repairs=findings.repairs,
-        is_multimodal=hasattr(config, "vision_config"),
+        is_multimodal=hasattr(base.config, "vision_config"),
         has_strays=misfit is Code.NO_SUCH_MODULE,
         has_marked_config=folders.has_marked_config(folder),
+        new_rows=new_embeddings.rows_in(folder),
+        extra_tokens=server.lora_extra_vocab_size,
     )
     # Factors of another shape may be copied in part, or stop the engine.
     result.stock = None if misfit is Code.WRONG_SHAPE else stock.predict(case)
     result.warnings += stock.doubts(adapter)
-    result.holds = f"rank {adapter.config.rank}: {plan.summary(served.description)}" if plan.changes else ""
-    result.extra_bytes_per_slot = fitting.extra_bytes(
-        plan.needs(), served.description, 4 if "32" in server.dtype else 2
-    )
+    result.holds = _holds(whole, plan, served)
+    result.extra_bytes_per_slot = fitting.extra_bytes(plan.needs(), served.description, dtype.itemsize)
     result.is_upper_bound = isinstance(served.base, outline.LocalWeights) and served.base.were_guessed
-    fit_to_room(plan, served.description, fitting.room_of(server, samples, served), findings)
+    room = fitting.room_of(server, samples, served)
+    fit_to_room(plan, served.description, room, findings)
     result.repairs, result.warnings = findings.notes, result.warnings + findings.warnings
     if refusal := findings.refusal():
         raise refusal
+    precision.check_range(plan, served.description, lora_dtype)
+    if adapter.has_engine_tables:
+        new_embeddings.check_loadable(dataclasses.replace(case, rank=room.rank))
     if not given:
-        result.serve = serving.command_line(result.base, result.adapter, task, release, needs_tokenizer)
+        result.serve = serving.command_line(
+            result.base, result.adapter, task, release, needs_tokenizer, is_trusted
+        )
 
 
-def _task(adapter: Adapter, config: Any, release: Version, server: serving.Server | None) -> str:
-    if "Classification" in str(config.architectures):
+def _holds(adapter: Adapter, plan: Plan, served: ServedModel) -> str:
+    parts = [plan.summary(served.description)] if plan.changes else []
+    parts += [
+        "new_embeddings and any factors on the tables, for vLLM's own layers"
+    ] * adapter.has_engine_tables
+    return f"rank {adapter.config.rank}: {'; '.join(parts)}" if parts else ""
+
+
+def _task(adapter: Adapter, base: outline.Base, release: Version, server: serving.Server | None) -> str:
+    if "Classification" in str(base.config.architectures):
         return "classify"
     if server:
         return server.pooling_task or "generate"

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 _QUANTISED = re.compile(
     r"([-_.](unsloth|bnb|[248]-?bit|awq|gptq|int[48]|n?fp[48]|w\d+a\d+|quantized|dynamic))+$"
@@ -38,7 +37,7 @@ def warnings_for(adapter: Path, base: Path) -> Iterator[str]:
             yield f"The {what} saved with the adapter is not the base model's, which vLLM uses. {remedy}"
 
 
-def _settings(folder: Path) -> dict[str, Any]:
+def _settings(folder: Path) -> dict[str, object]:
     tokenizer = _json(folder / "tokenizer_config.json")
     template = _json(folder / "chat_template.json").get("chat_template") or tokenizer.get("chat_template")
     with contextlib.suppress(OSError, ValueError):
@@ -56,7 +55,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     }
 
 
-def _json(path: Path) -> dict[str, Any]:
+def _json(path: Path) -> dict[str, object]:
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):

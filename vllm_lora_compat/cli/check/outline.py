@@ -2,14 +2,15 @@
 
 import functools
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.cli.report import Stop, first_line
@@ -32,6 +33,11 @@ from vllm_lora_compat.plan.memo import Memo
 from vllm_lora_compat.refusal import AdapterRefused
 
 _CONNECTOR = re.compile(r"merger|projector|connector|resampler|mlp1")
+_AUTO_CLASSES = {
+    "generate": "AutoModelForCausalLM",
+    "classify": "AutoModelForSequenceClassification",
+    "embed": "AutoModel",
+}
 
 
 class LocalWeights:
@@ -68,24 +74,33 @@ class _Shapes(Memo):
         return torch.ones(rank, inputs), torch.ones(outputs, rank)
 
 
-def read_config(folder: Path, trust_remote_code: bool) -> Any:
+@dataclass(frozen=True)
+class Base:
+    folder: Path
+    config: PretrainedConfig
+    trust_remote_code: bool
+
+
+def read_base(folder: Path, trust_remote_code: bool) -> Base:
     try:
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers' errors have no common class
+        if not trust_remote_code and "trust_remote_code" in str(error):
+            raise Stop("the base model brings its own code. To run it, give --trust-remote-code.") from None
         raise Stop(f"the base model's config cannot be read: {first_line(error)}") from None
+    return Base(folder, config, trust_remote_code)
 
 
 def outline(
-    folder: Path, config: Any, release: Version, task: str, tokens: int, tokenizer: Path
+    base: Base, release: Version, task: str, dtype: torch.dtype, tokens: int, tokenizer: Path
 ) -> ServedModel:
     """`task` is generate, classify or embed. The tables are made `tokens` long if they are shorter."""
+    config = base.config
     text = config.get_text_config() if hasattr(config, "get_text_config") else config
     is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
-    model = ModelDescription(
-        config.model_type, torch.bfloat16, vocabulary=text.vocab_size, is_tied=bool(is_tied)
-    )
+    model = ModelDescription(config.model_type, dtype, vocabulary=text.vocab_size, is_tied=bool(is_tied))
     inside: tuple[str, ...] = ()
-    for name, module in _empty_model(config, task).named_modules(remove_duplicate=False):
+    for name, module in _empty_model(base, task).named_modules(remove_duplicate=False):
         if not name.startswith(inside) and (host := _host(name, module, release, text.hidden_size)):
             if host.is_token_table:
                 host.shape = (max(tokens, model.vocabulary), host.shape[1])
@@ -100,32 +115,42 @@ def outline(
     @functools.cache
     def vocabulary() -> Mapping[str, int] | None:
         try:
-            return dict(transformers.AutoTokenizer.from_pretrained(tokenizer).get_vocab())
+            loaded = transformers.AutoTokenizer.from_pretrained(
+                tokenizer, trust_remote_code=base.trust_remote_code
+            )
+            return dict(loaded.get_vocab())
         except Exception:  # as above
             return None
 
-    weights = LocalWeights(folder, model, bool(getattr(config, "quantization_config", None)))
+    weights = LocalWeights(base.folder, model, bool(getattr(config, "quantization_config", None)))
     return ServedModel(model, weights, vocabulary, release in releases.Range(last="0.10.2"), _Shapes(model))
 
 
-def _empty_model(config: Any, task: str) -> nn.Module:
-    named = getattr(transformers, (config.architectures or [""])[0], None)
-    is_classifier = "Classification" in getattr(named, "__name__", "")
-    try:
-        with torch.device("meta"):
-            if task == "embed":
-                model = transformers.AutoModel.from_config(config)  # type: ignore[no-untyped-call]
-            elif task == "classify" and not is_classifier:
-                model = transformers.AutoModelForSequenceClassification.from_config(config)  # type: ignore[no-untyped-call]
-            else:
-                model = named(config) if named else transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
-    except Exception as error:  # as above
-        raise Stop(f"transformers cannot build a {config.model_type} model: {first_line(error)}") from None
-    assert isinstance(model, nn.Module)
-    return model
+def _empty_model(base: Base, task: str) -> nn.Module:
+    errors = []
+    for build in _builders(base, task):
+        try:
+            with torch.device("meta"):
+                return build(base.config)
+        except Exception as error:  # as above
+            errors.append(first_line(error))
+    raise Stop(f"transformers cannot build a {base.config.model_type} model: {errors[-1]}")
 
 
-def _host(name: str, module: Any, release: Version, hidden: int) -> Host | None:
+def _builders(base: Base, task: str) -> Iterator[Callable[[PretrainedConfig], nn.Module]]:
+    """transformers' own class comes first: a model's own code may need packages that are not here."""
+    name = (base.config.architectures or [""])[0]
+    is_named = task == "generate" or (task == "classify" and "Classification" in name)
+    if is_named and hasattr(transformers, name):
+        yield getattr(transformers, name)
+    own = getattr(base.config, "auto_map", {}) if base.trust_remote_code else {}
+    auto = _AUTO_CLASSES[task]
+    if is_named and auto not in own:  # many multimodal models list theirs under AutoModel alone
+        auto = next((key for key, value in own.items() if str(value).endswith(f".{name}")), auto)
+    yield functools.partial(getattr(transformers, auto).from_config, trust_remote_code=base.trust_remote_code)
+
+
+def _host(name: str, module: nn.Module, release: Version, hidden: int) -> Host | None:
     leaf, weight = name.rpartition(".")[2], module._parameters.get("weight")
     if leaf == "experts":
         return _experts(name, module, release, hidden)
@@ -160,9 +185,9 @@ def _host(name: str, module: Any, release: Version, hidden: int) -> Host | None:
     return host
 
 
-def _experts(name: str, module: Any, release: Version, hidden: int) -> Host:
+def _experts(name: str, module: nn.Module, release: Version, hidden: int) -> Host:
     down = min((weight for weight in module.parameters() if weight.ndim > 1), key=Tensor.numel)
-    experts = len(down) if down.ndim == 3 else len(module)  # one stack, or a module for each
+    experts = len(down) if down.ndim == 3 else len(list(module.children()))  # one stack, or a module for each
     host = Host(
         name, Kind.EXPERTS, (experts, down.shape[-1] * down.shape[-2] // hidden, hidden), slices=(0,) * 3
     )

@@ -2,18 +2,28 @@
 
 import argparse
 import os
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import yaml  # type: ignore[import-untyped]
 from packaging.version import Version
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.cli.report import Stop
+from vllm_lora_compat.cli.check.stock import EXTRA_TOKENS
+from vllm_lora_compat.cli.report import Stop, first_line
 from vllm_lora_compat.engine.late_start import path_in
 from vllm_lora_compat.engine.releases import Range
 from vllm_lora_compat.plan.room import DEFAULT_RANK
+
+# Every flag that some release switches speculative decoding on with.
+_DRAFTER_FLAGS = (
+    *("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"),
+    *("--speculative-model", "--num-speculative-tokens"),
+)
+_FLAG = re.compile(r"(--[\w-]+|-sc(?=[.=]|$))(?:\.[^=]*)?(=.*)?", re.DOTALL)
 
 
 @dataclass
@@ -26,11 +36,20 @@ class Server:
     enable_tower_connector_lora: bool = False
     enable_lora_embedding_modules: bool = False
     tokenizer: str | None = None
+    trust_remote_code: bool = False
     dtype: str = "auto"
+    lora_dtype: str = "auto"
     runner: str = ""
     convert: str = ""
     task: str = ""
     max_lora_cls_labels: int = 0
+    lora_extra_vocab_size: int = EXTRA_TOKENS
+    lora_target_modules: list[str] = field(default_factory=list)
+    speculative_config: str | None = None  # or the value of another of _DRAFTER_FLAGS
+
+    @property
+    def has_drafter(self) -> bool:
+        return self.speculative_config is not None
 
     @property
     def pooling_task(self) -> str:
@@ -50,23 +69,59 @@ class Server:
 
 def read_arguments(arguments: Sequence[str]) -> Server:
     """From the arguments of `vllm serve`, with or without those two words. Most do not matter here."""
-    words = list(arguments[2:] if list(arguments[1:2]) == ["serve"] else arguments)
+    start = next((index + 1 for index, word in enumerate(arguments[:2]) if word == "serve"), 0)
+    words = list(arguments[start:])
+    if words and not words[0].startswith("-"):
+        words.insert(0, "--model")
+    words = [_normalised(word) for word in words]
+    parser = _parser()
+    parser.add_argument("--config")
+    if path := parser.parse_known_args(words)[0].config:
+        words = [*map(_normalised, _words_in(Path(path))), *words]  # the command line wins
+    values = vars(parser.parse_known_args(words)[0])
+    del values["config"]
+    return Server(**values)
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="check ADAPTER --", add_help=False, allow_abbrev=False)
     for name, default in vars(Server(enable_lora=False)).items():
-        flags = dict.fromkeys((f"--{name.replace('_', '-')}", f"--{name}"))
+        flags = _DRAFTER_FLAGS if name == "speculative_config" else (f"--{name.replace('_', '-')}",)
         if isinstance(default, bool):
-            parser.add_argument(*flags, action="store_true")
+            parser.add_argument(*flags, action=argparse.BooleanOptionalAction, default=default)
         else:
             kind = int if isinstance(default, int) else str
             parser.add_argument(
                 *flags, default=default, type=kind, nargs="+" if isinstance(default, list) else None
             )
-    if words and not words[0].startswith("-"):
-        words.insert(0, "--model")
-    return Server(**vars(parser.parse_known_args(words)[0]))
+    return parser
 
 
-def command_line(base: str, adapter: str, task: str, release: Version, needs_tokenizer: bool) -> str:
+def _normalised(word: str) -> str:
+    """vLLM takes underscores for dashes, and `--flag.key` for one key of a flag's JSON."""
+    found = _FLAG.fullmatch(word)
+    return found[1].replace("_", "-") + (found[2] or "") if found else word
+
+
+def _words_in(path: Path) -> Iterator[str]:
+    """The flags that a `--config` file stands for."""
+    try:
+        values = dict(yaml.safe_load(path.read_bytes()))
+    except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+        raise Stop(f"--config {path} cannot be read as YAML: {first_line(error)}") from None
+    for key, value in values.items():
+        if isinstance(value, bool):
+            yield f"--{key}" if value else f"--no-{key}"
+        elif isinstance(value, list) and value:
+            yield f"--{key}"
+            yield from map(str, value)
+        elif value is not None and not isinstance(value, list):
+            yield f"--{key}={value}"
+
+
+def command_line(
+    base: str, adapter: str, task: str, release: Version, needs_tokenizer: bool, trust_remote_code: bool
+) -> str:
     """Everything else that a start-up adapter needs, the plugin sets itself."""
     name = "".join(char if char.isalnum() or char in "._" else "-" for char in Path(adapter).resolve().name)
     words = [
@@ -81,6 +136,7 @@ def command_line(base: str, adapter: str, task: str, release: Version, needs_tok
         words += (
             ["--runner", "pooling", "--convert", task] if release in Range("0.10.1") else ["--task", task]
         )
+    words += ["--trust-remote-code"] * trust_remote_code
     return shlex.join([*words, *(["--tokenizer", _as_value(adapter)] * needs_tokenizer)])
 
 

@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
+from vllm_lora_compat.cli.check import declared
 from vllm_lora_compat.engine.releases import FIRST_WITH_EXPERTS, Range
 from vllm_lora_compat.mappers import backbone
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
@@ -18,18 +19,14 @@ from vllm_lora_compat.plan.experts import as_expert_module
 from vllm_lora_compat.refusal import Repair
 
 SERVES, DROPS, REFUSES = "serves", "drops", "refuses"
-# The first release in which a model declares LoRA for its embedding and head.
-_TABLE_LORA_FROM = {
-    **dict.fromkeys(("llama", "mistral", "mixtral", "gpt_bigcode", "jamba", "minicpm", "nemotron"), "0.5.4"),
-    **dict.fromkeys(("exaone", "granite", "granitemoe", "phimoe", "solar"), "0.7.2"),
-    "qwen3": "0.17.1",
+READS_NEW_EMBEDDINGS = Range(last="0.11.2")
+EXTRA_TOKENS = 256  # the default of --lora-extra-vocab-size
+# As vLLM names the tables that it adds rows to, and the rows in the file.
+_NEW_ROWS = {
+    **dict.fromkeys(("model.embed_tokens", "transformer.wte"), "input_embeddings"),
+    "lm_head": "output_embeddings",
 }
 _VISION = ("qwen2_vl", "qwen2_5_vl")
-# From 0.35 one class serves these. It takes a bare backbone's names, and declares the embedding and head.
-_ON_GENERIC_CLASS = (
-    *("llama", "qwen2", "qwen2_moe", "phi", "phi3", "gemma", "glm", "olmo", "olmo2", "olmo3", "olmoe"),
-    *("smollm3", "stablelm", "starcoder2", "gptj", "gpt_neox", "gpt_bigcode", "exaone", "seed_oss", "arcee"),
-)
 _WITH_STACKED_EXPERTS = ("gpt_oss", "qwen3_vl_moe", "qwen3_omni_moe", "qwen3_5", "gemma4", "interns1_pro")
 _HELD_TWICE = re.compile(r"\.(gate|router)$|\.shared_expert")
 Fault = tuple[str, str]
@@ -54,6 +51,8 @@ class Case:
     is_multimodal: bool = False  # such a model's own mapper knows its old and new names
     has_strays: bool = False  # modules that the base model lacks
     has_marked_config: bool = False  # with a byte-order mark
+    new_rows: Mapping[str, int] | None = field(default_factory=dict)  # in new_embeddings; None if damaged
+    extra_tokens: int = EXTRA_TOKENS
 
     def since(self, first: str) -> bool:
         return self.release in Range(first)
@@ -63,6 +62,7 @@ def predict(case: Case) -> Prediction:
     faults = [
         *_from_config(case),
         *_from_names(case),
+        *_from_new_embeddings(case),
         *(fault for saved in case.adapter.modules for fault in _from_module(case, saved)),
     ]
     outcome = next((worst for worst in (REFUSES, DROPS) if any(kind == worst for kind, _ in faults)), SERVES)
@@ -114,9 +114,7 @@ def _from_names(case: Case) -> Iterator[Fault]:
     names = [module.name for module in case.adapter.modules]
     if any(name.endswith("unembed_tokens") for name in names):
         yield REFUSES, "the name unembed_tokens"
-    takes_bare_names = case.task != "generate" or (
-        case.since("0.35.0") and case.model_type in _ON_GENERIC_CLASS
-    )
+    takes_bare_names = case.task != "generate" or declared.is_on_generic_class(case.model_type, case.release)
     is_taken = takes_bare_names and not any("language_model." in name for name in names)
     if backbone.MAPPER.name in case.repairs.get(Repair.MAPPER, ()) and not (case.is_multimodal or is_taken):
         yield DROPS, "keys that were saved for another class of the model"
@@ -139,7 +137,7 @@ def _from_module(case: Case, saved: SavedModule) -> Iterator[Fault]:
     if saved.a is None:
         return
     if is_table:
-        yield from _from_table(case)
+        yield from _from_table(case, saved.name)
     elif expert := as_expert_module(saved):
         yield from _from_experts(case, saved, is_stacked=expert.expert is None)
     elif saved.name.endswith(".kv_b_proj") and not settings.is_nonzero("VLLM_MLA_DISABLE"):
@@ -155,12 +153,41 @@ def _from_module(case: Case, saved: SavedModule) -> Iterator[Fault]:
         yield from _from_vision_decoder(case, saved.name)
 
 
-def _from_table(case: Case) -> Iterator[Fault]:
-    first = _TABLE_LORA_FROM.get(case.model_type)
-    if case.since("0.35.0") and (first or case.model_type in _ON_GENERIC_CLASS):
-        yield from [(DROPS, "LoRA on the embedding and head")] * (not case.tables_on)
-    elif not (first and case.since(first)):
+def _from_table(case: Case, name: str) -> Iterator[Fault]:
+    if not declared.has_table_lora(case.model_type, case.release, name):
         yield REFUSES, "LoRA on the embedding and head"
+    elif case.since("0.35.0") and not case.tables_on:
+        yield DROPS, "LoRA on the embedding and head"
+
+
+def applies_new_embeddings(case: Case) -> bool:
+    """The rows go in with the factors of their table, so a table without factors gets none."""
+    names = _tables_with_factors(case)
+    has_layers = names <= _NEW_ROWS.keys() and (case.task == "generate" or "lm_head" not in names)
+    return case.release in READS_NEW_EMBEDDINGS and bool(case.new_rows and names and has_layers)
+
+
+def _tables_with_factors(case: Case) -> set[str]:
+    names = (module.name for module in case.adapter.modules if module.a is not None)
+    return {name for name in names if name.rpartition(".")[2] in INPUT_NAMES | OUTPUT_NAMES}
+
+
+def _from_new_embeddings(case: Case) -> Iterator[Fault]:
+    if case.new_rows is None:
+        yield REFUSES if case.release in READS_NEW_EMBEDDINGS else DROPS, "a damaged new_embeddings file"
+    if not case.new_rows:
+        return
+    if not applies_new_embeddings(case):
+        yield DROPS, "its new_embeddings file"
+        return
+    for key in sorted(_NEW_ROWS[name] for name in _tables_with_factors(case)):
+        if key not in case.new_rows:
+            yield REFUSES, f"new_embeddings without {key}"
+        elif case.new_rows[key] > case.extra_tokens:
+            yield (
+                REFUSES,
+                f"{case.new_rows[key]} new tokens, as --lora-extra-vocab-size is {case.extra_tokens}",
+            )
 
 
 def _from_experts(case: Case, saved: SavedModule, is_stacked: bool) -> Iterator[Fault]:

@@ -1,0 +1,113 @@
+"""The dtype that a server would run in, and whether an adapter's values fit it."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from packaging.version import Version
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import PretrainedConfig
+
+from vllm_lora_compat.adapter.changes import Change, LowRank, ReplacedRows, ReplacedWeight
+from vllm_lora_compat.adapter.saved import is_finite
+from vllm_lora_compat.cli.check.outline import Base
+from vllm_lora_compat.cli.report import Stop
+from vllm_lora_compat.engine.releases import Range
+from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region
+from vllm_lora_compat.plan.planner import Plan
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
+
+_NAMED = {
+    **dict.fromkeys(("half", "float16"), torch.float16),
+    **dict.fromkeys(("float", "float32"), torch.float32),
+    "bfloat16": torch.bfloat16,
+}
+_IN_HEADERS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
+# Where a config that names no dtype is searched next, and then the checkpoint.
+_INNER_CONFIGS = {
+    **dict.fromkeys(("text_config", "vision_config"), Range("0.8.1")),
+    "encoder_config": Range("0.9.1"),
+}
+_ASKS_THE_WEIGHTS = Range("0.9.1")
+_ASKS_THE_DEVICE = Range("0.9.1")  # earlier releases run a float32 model in float16
+# The models for which `auto` is never float16, by `model_type`.
+_NO_FLOAT16 = {
+    Range("0.8.5"): ("plamo2",),
+    _ASKS_THE_DEVICE: ("gemma2", "gemma3", "glm4", "shieldgemma2"),
+    Range("0.10.2"): ("gemma3_text",),
+}
+# And those that early releases spared only when they chose for a float32 model.
+_NOT_HALVED = {Range(last="0.8.0"): ("gemma2",), Range("0.8.0", "0.8.0"): ("gemma3", "gemma3_text")}
+
+
+def named(flag: str, value: str) -> torch.dtype | None:
+    """None for `auto`."""
+    if value.lower() not in ("auto", *_NAMED):
+        raise Stop(f"{flag} takes auto, {', '.join(_NAMED)}, not {value}.")
+    return _NAMED.get(value.lower())
+
+
+def automatic(base: Base, release: Version, is_pooling: bool) -> torch.dtype:
+    """What `--dtype auto` comes to on a device that has bfloat16."""
+
+    def is_in(table: dict[Range, tuple[str, ...]]) -> bool:
+        return any(release in where and base.config.model_type in types for where, types in table.items())
+
+    dtype = _stated(base.config, release) or (_stored(base.folder) if release in _ASKS_THE_WEIGHTS else None)
+    if dtype is None or dtype is torch.float32:
+        prefers_bfloat16 = is_in(_NOT_HALVED) or (release in _ASKS_THE_DEVICE and not is_pooling)
+        dtype = torch.bfloat16 if prefers_bfloat16 else torch.float16
+    return torch.bfloat16 if is_in(_NO_FLOAT16) else dtype
+
+
+def _stated(config: PretrainedConfig, release: Version) -> torch.dtype | None:
+    # transformers 4.56 renamed it. Earlier ones keep the new name as an extra, which vLLM does not read.
+    key = "dtype" if hasattr(PretrainedConfig(), "dtype") else "torch_dtype"
+    inner = (name for name, where in _INNER_CONFIGS.items() if release in where)
+    for part in (config, *(getattr(config, name, None) for name in inner)):
+        if dtype := _NAMED.get(str(getattr(part, key, None)).removeprefix("torch.")):
+            return dtype
+    return None
+
+
+def _stored(folder: Path) -> torch.dtype | None:
+    """The type that holds all of the checkpoint's, from the headers of the files that are here."""
+    found: set[str] = set()
+    for path in folder.glob("*.safetensors"):
+        with contextlib.suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+            found.update(file.get_slice(key).get_dtype() for key in list(file.keys()))
+    dtypes = [_IN_HEADERS[name] for name in found & _IN_HEADERS.keys()]
+    return functools.reduce(torch.promote_types, dtypes) if dtypes else None
+
+
+def check_range(plan: Plan, model: ModelDescription, lora_dtype: torch.dtype | None) -> None:
+    """Refuses what would overflow as a worker copies it. `lora_dtype` is for vLLM's own layers."""
+    faults = Findings()
+    for name, changes in plan.changes.items():
+        host = model.hosts[name]
+        for change in changes if host.region is not Region.POOLER else ():  # poolers run in float32
+            is_engines = isinstance(change, LowRank) and host.kind in (Kind.LINEAR, Kind.EXPERTS)
+            dtype = lora_dtype if is_engines and lora_dtype else model.dtype
+            if dtype is torch.float16 and not all(map(_fits_float16, _cast(host, change))):
+                cause, remedy = "has values too large for float16", "Serve with --dtype bfloat16."
+                faults.fault(name, AdapterRefused(Code.NOT_FINITE, cause, remedy))
+    if refusal := faults.refusal():
+        raise refusal
+
+
+def _cast(host: Host, change: Change) -> Iterator[Tensor | None]:
+    """Scales, shifts and classifiers stay in float32."""
+    if isinstance(change, LowRank):
+        for factors in change.slices:
+            yield from (factors.a, factors.scaled_b())
+    elif isinstance(change, ReplacedRows):
+        yield change.rows
+    elif isinstance(change, ReplacedWeight) and host.kind is Kind.NORM:
+        yield from (change.weight, change.bias)
+
+
+def _fits_float16(tensor: Tensor | None) -> bool:
+    return tensor is None or not tensor.numel() or is_finite(tensor.half())
