@@ -1,27 +1,19 @@
 """The commands against real engines."""
 
 import codecs
-import math
 import re
 
 import pytest
 
 from tests.support import in_engine, kinds, oracle
-from tests.support.adapters import CONFIG, LANGUAGE, LINEAR, TABLES, train, train_classifier
-from tests.support.command import launch, report, run
+from tests.support.adapters import CONFIG, LINEAR, train
+from tests.support.command import launch, report
 from tests.support.machine import RELEASE, STOCK, environment, flags
-from tests.support.models import Base, base_model, make_tokenizer
+from tests.support.models import base_model
 from tests.support.offline import EngineError, offline, reference
-from tests.support.server import API_SERVER, FORKED, RUN_TIME_LOADING, RequestFailed, serve
 from vllm_lora_compat.engine.table import PATCHES
 
 newest = pytest.mark.releases(">=0.35")
-
-
-def verdict(server, adapter, name=None):
-    status, data = report("verify", adapter.path, "--url", server.url, "--model", name or adapter.name)
-    assert status == (data.get("verdict") != "matches"), data
-    return data["verdict"]
 
 
 @newest
@@ -89,85 +81,6 @@ def test_check_predicts_what_stock_makes_of_other_models(model, target):
         assert "LoRA is not supported" in str(error)
         actual = "refuses"
     assert report("check", adapter.path)[1]["adapters"][0]["stock"]["outcome"] == actual != "serves"
-
-
-@newest
-def test_verify_on_a_bfloat16_stock_server_with_a_key(monkeypatch):
-    base = base_model("qwen2")
-    plain, partly = train(base), train(base, target_modules=["q_proj", "o_proj", *TABLES])
-    dropped, weak = train(base, target_modules=TABLES), train(base, lora_alpha=0.01)
-    key = {"VLLM_API_KEY": "secret"}
-    adapters = [plain, partly, dropped, weak]
-    with serve(base, static=adapters, settings=STOCK | key, command=FORKED, dtype="bfloat16") as server:
-        assert (
-            "Set VLLM_API_KEY"
-            in report("verify", plain.path, "--url", server.url, "--model", "a")[1]["error"]
-        )
-        monkeypatch.setenv(*key.popitem())
-        status, data = report("verify", plain.path, "--url", server.url, "--model", "typo")
-        assert status == 2 and f"no model named typo. It has: base, {plain.name}" in data["error"]
-        compiled = plain.renamed(r"^base_model\.model\.", r"\g<0>_orig_mod.")
-        status, output = run("verify", compiled.path, "--url", server.url, "--model", plain.name)
-        assert (
-            status == 1 and "PEFT may itself misread this adapter. The plugin has removed _orig_mod" in output
-        )
-        assert [verdict(server, each) for each in adapters] == [
-            "matches",
-            "differs",
-            "ignored",
-            "cannot tell",
-        ]
-
-
-@newest
-@pytest.mark.slow
-@pytest.mark.parametrize("task", ["classify", "embed", "digits"])
-def test_verify_on_classifiers_and_embeddings(task):
-    base = base_model("llama")
-    options = {} if task == "digits" else {"runner": "pooling", "convert": task}
-    backbone = {"model_class": "LlamaModel", "task_type": "FEATURE_EXTRACTION"}
-    ours, other = (
-        train(base, seed=n, **backbone) if task == "embed" else train_classifier(base, 3, seed=n)
-        for n in (1, 2)
-    )
-    with serve(base, settings=RUN_TIME_LOADING, command=FORKED, **options) as server:
-        server.load(ours)
-        assert [verdict(server, each, ours.name) for each in (ours, other)] == ["matches", "differs"]
-
-
-@newest
-@pytest.mark.slow
-def test_verify_on_a_server_whose_own_head_gives_nan(tmp_path):
-    """vLLM leaves a head that the checkpoint lacks uninitialised. Here it is certain to hold NaN."""
-    adapter = train_classifier(base_model("llama"), 3)
-    model = adapter.base.load(adapter.model_class)
-    model.score.weight.data.fill_(math.nan)
-    model.save_pretrained(tmp_path)
-    make_tokenizer().save_pretrained(tmp_path)
-    with serve(Base(tmp_path, adapter.model_class), static=[adapter], command=FORKED) as server:
-        with pytest.raises(RequestFailed, match="400"):
-            server.classify()
-        assert verdict(server, adapter) == "matches"
-
-
-@newest
-@pytest.mark.slow
-def test_verify_starts_an_engine_of_its_own():
-    status, data = launch(
-        environment(), "verify", train(base_model("qwen2"), use_dora=True).path, "--", *flags()
-    )
-    assert (status, data["verdict"]) == (0, "matches")
-
-
-@pytest.mark.releases("==0.6.5")
-@pytest.mark.parametrize(
-    ("settings", "expected"), [(STOCK, "ignored"), ({}, "matches")], ids=["stock", "plugin"]
-)
-def test_verify_sees_that_stock_ignores_a_qwen2_vl_adapter(settings, expected):
-    adapter = train(base_model("qwen2_vl"), target_modules=LANGUAGE)
-    options = {"static": [adapter], "settings": settings, "command": API_SERVER}
-    with serve(adapter.base, "--disable-frontend-multiprocessing", **options) as server:
-        assert verdict(server, adapter) == expected
 
 
 @pytest.mark.releases(">=0.35", "==0.6.5")

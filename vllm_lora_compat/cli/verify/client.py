@@ -61,11 +61,15 @@ class Client:
             raise Stop(f"{model} is the server's base model. Give an adapter's name: {', '.join(cards)}.")
         return str(base if base in cards else next(iter(cards)))
 
-    def next_token(self, model: str, tokens: list[int], count: int = TOP) -> list[float]:
-        """Empty if two of the tokens have the same text, since the server then reports only one."""
+    def top_tokens(self, model: str, tokens: list[int], count: int) -> dict[str, float]:
+        """By their text, or as `token_id:N` if the server is set so."""
         reply = self.call("/v1/completions", model=model, prompt=tokens, logprobs=count, **_GREEDY)
         steps = reply["choices"][0]["logprobs"]["top_logprobs"]
-        values = sorted(steps[0].values(), reverse=True) if steps else []
+        return {token: _number(value) for token, value in steps[0].items()} if steps else {}
+
+    def next_token(self, model: str, tokens: list[int], count: int = TOP) -> list[float]:
+        """Empty if two of the tokens have the same text, since the server then reports only one."""
+        values = sorted(self.top_tokens(model, tokens, count).values(), reverse=True)
         return values if len(values) == count else []
 
     def about_image(self, model: str, question: str, image_url: str) -> list[float]:
@@ -75,16 +79,21 @@ class Client:
             "/v1/chat/completions", model=model, messages=messages, logprobs=True, top_logprobs=TOP, **_GREEDY
         )
         steps = reply["choices"][0]["logprobs"]["content"]
-        return (
-            sorted((top["logprob"] for top in steps[0]["top_logprobs"]), reverse=True)[:TOP] if steps else []
-        )
+        values = [_number(top["logprob"]) for top in steps[0]["top_logprobs"]] if steps else []
+        return sorted(values, reverse=True)[:TOP]
 
     def classify(self, model: str, text: str) -> list[float]:
-        probabilities = self.call("/classify", model=model, input=text)["data"][0]["probs"]
-        return [math.log(max(value, 1e-30)) for value in probabilities]
+        """Probabilities, or what another activation gives."""
+        return list(map(_number, self.call("/classify", model=model, input=text)["data"][0]["probs"]))
 
     def embed(self, model: str, text: str) -> list[float]:
         """Scaled so that each number is about one, like a log-probability's differences."""
-        vector = self.call("/v1/embeddings", model=model, input=text)["data"][0]["embedding"]
+        reply = self.call("/v1/embeddings", model=model, input=text)
+        vector = list(map(_number, reply["data"][0]["embedding"]))
         size = math.sqrt(sum(value**2 for value in vector) / len(vector)) or 1.0
         return [value / size for value in vector]
+
+
+def _number(value: float | None) -> float:
+    """JSON has no NaN, so some releases send null."""
+    return math.nan if value is None else value

@@ -3,19 +3,23 @@
 import argparse
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import Any
 
 import transformers
+from packaging.version import Version
 
 from vllm_lora_compat.adapter.saved import Adapter, read_folder
 from vllm_lora_compat.cli import folders
+from vllm_lora_compat.cli.installed import find_engine
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, counted, first_line
-from vllm_lora_compat.cli.verify import judging, reference
+from vllm_lora_compat.cli.task import CLASSIFY, EMBED, GENERATE, engine_task, has_head, task_flags
+from vllm_lora_compat.cli.verify import activations, judging, reference
 from vllm_lora_compat.cli.verify.client import Client, ServerError
 from vllm_lora_compat.cli.verify.local import local_server
-from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Classification, Task
+from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Classification, Subject, Task
+from vllm_lora_compat.engine import releases
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import Findings
@@ -24,49 +28,73 @@ _MEANINGS = {
     judging.MATCHES: "the server applies the adapter as PEFT does.",
     judging.IGNORED: "the server answers as the base model does.",
     judging.DIFFERS: "the server answers as neither PEFT nor the base model: it may apply only a part.",
-    judging.CANNOT_TELL: "the adapter's effect is not clearly above the server's own error. "
+    judging.WEAK_EFFECT: "the adapter's effect is not clearly above the server's own error. "
     "Check --base, or give prompts like the training data with --prompt.",
+    judging.ALIKE_ANSWERS: "PEFT answers all the probes so alike that another adapter might pass too. "
+    "Give more varied prompts with --prompt.",
+    judging.FEW_PROBES: f"fewer than {judging.LEAST_PROBES} probes got an answer that is whole and not "
+    "saturated. Give more prompts, or less clear-cut ones, with --prompt.",
+    judging.OTHER_BASE: "the server's base model does not answer as this one does. Check --base and --task.",
+    judging.NO_REFERENCE: "PEFT's own answers are not numbers. Run `vllm-lora-compat check` on the adapter.",
 }
+# The first releases with these tasks' routes, for the models that take adapters.
+_FIRST_RELEASE = {CLASSIFY: "0.9.0", EMBED: "0.6.5"}
 
 
 def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
     folder = folders.adapter_folder(options.adapter)
     findings = Findings()
     adapter, base = read_folder(folder, clean_key, findings), folders.base_of(folder, options.base)
-    loading = {"trust_remote_code": options.trust_remote_code}
     try:
-        has_vision = hasattr(transformers.AutoConfig.from_pretrained(base, **loading), "vision_config")
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=options.trust_remote_code)
     except Exception as error:  # transformers' errors have no common class
         raise Stop(
             f"the base model {base} cannot be read: {first_line(error)} Give it with --base."
         ) from None
-    kind, name = options.task or _usual_task(adapter, has_vision), options.model or "adapter"
+    release = releases.NEWEST if options.url else _installed_release()
+    kind, name = options.task or usual_task(adapter, config, release), options.model or "adapter"
+    subject = Subject(
+        base, labels_of(adapter), options.prompt or PROMPTS, options.image, options.trust_remote_code
+    )
     with contextlib.ExitStack() as running:
         if options.url:
             client = Client(options.url)
         else:
-            pooling = ["--runner", "pooling", "--convert", kind] if kind in ("classify", "embed") else []
-            trust = ["--trust-remote-code"] * options.trust_remote_code
-            client = running.enter_context(
-                local_server(base, name, folder, [*pooling, *trust, *serve_arguments])
-            )
+            flags = [*server_flags(kind, release), *["--trust-remote-code"] * options.trust_remote_code]
+            client = running.enter_context(local_server(base, name, folder, [*flags, *serve_arguments]))
         base_name = client.base_name(name)
-        if kind == "classify" and not options.task and _generates(client, base_name):
-            kind = "digits"
-        task = TASKS[kind](base, options.prompt or PROMPTS, loading, options.image)
+        kind = options.task or _task_on_server(kind, client, base_name)
+        try:
+            task = TASKS[kind](subject)
+        except (OSError, ValueError) as error:
+            raise Stop(f"{base} has no usable tokenizer or processor: {first_line(error)}") from None
         probes = task.probes()
         served = _ask_about_adapter(task, client, name, probes)
         served_base = _ask_about_base(task, client, base_name, probes)
     try:
-        tuned, untuned = reference.answers(task, base, folder, adapter, served_base, loading, options.device)
+        tuned, untuned = reference.answers(task, folder, adapter, served, served_base, options.device)
     except Exception as error:  # nor have PEFT's
         raise Stop(f"PEFT cannot run this adapter on {base}: {first_line(error)}", PROBLEM) from None
-    report = _report(judging.judge(served, served_base, tuned, untuned), kind, len(probes), untuned is None)
+    activation = None
+    if kind == CLASSIFY:
+        is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
+        tuned, untuned, activation = activations.on_one_scale(tuned, untuned, is_multi_label)
+    origin = " (assumed)" if untuned.peft is None else " (scaled to the adapter)" * bool(tuned.rounded)
+    report = _report(compare(tuned, untuned), kind, len(probes), origin, activation)
     report.data["repairs"] = findings.notes
     if findings.notes and report.status != FINE:
         repairs = "; ".join(findings.notes)
         report.blocks.append(f"PEFT may itself misread this adapter. The plugin has {repairs}; PEFT has not.")
     return report
+
+
+def compare(tuned: activations.Asked, base: activations.Asked) -> judging.Judgement:
+    def moved(asked: activations.Asked) -> float:
+        return judging.distance(asked.peft, asked.rounded) if asked.peft and asked.rounded else 0.0
+
+    assert tuned.peft is not None
+    rounding = judging.Rounding(moved(tuned), moved(base)) if tuned.rounded else None
+    return judging.judge(tuned.served, base.served, tuned.peft, base.peft, rounding)
 
 
 def _ask_about_adapter(task: Task, client: Client, name: str, probes: list[Any]) -> judging.Answers:
@@ -76,12 +104,14 @@ def _ask_about_adapter(task: Task, client: Client, name: str, probes: list[Any])
         if error.code == HTTPStatus.NOT_FOUND and name not in (models := client.models()):
             raise Stop(f"the server has no model named {name}. It has: {', '.join(models)}.") from None
         advice = "If it cannot load the adapter, its log or `vllm-lora-compat check` gives the cause."
+        if error.code == HTTPStatus.NOT_FOUND:
+            advice += " If it has no such route, choose other probes with --task."
         raise ServerError(f"{error} {advice}", error.code) from None
 
 
 def _ask_about_base(task: Task, client: Client, name: str, probes: list[Any]) -> judging.Answers:
     try:
-        return [task.ask_server(client, name, probe) for probe in counted("Asking its base model", probes)]
+        return [task.ask_servers_base(client, name, p) for p in counted("Asking its base model", probes)]
     except ServerError as error:
         # A head that the checkpoint lacks is uninitialised memory, and the server cannot send NaN.
         if isinstance(task, Classification) and error.code == HTTPStatus.BAD_REQUEST:
@@ -89,33 +119,72 @@ def _ask_about_base(task: Task, client: Client, name: str, probes: list[Any]) ->
         raise
 
 
-def _usual_task(adapter: Adapter, has_vision: bool) -> str:
-    if any(is_in_head(module.name) for module in adapter.modules):
-        return "classify"
-    if adapter.config.task == "FEATURE_EXTRACTION":
-        return "embed"
-    return "image" if has_vision else "text"
+def usual_task(adapter: Adapter, config: object, release: Version) -> str:
+    task = engine_task(adapter, getattr(config, "architectures", None), release)
+    if task != GENERATE:
+        return task
+    if has_head(adapter):
+        return "digits"
+    return "image" if hasattr(config, "vision_config") else "text"
 
 
-def _generates(client: Client, model: str) -> bool:
+def labels_of(adapter: Adapter) -> int | None:
+    """None unless it saves a head's last layer. LoRA on a head leaves the base model's labels."""
+    heads = (
+        m for m in adapter.modules if is_in_head(m.name) and not m.name.endswith(("dense", "pre_classifier"))
+    )
+    return min((len(m.weight) for m in heads if m.weight is not None and m.weight.ndim == 2), default=None)
+
+
+def server_flags(kind: str, release: Version) -> list[str]:
+    if kind not in _FIRST_RELEASE:
+        return []
+    if release not in releases.Range(first := _FIRST_RELEASE[kind]):
+        raise Stop(f"{kind} probes need vLLM {first} or later, and this is {release}.", PROBLEM)
+    return task_flags(kind, release)
+
+
+def _installed_release() -> Version:
+    """A fork or a source build is taken as the newest."""
+    engine = find_engine()
+    version = engine.version if engine and engine.package == "vllm" else ""
+    return releases.release_of(version) or releases.NEWEST
+
+
+def _task_on_server(usual: str, client: Client, base_name: str) -> str:
+    """A head is also served on a generating server, and an embedder's adapter need not name its task."""
+    if usual == EMBED:
+        return usual
+    if _succeeds(lambda: client.next_token(base_name, [0])):
+        return "digits" if usual == CLASSIFY else usual
+    if usual in ("text", "image") and _succeeds(lambda: client.embed(base_name, PROMPTS[0])):
+        return EMBED
+    return usual
+
+
+def _succeeds(request: Callable[[], object]) -> bool:
     try:
-        client.next_token(model, [0])
+        request()
     except ServerError:
         return False
     return True
 
 
-def _report(found: judging.Judgement, kind: str, probes: int, is_assumed: bool) -> Report:
+def _report(found: judging.Judgement, kind: str, probes: int, origin: str, activation: str | None) -> Report:
     def figure(value: float | None) -> str:
         return "not comparable" if value is None else f"{value:.2g}"
 
     bound = "at most " * (found.noise == judging.LEAST_NOISE)
+    noise = f"{bound}{found.noise:.2g}{origin}" if found.noise else figure(None)
     rows = [
         ("The adapter's effect in PEFT", figure(found.effect)),
+        ("The spread of PEFT's answers", figure(found.spread)),
         ("The server's error with the adapter", figure(found.error)),
-        ("Its error on the base model", bound + f"{found.noise:.2g}" + " (assumed)" * is_assumed),
+        ("Its error on the base model", noise),
     ]
-    title = f"{found.verdict}: {_MEANINGS[found.verdict]}"
-    note = f"Root mean square differences over {probes} {kind} probes."
-    data = dataclasses.asdict(found) | {"task": kind, "probes": probes}
+    title = f"{found.verdict}: {_MEANINGS[found.reason or found.verdict]}"
+    used = f"{found.usable_probes} of " * (found.usable_probes < probes)
+    note = f"Root mean square differences over {used}{probes} {kind} probes."
+    note += f" The server's activation is taken as {activation}." if activation else ""
+    data = dataclasses.asdict(found) | {"task": kind, "probes": probes, "activation": activation}
     return Report(data, [title, Table(rows), note], FINE if found.verdict == judging.MATCHES else PROBLEM)

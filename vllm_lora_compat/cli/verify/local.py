@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from importlib import metadata
 from pathlib import Path
 
 from vllm_lora_compat.cli.installed import use_engine
@@ -16,6 +17,22 @@ from vllm_lora_compat.cli.report import PROBLEM, Stop, progress
 from vllm_lora_compat.cli.verify.client import Client, ServerError
 
 _LOG_LINES = 15
+# As a console script does. The working folder, which `-c` puts on the path, may hold another engine.
+_SCRIPT = """import sys
+sys.path[:] = filter(None, sys.path)
+sys.argv[0] = {name!r}
+from importlib.metadata import EntryPoint
+sys.exit(EntryPoint({name!r}, {value!r}, "console_scripts").load()())
+"""
+
+
+def script_command(name: str) -> list[str]:
+    """Runs a console script in this interpreter, wherever the installer put its file."""
+    for entry in metadata.entry_points(group="console_scripts", name=name):
+        return [sys.executable, "-c", _SCRIPT.format(name=name, value=entry.value)]
+    raise Stop(
+        f"the installed {name} has no `{name}` command. Start a server, and give it with --url.", PROBLEM
+    )
 
 
 @contextlib.contextmanager
@@ -24,7 +41,7 @@ def local_server(base: str, name: str, folder: Path, arguments: Sequence[str]) -
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [str(Path(sys.executable).with_name(engine)), "serve" if engine == "vllm" else "run", base]
+    command = [*script_command(engine), "serve" if engine == "vllm" else "run", base]
     command += [*arguments, "--host", "127.0.0.1", "--port", str(port), "--enable-lora"]
     local_only = {f"{engine.upper()}_NO_USAGE_STATS": "1", f"{engine.upper()}_HOST_IP": "127.0.0.1"}
     progress(f"Starting {engine} on {base} ...")

@@ -1,57 +1,88 @@
 """PEFT's answers, with the adapter and without."""
 
+import contextlib
+import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import transformers
+from torch import Tensor, nn
 
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.cli.report import counted, progress
+from vllm_lora_compat.cli.task import has_head
+from vllm_lora_compat.cli.verify.activations import Asked
 from vllm_lora_compat.cli.verify.judging import Answers
-from vllm_lora_compat.cli.verify.tasks import Task
+from vllm_lora_compat.cli.verify.tasks import Classification, Task
 from vllm_lora_compat.mappers.heads import is_in_head
-from vllm_lora_compat.plan.shapes import saved_rows
 from vllm_lora_compat.plan.vocabulary import table_length
 
 
 @torch.no_grad()
 def answers(
-    task: Task,
-    base: str,
-    folder: Path,
-    adapter: Adapter,
-    served_base: Answers,
-    options: dict[str, Any],
-    device: str,
-) -> tuple[Answers, Answers | None]:
-    """The second is None if the base model's head is random."""
-    heads = [module for module in adapter.modules if is_in_head(module.name)]
-    labels = {"num_labels": min(saved_rows(head) or 2 for head in heads)} if heads else {}
-    progress(f"Loading {base} in float32 on {device} ...")
-    model, is_random = _load(task.base_class or task.model_class, base, device, options)
+    task: Task, folder: Path, adapter: Adapter, served: Answers, served_base: Answers, device: str
+) -> tuple[Asked, Asked]:
+    """With the adapter and without, each beside the server's."""
+    subject = task.subject
+    progress(f"Loading {subject.base} in float32 on {device} ...")
+    model, is_random = _load(task, task.base_class or task.model_class, device)
     task.calibrate(model, served_base)
-    untuned = None if is_random else _ask(task, model, "the base model")
-    if task.base_class or (labels and labels["num_labels"] != model.config.num_labels):
+    if is_random and not has_head(adapter):
+        raise ValueError("neither of them has a trained classifier head.")
+    base, also_rounded = Asked(served_base, None), has_head(adapter) or isinstance(task, Classification)
+    if not is_random:
+        base = _ask(task, model, "the base model", served_base, also_rounded)
+        if has_head(adapter) and not all(math.isfinite(x) for row in base.peft or () for x in row):
+            base = Asked(served_base, None)
+    if task.base_class or subject.labels not in (None, model.config.num_labels):
         del model
-        model, _ = _load(task.model_class, base, device, options | labels | {"ignore_mismatched_sizes": True})
+        labels = {"num_labels": subject.labels} if subject.labels else {}
+        model, _ = _load(task, task.model_class, device, ignore_mismatched_sizes=True, **labels)
     if (tokens := table_length(adapter)) and tokens != len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(tokens)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         tuned = peft.PeftModel.from_pretrained(model, str(folder), torch_device=device).eval()
-    return _ask(task, tuned, "PEFT"), untuned
+    return _ask(task, tuned, "PEFT", served, also_rounded), base
 
 
-def _load(model_class: str, base: str, device: str, options: dict[str, Any]) -> tuple[Any, bool]:
-    # Eager attention, since the others leave out Gemma's soft cap.
+def _load(task: Task, model_class: str, device: str, **options: object) -> tuple[Any, bool]:
     model, loading = getattr(transformers, model_class).from_pretrained(
-        base, attn_implementation="eager", output_loading_info=True, **options
+        task.subject.base,
+        attn_implementation="eager",  # the others leave out Gemma's soft cap
+        output_loading_info=True,
+        trust_remote_code=task.subject.trust_remote_code,
+        **options,
     )
     return model.to(device, torch.float32).eval(), any(map(is_in_head, loading["missing_keys"]))
 
 
-def _ask(task: Task, model: Any, name: str) -> Answers:
-    return [task.ask_model(model, probe) for probe in counted(f"Asking {name}", task.probes())]
+def _ask(task: Task, model: nn.Module, name: str, served: Answers, also_rounded: bool) -> Asked:
+    def ask(message: str) -> Answers:
+        return [task.ask_model(model, probe) for probe in counted(message, task.probes())]
+
+    exact = ask(f"Asking {name}")
+    if not also_rounded:
+        return Asked(served, exact)
+    with _rounding(model):
+        return Asked(served, exact, ask(f"Asking {name}, as if in bfloat16,"))
+
+
+@contextlib.contextmanager
+def _rounding(model: nn.Module) -> Iterator[None]:
+    """Rounds what each layer puts out. Real bfloat16 is slow on most CPUs, and would spoil the weights."""
+
+    def rounded(_layer: nn.Module, _inputs: object, output: object) -> object:
+        if isinstance(output, Tensor) and output.dtype == torch.float32:
+            return output.bfloat16().float()
+        return output
+
+    with contextlib.ExitStack() as hooks:
+        for layer in model.modules():
+            if next(layer.parameters(recurse=False), None) is not None:
+                hooks.enter_context(layer.register_forward_hook(rounded))
+        yield

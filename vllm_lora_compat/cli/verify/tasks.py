@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import transformers
 
 from vllm_lora_compat.cli.report import Stop, first_line
 from vllm_lora_compat.cli.verify.client import TOP, Client
-from vllm_lora_compat.cli.verify.judging import Answers, distance
+from vllm_lora_compat.cli.verify.judging import LEAST_PROBES, Answers, distance
 
 PROMPTS = (
     "The quickest way to learn a language is to speak it every day, even badly.",
@@ -23,18 +24,37 @@ PROMPTS = (
 PLACES_IN_A_PROMPT = 4
 
 
+@dataclass(frozen=True)
+class Subject:
+    """What is verified, and with what."""
+
+    base: str
+    labels: int | None  # of the adapter's own head
+    prompts: Sequence[str]
+    image: str | None
+    trust_remote_code: bool
+
+
 class Task:
     model_class = "AutoModelForCausalLM"
     base_class = ""  # where the server's base model is of another class
 
-    def __init__(self, base: str, prompts: Sequence[str], options: dict[str, Any], image: str | None) -> None:
-        self.prompts, self.tokenizer = prompts, transformers.AutoTokenizer.from_pretrained(base, **options)
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+            subject.base, trust_remote_code=subject.trust_remote_code
+        )
 
     def probes(self) -> list[Any]:
-        return list(self.prompts)
+        """No two are the same, since a repeat is no further evidence."""
+        starts = (prompt[:end].rstrip() for prompt in self.subject.prompts for end in _ends(len(prompt))[:-1])
+        return list(dict.fromkeys(filter(None, [*self.subject.prompts, *starts])))
 
     def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
         raise NotImplementedError
+
+    def ask_servers_base(self, client: Client, model: str, probe: Any) -> list[float]:
+        return self.ask_server(client, model, probe)
 
     def ask_model(self, model: Any, probe: Any) -> list[float]:
         raise NotImplementedError
@@ -46,6 +66,10 @@ class Task:
         return self.tokenizer(text, return_tensors="pt").to(model.device)
 
 
+def _ends(length: int) -> list[int]:
+    return [length * place // PLACES_IN_A_PROMPT for place in range(1, PLACES_IN_A_PROMPT + 1)]
+
+
 def _top(scores: torch.Tensor, count: int = TOP) -> list[float]:
     return scores.float().log_softmax(-1).topk(count).values.tolist()
 
@@ -54,16 +78,19 @@ class Text(Task):
     count = TOP
 
     def probes(self) -> list[Any]:
-        encoded = (self.tokenizer(prompt)["input_ids"] for prompt in self.prompts)
-        parts = range(1, PLACES_IN_A_PROMPT + 1)
-        return [ids[:end] for ids in encoded for end in {len(ids) * n // len(parts) for n in parts} if end]
+        encoded = (self.tokenizer(prompt)["input_ids"] for prompt in self.subject.prompts)
+        starts = (tuple(ids[:end]) for ids in encoded for end in _ends(len(ids)) if end)
+        return list(map(list, dict.fromkeys(starts)))
 
     def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
         return client.next_token(model, probe, self.count)
 
     def ask_model(self, model: Any, probe: Any) -> list[float]:
         scores = model(input_ids=torch.tensor([probe], device=model.device)).logits[0]
-        return _top(scores[-1] if scores.ndim == 2 else scores, self.count)
+        if scores.ndim == 2:
+            return _top(scores[-1], self.count)
+        by_label: list[float] = scores.float().log_softmax(-1).tolist()
+        return by_label
 
 
 class Digits(Text):
@@ -71,23 +98,43 @@ class Digits(Text):
 
     model_class, base_class, count = "AutoModelForSequenceClassification", Task.model_class, 2
 
+    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
+        """By label, since ranks would hide a head whose labels are in another order."""
+        digits = [str(label) for label in range(self.subject.labels or self.count)]
+        top = client.top_tokens(model, probe, len(digits))
+        ids = [f"token_id:{token}" for token in self.tokenizer.convert_tokens_to_ids(digits)]
+        for names in (digits, ids):
+            if top.keys() == set(names):
+                return [top[name] for name in names]
+        return self.ask_servers_base(client, model, probe)
+
+    def ask_servers_base(self, client: Client, model: str, probe: Any) -> list[float]:
+        return super().ask_server(client, model, probe)
+
 
 class Image(Task):
     model_class = next(
         n for n in ("AutoModelForImageTextToText", "AutoModelForVision2Seq") if hasattr(transformers, n)
     )
 
-    def __init__(self, base: str, prompts: Sequence[str], options: dict[str, Any], image: str | None) -> None:
+    def __init__(self, subject: Subject) -> None:
         import PIL.Image
 
-        self.prompts, self.processor = prompts, transformers.AutoProcessor.from_pretrained(base, **options)  # type: ignore[no-untyped-call]
+        self.subject = subject
+        self.processor = transformers.AutoProcessor.from_pretrained(  # type: ignore[no-untyped-call]
+            subject.base, trust_remote_code=subject.trust_remote_code
+        )
         try:
-            picture = PIL.Image.open(image) if image else _drawn()
+            picture = PIL.Image.open(subject.image) if subject.image else _drawn()
             self.image = picture.convert("RGB")
         except OSError as error:
             raise Stop(f"--image cannot be read: {first_line(error)}") from None
         self.image.save(png := io.BytesIO(), "png")
         self.url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+
+    def probes(self) -> list[Any]:
+        """Each one runs the vision tower, so prompts are cut only where there are too few."""
+        return super().probes()[: max(len(self.subject.prompts), LEAST_PROBES)]
 
     def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
         return client.about_image(model, probe, self.url)
@@ -121,9 +168,8 @@ class Classification(Task):
         return client.classify(model, probe)
 
     def ask_model(self, model: Any, probe: Any) -> list[float]:
-        scores = model(**self._inputs(model, probe)).logits[0].float()
-        logs: list[float] = (scores.log_softmax(-1) if len(scores) > 1 else scores.sigmoid().log()).tolist()
-        return logs
+        logits: list[float] = model(**self._inputs(model, probe)).logits[0].float().tolist()
+        return logits
 
 
 class Embedding(Task):
@@ -145,7 +191,7 @@ class Embedding(Task):
         gaps = []
         for index in range(len(self._POOLINGS)):
             self._chosen = index
-            gaps.append(distance([self.ask_model(base_model, self.prompts[0])], served_base[:1]))
+            gaps.append(distance([self.ask_model(base_model, p) for p in self.probes()[:1]], served_base[:1]))
         self._chosen = gaps.index(min(gaps))
 
 

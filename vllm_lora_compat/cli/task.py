@@ -1,0 +1,35 @@
+"""Which kind of server an adapter needs. `check` and `verify` must agree on it."""
+
+from collections.abc import Sequence
+
+from packaging.version import Version
+
+from vllm_lora_compat.adapter.saved import Adapter
+from vllm_lora_compat.engine.releases import Range
+from vllm_lora_compat.mappers.heads import is_in_head
+
+GENERATE, CLASSIFY, EMBED = "generate", "classify", "embed"
+
+
+def has_head(adapter: Adapter) -> bool:
+    return any(is_in_head(module.name) for module in adapter.modules)
+
+
+def engine_task(
+    adapter: Adapter, architectures: Sequence[str] | None, release: Version, chosen: str | None = None
+) -> str:
+    """`architectures` are the base model's. `chosen` is the task of a server that is already set up."""
+    # A CrossEncoder's adapter has no head, and its task type says nothing.
+    if any("Classification" in name for name in architectures or ()):
+        return CLASSIFY
+    if chosen:
+        return chosen
+    if release in Range("0.10") and has_head(adapter):
+        return CLASSIFY
+    return EMBED if adapter.config.task == "FEATURE_EXTRACTION" else GENERATE
+
+
+def task_flags(task: str, release: Version) -> list[str]:
+    if task == GENERATE:
+        return []
+    return ["--runner", "pooling", "--convert", task] if release in Range("0.10.1") else ["--task", task]
