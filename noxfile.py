@@ -15,8 +15,8 @@ nox.options.sessions = ["tests"]
 
 PYTHON = "3.11"
 REQUIREMENTS = Path("tests/requirements")
-RELEASES = runpy.run_path("vllm_lora_compat/engine/releases.py")["TESTED"]
-APHRODITE = list(runpy.run_path("vllm_lora_compat/engine/aphrodite.py")["CLOSEST"])
+RELEASES = runpy.run_path("vllm_lora_compat/engine/compat/releases.py")["TESTED"]
+APHRODITE = list(runpy.run_path("vllm_lora_compat/engine/compat/aphrodite.py")["CLOSEST"])
 NEWEST = RELEASES[-1]
 FOUNDING = ["0.5.4", "0.6.5", "0.7.2"]
 WITHOUT_ENGINE = ("numpy", "-e", ".", "--constraint", f"{REQUIREMENTS}/newest-peft.txt")
@@ -115,7 +115,7 @@ def unit(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def wheels(session: nox.Session) -> None:
-    """Checks each patch's targets in the source of every published vLLM wheel."""
+    """Checks the symbol table against the source of every published vLLM wheel."""
     with environment(session, "wheels", "pip", *WITHOUT_ENGINE) as programs:
         python(session, programs, "tests.wheels.check", *session.posargs)
 

@@ -17,7 +17,7 @@ from tests.support.machine import FOR_TRITON, RELEASE, STOCK, TRITON, reserve
 from tests.support.models import base_model, make_tokenizer, scratch
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import EFFECT, HALF_TOLERANCE, TOLERANCE
-from vllm_lora_compat.engine.releases import FIRST_WITH_EXPERTS, FIRST_WITH_TOWERS, Range
+from vllm_lora_compat.engine.compat.releases import FIRST_WITH_EXPERTS, FIRST_WITH_TOWERS, Range
 
 pytestmark = pytest.mark.slow
 PYTHON = os.environ.get("NEWEST_PEFT_PYTHON", sys.executable)

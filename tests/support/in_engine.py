@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 import traceback
+import types
 from importlib.metadata import entry_points
 
 SLOW_IMPORTS = [
@@ -175,8 +176,9 @@ def cache_key():
 
 def exercise_patches():
     """What each target holds at first, after two activations, after one, and after the undo."""
-    from vllm_lora_compat.engine import activation, package
-    from vllm_lora_compat.engine.gate import decide
+    from vllm_lora_compat.engine import activation
+    from vllm_lora_compat.engine.compat import package
+    from vllm_lora_compat.engine.patching.gate import decide
     from vllm_lora_compat.engine.table import PATCHES
 
     def snapshot():
@@ -206,3 +208,38 @@ def exercise_patches():
         "idempotent": once == twice,
         "undone": snapshot() == stock,
     }
+
+
+def deactivate_live():
+    """The patches that had changed something, and what of the plugin is on live objects before and after."""
+    import gc
+
+    import torch
+
+    from vllm_lora_compat.engine import activation
+    from vllm_lora_compat.engine.shared.process import this_process
+
+    def is_ours(value):
+        if type(value) in (types.MethodType, classmethod):
+            return is_ours(value.__func__)
+        is_function = type(value) is types.FunctionType
+        return "vllm_lora_compat" in (value.__code__.co_filename if is_function else str(type(value)))
+
+    def traces():
+        found = set()
+        for each in gc.get_objects():
+            cls = each if issubclass(type(each), type) else type(each)
+            modules = (str(vars(base).get("__module__")) for base in cls.__mro__)
+            if any(module.startswith(("vllm.", "transformers.")) for module in modules):
+                children = vars(each).get("_modules", {}) if issubclass(type(each), torch.nn.Module) else {}
+                members = {**getattr(each, "__dict__", {}), **children}
+                found |= {f"{cls.__name__}.{name}" for name, value in members.items() if is_ours(value)}
+                found |= {cls.__name__} if each is not cls and is_ours(each) else set()
+        return found
+
+    gc.unfreeze()  # vLLM hides what it built at start-up from the collector
+    journals, before = [this_process.journal, *this_process.worker_journals], traces()
+    changed = {name for journal in journals for name in journal.patches()}
+    activation.deactivate()
+    gc.collect()
+    return changed, before, traces()

@@ -10,9 +10,13 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from tests.support import in_engine
-from vllm_lora_compat.engine.package import find
+from vllm_lora_compat.engine.compat.symbol import at
 
 loads = []
+
+
+def find(place):
+    return at(place).get()
 
 
 def _own_loader(self, request):

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from vllm_lora_compat.engine.caches import Salts
+from vllm_lora_compat.engine.shared.verdicts import Salts
 
 
 def request(name, lora_id):

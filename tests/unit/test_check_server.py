@@ -18,7 +18,7 @@ from tests.unit.test_check import check
 from vllm_lora_compat.cli.check import precision
 from vllm_lora_compat.cli.check.outline import read_base
 from vllm_lora_compat.cli.check.serving import read_arguments
-from vllm_lora_compat.engine.releases import TESTED
+from vllm_lora_compat.engine.compat.releases import TESTED
 
 OPEN = ("--", "--enable-lora")
 

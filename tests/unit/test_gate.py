@@ -1,14 +1,19 @@
 """The gate and the patcher, on a small module of their own."""
 
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from vllm_lora_compat.engine.gate import decide
-from vllm_lora_compat.engine.patching import Applied, Patch, Target
-from vllm_lora_compat.engine.releases import Range
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.releases import Range
+from vllm_lora_compat.engine.compat.symbol import at
+from vllm_lora_compat.engine.patching.gate import decide
+from vllm_lora_compat.engine.patching.patch import Patch, Target, apply
+from vllm_lora_compat.engine.table import PATCHES
 
 
 class Engine:
@@ -17,10 +22,9 @@ class Engine:
 
 
 def patch(name, releases, attribute="load", parameters=("request",), **options):
-    target = Target(
-        (f"{__name__}:Engine.{attribute}",), lambda old: lambda self, x: old(self, x) + name, parameters
-    )
-    return Patch(name, (target,), releases, "why", "upstream", **options)
+    symbol = at(f"{__name__}:Engine.{attribute}", releases.first, releases.last)
+    target = Target(symbol, lambda old: lambda self, x: old(self, x) + name, parameters)
+    return Patch(name, (target,), releases, "why", "upstream", "goes when", **options)
 
 
 TABLE = [
@@ -51,6 +55,12 @@ def test_a_number_that_cannot_be_trusted_leaves_the_choice_to_the_probes(version
     assert "probing" in decide(version, TABLE).warning
 
 
+def test_a_release_that_only_lacks_something_keeps_its_number_and_names_the_loss():
+    decision = decide("0.35.0", [TABLE[0], TABLE[2]])
+    assert [patch.name for patch in decision.chosen] == ["always"] and not decision.warning
+    assert decision.losses == [f"Patch gone is off: this engine has no {__name__}:Engine.absent."]
+
+
 def test_a_changed_signature_fails_the_probe():
     assert chosen("99.0.0", [TABLE[0], patch("moved", Range(), parameters=("other",))]) == ["always"]
 
@@ -63,7 +73,7 @@ def test_the_plugin_stays_off_when_a_patch_that_it_needs_is_missing():
 
 
 def test_patches_come_off_again():
-    applied = Applied(TABLE[:2])
+    applied = apply(TABLE[:2])
     assert Engine().load(">") == ">alwaysonce"
     applied.undo()
     assert Engine().load(">") == ">"
@@ -71,8 +81,20 @@ def test_patches_come_off_again():
 
 def test_patching_is_all_or_nothing():
     with pytest.raises(LookupError):
-        Applied(TABLE)
+        apply(TABLE)
     assert Engine().load(">") == ">"
+
+
+def test_every_symbol_names_patches_that_exist_and_is_used():
+    assert {name for symbol in symbols.ALL.values() for name in symbol.needed_by} <= {p.name for p in PATCHES}
+    table = Path(symbols.__file__)
+    others = "".join(path.read_text() for path in table.parents[2].rglob("*.py") if path != table)
+    names = set(re.findall(r"\w+", others))
+
+    def is_used(name, symbol):  # by its row, or as an attribute of a typed object
+        return name in names or re.split(r"[.:]", symbol.homes[0].place)[-1] in names
+
+    assert [name for name, symbol in symbols.ALL.items() if not is_used(name, symbol)] == []
 
 
 def test_the_entry_point_and_the_command_import_neither_torch_nor_vllm():

@@ -8,7 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from vllm_lora_compat import layers
-from vllm_lora_compat.engine.hooks import Stack
+from vllm_lora_compat.engine.attach.mixins import Stack
 from vllm_lora_compat.layers.classifier import IMPOSSIBLE, Classifier, DigitClassifier
 from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
 from vllm_lora_compat.layers.norm import NormForm, NormWeights

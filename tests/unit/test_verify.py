@@ -19,7 +19,7 @@ from vllm_lora_compat.cli.verify import command, reference
 from vllm_lora_compat.cli.verify.activations import Asked, on_one_scale
 from vllm_lora_compat.cli.verify.local import script_command
 from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Subject
-from vllm_lora_compat.engine.releases import NEWEST
+from vllm_lora_compat.engine.compat.releases import NEWEST
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import Findings
 

@@ -23,7 +23,7 @@ def test_the_installed_release_has_every_target():
         (
             "def _load_adapter(",
             "def _load(",
-            "load: there is no .lora.worker_manager:WorkerLoRAManager._load_adapter",
+            "load, held-adapters: there is no .lora.worker_manager:WorkerLoRAManager._load_adapter",
         ),
         ("_load_adapter(self, lora_request", "_load_adapter(self, request", "does not take lora_request"),
         ("def set_active_adapters(", "def set_active(", "WorkerLoRAManager.set_active_adapters"),

@@ -9,8 +9,8 @@ from vllm_lora_compat import __version__, settings
 from vllm_lora_compat.cli import patch
 from vllm_lora_compat.cli.installed import Engine, use_engine
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, first_line
-from vllm_lora_compat.engine import package
-from vllm_lora_compat.engine.gate import decide
+from vllm_lora_compat.engine.compat import package
+from vllm_lora_compat.engine.patching.gate import decide
 
 ENTRY_POINT = "lora_compat"
 
@@ -21,14 +21,14 @@ def run() -> Report:
         version = package.vllm_version()
     except Exception as error:  # a broken installation can fail in any way
         raise Stop(f"{engine.package} cannot be imported: {first_line(error)}", PROBLEM) from None
-    from vllm_lora_compat.engine.table import AUDIT_PATCHES, PATCHES
+    from vllm_lora_compat.engine.activation import setting_warnings
+    from vllm_lora_compat.engine.table import in_use
 
-    table = AUDIT_PATCHES if settings.is_audit() else PATCHES
+    table = in_use()
     decision = decide(version, table, settings.disabled())
     problems = [*_loading_problems(engine), *_setting_problems(), *filter(None, [decision.failure])]
     warnings = [f"Version {decision.warning}."] if decision.warning else []
-    if unknown := sorted({*settings.disabled()} - {"all", *(each.name for each in PATCHES)}):
-        warnings.append(f"{settings.DISABLE} names no known patch: {', '.join(unknown)}.")
+    warnings += [*decision.losses, *setting_warnings()]
     patches = []
     for each in table:
         why_off = decision.skipped.get(each.name) or ("the plugin is off" if problems else "")
@@ -36,13 +36,13 @@ def run() -> Report:
             {"name": each.name, "state": "off" if why_off else "on", "reason": why_off or each.why}
         )
     mode = settings.text(settings.MODE).lower() or settings.MODES[0]
-    data = {
+    data: dict[str, object] = {
         "engine": engine.package,
         "engine_version": engine.version,
         "plugin_version": __version__,
         "mode": mode,
     }
-    data |= {"will_load": not problems, "problems": problems, "warnings": warnings, "patches": patches}  # type: ignore[dict-item]
+    data |= {"will_load": not problems, "problems": problems, "warnings": warnings, "patches": patches}
     summary = [
         ("Engine", f"{package.title()} {engine.version}"),
         (
@@ -70,10 +70,4 @@ def _loading_problems(engine: Engine) -> list[str]:
 
 
 def _setting_problems() -> list[str]:
-    problems = [f"{settings.DISABLE} is all."] if "all" in settings.disabled() else []
-    for read in (settings.mode, settings.host_bytes):
-        try:
-            read()
-        except ValueError as error:
-            problems.append(str(error))
-    return problems
+    return [f"{settings.DISABLE} is all."] * ("all" in settings.disabled()) + settings.problems()

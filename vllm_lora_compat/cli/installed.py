@@ -25,7 +25,7 @@ def find_engine() -> Engine | None:
 
 def use_engine() -> Engine:
     """Also points the plugin at it, as the engine's own plugin loader would."""
-    from vllm_lora_compat.engine import package
+    from vllm_lora_compat.engine.compat import package
 
     if (engine := find_engine()) is None:
         raise Stop("no engine is installed in this environment. Run: pip install vllm", PROBLEM)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from packaging.version import Version
 
 from vllm_lora_compat.adapter.saved import Adapter
-from vllm_lora_compat.engine.releases import Range
+from vllm_lora_compat.engine.compat.releases import Range
 from vllm_lora_compat.mappers.heads import is_in_head
 
 GENERATE, CLASSIFY, EMBED = "generate", "classify", "embed"

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from vllm_lora_compat.engine import hooks, package, reading, state
-from vllm_lora_compat.engine.inner_model import model_of
+from vllm_lora_compat.engine.attach.mixins import Stack
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.model.inner_model import model_of
+from vllm_lora_compat.engine.shared import reading
+from vllm_lora_compat.engine.worker.state import WorkerState, state_of
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.placing import place
 from vllm_lora_compat.refusal import Findings, list_names
@@ -36,11 +38,12 @@ def module_tree(model: nn.Module, adapter: str | Path | None = None) -> Tree:
     managers = (vars(module).get("lora_manager") for module in model.modules())
     manager = next((each for each in managers if each is not None), None)
     tree = Tree([])
-    landed = _land(manager, str(adapter), tree) if adapter else {}
-    alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
+    landed = _land(state_of(manager), str(adapter), tree) if adapter else {}
+    alike: dict[tuple[tuple[str, ...], tuple[str, str], tuple[str, ...], bool], list[str]] = defaultdict(list)
     for name, module in _walk(model, ""):
-        base = module._modules.get("base_layer") if package.inherits(module, "BaseLayerWithLoRA") else None
-        stacks = (child for child in module.children() if isinstance(child, hooks.Stack))
+        base = module._modules.get("base_layer") if symbols.LORA_LAYER.is_class_of(module) else None
+        own = (child for child in module.children() if isinstance(child, Stack))
+        stacks = (part for stack in own for part in stack.modules() if isinstance(part, Stack))
         classes = (type(base or module).__name__, type(module).__name__ if base else "")
         slot_layers = tuple(type(layer).__name__ for stack in stacks for layer in stack.layers)
         alike[_shape_of(name), classes, slot_layers, id(module) in landed].append(name)
@@ -60,9 +63,9 @@ def module_tree(model: nn.Module, adapter: str | Path | None = None) -> Tree:
 
 def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module._modules.items():
-        if child is not None and not isinstance(child, hooks.Stack):
+        if child is not None and not isinstance(child, Stack):
             yield prefix + name, child
-            if not package.inherits(child, "BaseLayerWithLoRA"):
+            if not symbols.LORA_LAYER.is_class_of(child):
                 yield from _walk(child, f"{prefix}{name}.")
 
 
@@ -84,18 +87,18 @@ def _merged(keys: list[str]) -> list[str]:
     ]
 
 
-def _land(manager: Any, path: str, tree: Tree) -> dict[int, list[str]]:
+def _land(state: WorkerState | None, path: str, tree: Tree) -> dict[int, list[str]]:
     """The adapter's module names, by the identity of the live module. Fills in the tree's leftovers."""
-    if (made := state.state_of(manager)) is None:
+    if state is None:
         raise ValueError(
             "The plugin is not active on this model. Enable LoRA, and run: vllm-lora-compat doctor"
         )
     findings = Findings()
-    adapter = reading.read_path(path, path, findings)
-    placement = place(Job(adapter.config, made.served, findings), adapter)
+    adapter = reading.read_path(path, findings)
+    placement = place(Job(adapter.config, state.served, findings), adapter)
     by_host = {host: [saved.name for _, saved in found] for host, found in placement.modules.items()}
     by_host |= {host: [each.saved.name for each in found] for host, found in placement.experts.items()}
-    inner = model_of(manager)
+    inner = model_of(state.manager)
     modules = dict(inner.named_modules(remove_duplicate=False))
     # A classifier that answers with a digit has no module of its own.
     processor = next((module for name, module in modules.items() if name.endswith("logits_processor")), inner)

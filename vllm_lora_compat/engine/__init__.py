@@ -1,1 +1,1 @@
-"""The release table, the patches, and reading the live model. The only place that imports the engine."""
+"""Everything that touches the engine, by process and moment. docs/internals.md has the map."""

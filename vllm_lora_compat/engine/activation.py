@@ -1,40 +1,58 @@
 """Switches the plugin on and off in this process."""
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.engine import package, startup
-from vllm_lora_compat.engine.gate import decide
-from vllm_lora_compat.engine.patching import Applied
-from vllm_lora_compat.engine.table import AUDIT_PATCHES, PATCHES
-
-_applied: Applied | None = None
-_tried = False
+from vllm_lora_compat.engine import table
+from vllm_lora_compat.engine.compat import package
+from vllm_lora_compat.engine.patching.gate import Decision, decide
+from vllm_lora_compat.engine.patching.patch import apply
+from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.engine.startup import engine_args
 
 
 def activate() -> None:
-    global _applied, _tried
-    if _tried:
+    if this_process.decision is not None:
         return
-    _tried = True
-    _register_settings()
+    this_process.decision = Decision()
     disabled = settings.disabled()
+    for warning in setting_warnings():
+        package.logger.warning(warning)
     if "all" in disabled:
         package.logger.info("vllm-lora-compat is off: %s is all.", settings.DISABLE)
+    elif not (failure := _patch(disabled)):
+        engine_args.catch_up()
         return
-    if unknown := sorted(set(disabled) - {patch.name for patch in PATCHES}):
-        package.logger.warning("%s names no known patch: %s.", settings.DISABLE, ", ".join(unknown))
+    else:
+        _stay_off(failure)
+    # The variables are set all the same, and the engine should not call them unknown.
+    this_process.journal = apply([table.SETTINGS])
+
+
+def setting_warnings() -> list[str]:
+    warnings = [f"{name} is not a setting of vllm-lora-compat." for name in settings.unknown_variables()]
+    if unknown := sorted({*settings.disabled()} - {"all", *(patch.name for patch in table.PATCHES)}):
+        warnings.append(f"{settings.DISABLE} names no known patch: {', '.join(unknown)}.")
+    return warnings
+
+
+def _patch(disabled: list[str]) -> str:
+    """Returns why it could not."""
     try:
-        decision = decide(package.vllm_version(), AUDIT_PATCHES if settings.is_audit() else PATCHES, disabled)
-        failure = decision.failure
-        _applied = Applied(decision.chosen)
+        decision = decide(package.vllm_version(), table.in_use(), disabled)
+        this_process.decision, this_process.journal = decision, apply(decision.chosen)
     except Exception as error:  # an engine that cannot be patched must still start
-        failure = repr(error)
-    if failure:
-        message = f"vllm-lora-compat is off, and adapters load as on stock {package.title()}: {failure}."
-        if settings.required():
-            raise SystemExit(f"{message} Stopping, because {settings.REQUIRE} is set.")  # 0.6 swallows errors
-        package.logger.warning(message)
-        return
-    startup.on_activation(decision)
+        return repr(error)
+    return decision.failure
+
+
+def _stay_off(failure: str) -> None:
+    message = f"vllm-lora-compat is off, and adapters load as on stock {package.title()}: {failure}."
+    try:
+        why_stop = f"{settings.REQUIRE} is set." if settings.required() else ""
+    except ValueError as error:  # it may have been meant as a yes
+        why_stop = str(error)
+    if why_stop:
+        raise SystemExit(f"{message} Stopping, because {why_stop}")  # 0.6 swallows errors
+    package.logger.warning(message)
 
 
 def activate_aphrodite() -> None:
@@ -43,15 +61,11 @@ def activate_aphrodite() -> None:
 
 
 def deactivate() -> None:
-    """Takes every patch off. Engines that are already built keep their slot layers."""
-    global _applied, _tried
-    if _applied:
-        _applied.undo()
-    _applied, _tried = None, False
+    """Takes every patch off the engine's classes, and off the workers in this process, between steps.
 
-
-def _register_settings() -> None:
-    # The engine warns of VLLM_* variables that it does not know, and copies known ones to Ray workers.
-    known = package.find(".envs:environment_variables")
-    for name in settings.NAMES if known is not None else ():
-        known.setdefault(name, lambda name=name: settings.text(name))
+    Their adapters are unloaded. Raised flags stay, and so does the mask over tables that were made longer.
+    """
+    for journal in (*this_process.worker_journals, this_process.journal):
+        journal.undo()
+    this_process.forget_verdicts()
+    this_process.decision = None

@@ -1,61 +1,101 @@
 """Audit mode: the engine loads adapters as it always has, and the log says what the plugin would do."""
 
-import copy
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-from vllm_lora_compat.adapter.changes import Feature
-from vllm_lora_compat.engine import declare, native, package, reading, reserving
-from vllm_lora_compat.engine.base_weights import EngineWeights, served_model
-from vllm_lora_compat.engine.deployment import deployment_of
-from vllm_lora_compat.engine.describe import describe
-from vllm_lora_compat.engine.foreign import strays
-from vllm_lora_compat.engine.package import Function, logger
-from vllm_lora_compat.plan.description import Kind, ServedModel
-from vllm_lora_compat.plan.planner import make_plan
-from vllm_lora_compat.plan.room import RANKS, Room, fit_to_room
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_lora_compat.engine.attach import room, wrapping
+from vllm_lora_compat.engine.compat import package, symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.patching.journal import Journal
+from vllm_lora_compat.engine.shared import reading
+from vllm_lora_compat.engine.shared.deployment import deployment_of
+from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.engine.worker import loader
+from vllm_lora_compat.engine.worker.state import ATTRIBUTE
+from vllm_lora_compat.engine.worker.trainer_loaders import strays
+from vllm_lora_compat.plan import policy
+from vllm_lora_compat.plan.description import Kind, Region, ServedModel
+from vllm_lora_compat.plan.room import Room
 from vllm_lora_compat.refusal import AdapterRefused, Findings, list_names, printable
 
-_ATTRIBUTE = "lora_compat_audit"
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager, LoRARequest, WorkerLoRAManager
+
+_CANNOT_READ = "vllm-lora-compat cannot read this model, and will audit nothing."
 
 
 @dataclass
 class _Audit:
+    """A worker's state in this mode."""
+
     served: ServedModel
     room: Room  # that exact mode would have reserved
+    journal: Journal
 
 
 def create_lora_modules(original: Function) -> Function:
-    def create(manager: Any) -> Any:
-        declared = manager.packed_modules_mapping
+    def create(manager: LoRAModelManager) -> object:
+        deployment, declared = deployment_of(manager.lora_config), manager.packed_modules_mapping
         try:
-            setattr(manager, _ATTRIBUTE, _prepare(manager))
+            learnt = room.learn(manager, deployment, imagines_towers=deployment.outlook.wants_towers)
         except Exception:  # an audit must never change what the engine does
-            logger.exception("vllm-lora-compat cannot read this model, and will audit nothing.")
+            logger.exception(_CANNOT_READ)
+            learnt = None
         manager.packed_modules_mapping = declared
-        return original(manager)
+        result = original(manager)
+        try:
+            if learnt:
+                audit = _Audit(learnt.served, _rehearse(learnt), Journal())
+                audit.journal.of("layers").set(manager, ATTRIBUTE, audit)
+                this_process.worker_journals.add(audit.journal)
+        except Exception:  # as above
+            logger.exception(_CANNOT_READ)
+        return result
 
     return create
 
 
-def _prepare(manager: Any) -> _Audit:
-    config, deployment = copy.copy(manager.lora_config), deployment_of(manager.lora_config)
-    declare.declare_fused(manager)
-    live = describe(manager, deployment)
-    live.modules.clear()
-    served = served_model(live, EngineWeights(live, deployment), deployment)
-    ranks = native.allowed_ranks(config, RANKS)
-    needs = reserving.needs_of(deployment, served, config, ranks)
-    hosts = [host for host in live.description.hosts.values() if host.kind in (Kind.LINEAR, Kind.EXPERTS)]
-    low_rank = {(host.name, Feature.LOW_RANK): config.max_lora_rank for host in hosts if not host.obstacle}
-    return _Audit(served, Room(needs | low_rank, rank=config.max_lora_rank, allowed_ranks=ranks))
+def _rehearse(learnt: room.Learnt) -> Room:
+    """Builds what exact mode would, without memory, and takes it off again."""
+    live, journal = learnt.live, Journal()
+    for table in (host for host in live.description.hosts.values() if host.is_token_table):
+        table.shape = (max(table.shape[0], live.deployment.wanted_vocabulary), *table.shape[1:])
+        live.description.add(table, *live.paths.get(table.name, ()))
+    try:
+        allotment = room.allot(learnt)
+        layers = room.find_layers(live, allotment, journal, torch.device("meta"), _would_be_wrapped(learnt))
+        for host, layer in layers.of_engine.items():
+            if layer.rank == allotment.limits.rank:
+                layers.of_engine[host] = replace(layer, rank=allotment.rank)
+        return policy.make_room(allotment, live.description, layers)
+    finally:
+        journal.undo()
+        live.modules.clear()
+
+
+def _would_be_wrapped(learnt: room.Learnt) -> set[str]:
+    """The linear layers that the engine wraps only after exact mode's declarations and flags."""
+    live = learnt.live
+    towers = (Region.TOWER, Region.CONNECTOR) if live.routing.imagines_towers else ()
+    return {
+        name
+        for name, host in live.description.hosts.items()
+        if host.kind is Kind.LINEAR
+        and (host.region in towers or name.rpartition(".")[2] in learnt.declared)
+        and symbols.LINEAR.is_class_of(live.modules[name])
+        and wrapping.is_target(live, name)
+    }
 
 
 def load_adapter(original: Function) -> Function:
-    def load(worker_manager: Any, lora_request: Any) -> Any:
+    def load(worker_manager: WorkerLoRAManager, lora_request: LoRARequest) -> object:
         manager = worker_manager._adapter_manager
-        audit = getattr(manager, _ATTRIBUTE, None)
-        if audit is None or package.find(".distributed:get_tensor_model_parallel_rank")() != 0:
+        audit = getattr(manager, ATTRIBUTE, None)
+        if not isinstance(audit, _Audit) or symbols.TENSOR_RANK.get()() != 0:
             return original(worker_manager, lora_request)
         subject = f"Audit of adapter '{printable(lora_request.lora_name)}':"
         logger.info("%s exact mode would %s", subject, _verdict(audit, lora_request))
@@ -75,11 +115,13 @@ def _is_elsewhere(audit: _Audit, name: str) -> bool:
     return any(f"{name}.".startswith(f"{absent}.") for absent in audit.served.description.absent)
 
 
-def _verdict(audit: _Audit, request: Any) -> str:
+def _verdict(audit: _Audit, request: LoRARequest) -> str:
     findings = Findings()
     try:
-        plan = make_plan(reading.read_request(request, findings), audit.served, findings)
-        fit_to_room(plan, audit.served.description, audit.room, findings)
+        adapter = reading.read_request(request, findings)
+        plan = policy.judge(
+            adapter, loader.as_served_to(request, adapter, audit.served), audit.room, findings
+        )
         if refusal := findings.refusal():
             raise refusal
     except AdapterRefused as refusal:

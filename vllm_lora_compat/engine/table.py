@@ -1,251 +1,288 @@
-"""Every patch. This one table drives the gate and the list in the docs."""
+"""Every patch. This one table drives the gate, `doctor` and the list in the docs.
+
+What each patch calls or reads, beside its targets, is in `compat/symbols.py`.
+"""
 
 from dataclasses import replace
+from functools import partial
 
-from vllm_lora_compat.engine import (
+from vllm_lora_compat import settings
+from vllm_lora_compat.engine import audit
+from vllm_lora_compat.engine.admission import core, front_end, metrics, v0_engine
+from vllm_lora_compat.engine.attach import vocabulary
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.releases import Range
+from vllm_lora_compat.engine.fixes import (
     adapter_tokenizer,
-    admission,
-    admission_v0,
-    admission_v1,
-    audit,
-    compile_cache,
-    declare,
-    front_end,
-    growth,
-    holding,
+    declare_lora,
     http_status,
-    loading,
-    manager,
-    metrics,
-    prompt_logprobs,
+    key_names,
+    known_settings,
+    offline_batch,
     qwen2_5_vl_import,
-    rebasing,
     reload_once,
-    requests,
-    reserving,
-    startup,
 )
-from vllm_lora_compat.engine.patching import Patch, Target
-from vllm_lora_compat.engine.releases import Range
+from vllm_lora_compat.engine.patching.journal import Changes
+from vllm_lora_compat.engine.patching.patch import Patch, Target
+from vllm_lora_compat.engine.startup import engine_args
+from vllm_lora_compat.engine.worker import loader, model_manager, prompt_logprobs, staging, start
 
 _SOURCE = "https://github.com/vllm-project/vllm/blob/"
-_V0 = Range(last="0.10.2")
 _V1 = Range("0.8.0")
-_LOAD_LORA_MODEL = (".v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin.load_lora_model",)
-_TOKENIZER_GROUP = ".transformers_utils.tokenizer_group.tokenizer_group:TokenizerGroup"
-_LOAD_LORA_ADAPTER = (".entrypoints.openai.models.serving:OpenAIServingModels.load_lora_adapter",)
 
 
-def _on_manager(method: str) -> tuple[str, ...]:
-    return tuple(f".lora.{module}:LoRAModelManager.{method}" for module in ("model_manager", "models"))
+def _add_v1_methods(changes: Changes) -> None:
+    staging.add_worker_methods(symbols.V1_WORKER, changes)
+    core.add_core_method(changes)
 
 
-def _on_worker_manager(method: str) -> tuple[str, ...]:
-    return (f".lora.worker_manager:WorkerLoRAManager.{method}",)
+# These have no targets: they change one worker's own objects, as `layers` starts it.
+_LIVE = (
+    Patch(
+        "slot-layers",
+        (),
+        Range(),
+        "Embeddings, norms, linear layers and heads run their slot layers after their own forward.",
+        _SOURCE + "main/vllm/lora/layers/base.py",
+        "vLLM has per-slot scales, biases, rows and norms.",
+    ),
+    Patch(
+        "held-adapters",
+        (),
+        Range(),
+        "vLLM reads an evicted adapter's files again inside the model step.",
+        _SOURCE + "main/vllm/lora/worker_manager.py",
+        "The scheduler loads an adapter before it schedules a request for it.",
+    ),
+    Patch(
+        "weight-updates",
+        (),
+        Range(),
+        "What was derived from the base weights goes stale when they are replaced.",
+        _SOURCE + "main/vllm/v1/worker/gpu_model_runner.py",
+        "vLLM tells plugins that the weights were replaced.",
+    ),
+    Patch(
+        "shared-layers",
+        (),
+        Range(),
+        "A router or shared expert that the model holds twice is left unwrapped where it runs.",
+        _SOURCE + "main/vllm/lora/model_manager.py",
+        "vLLM replaces every reference to a layer that it wraps.",
+    ),
+    Patch(
+        "unwrappable-layers",
+        (),
+        Range(),
+        "vLLM stops at a layer that it cannot wrap, and wraps a pooler's as if they saw tokens.",
+        _SOURCE + "main/vllm/lora/model_manager.py",
+        "vLLM skips both kinds.",
+    ),
+    Patch(
+        "engine-head",
+        (),
+        Range(),
+        "vLLM's own LoRA head expects one row for each request, and prompt logprobs give it more.",
+        _SOURCE + "main/vllm/lora/layers/logits_processor.py",
+        "That layer takes a slot for each row.",
+    ),
+    Patch(
+        "pooler-rows",
+        (),
+        Range(),
+        "A pooler takes a batch apart with nothing to say which adapter each part belongs to.",
+        _SOURCE + "main/vllm/model_executor/layers/pooler/special.py",
+        "Poolers pass each row's slot to their layers.",
+    ),
+)
 
-
-def _worker_methods(module: str) -> tuple[Target, ...]:
-    return (
-        Target((f"{module}:WorkerBase.{admission.STAGE}",), lambda _: holding.stage, adds=True),
-        Target((f"{module}:WorkerBase.{admission.SETTLE}",), lambda _: holding.settle, adds=True),
-    )
-
-
-def _prompt_logprobs_of(worker: str) -> tuple[Target, ...]:
-    parameters = ("logits_fn", "hidden_states")
-    return tuple(
-        Target((f"{worker}.{method}",), prompt_logprobs.with_logits_fn, parameters, if_present=True)
-        for method in ("compute_prompt_logprobs", "compute_prompt_token_id_logprobs")
-    )
-
+SETTINGS = Patch(
+    "settings",
+    (),
+    Range(),
+    "vLLM calls the plugin's variables unknown, and does not copy them to Ray workers.",
+    _SOURCE + "main/vllm/envs.py",
+    "Plugins can declare variables.",
+    adds=known_settings.add_settings,
+)
 
 # The first patch is the reason for the others: the plugin stays off unless its needs are met.
 PATCHES = (
     Patch(
         "load",
         (
-            Target(_on_worker_manager("_load_adapter"), loading.load_adapter, ("lora_request",)),
-            Target(_on_manager("_create_merged_loras_inplace"), manager.merge_once, ("lora_model",)),
+            Target(symbols.LOAD_ADAPTER, loader.load_adapter, ("lora_request",)),
+            Target(symbols.MERGE_LORAS, model_manager.merge_once, ("lora_model",)),
         ),
         Range(),
         "vLLM checks only the last part of a module's name, and drops tensors that land nowhere.",
         _SOURCE + "main/vllm/lora/worker_manager.py",
-        needs=("load", "layers", "start-up", "admission"),
+        "A plugin can register an adapter loader.",
+        needs=("load", "layers", "start-up", "admission", *(patch.name for patch in _LIVE)),
     ),
     Patch(
         "layers",
         (
-            Target(_on_manager("_create_lora_modules"), reserving.create_lora_modules),
-            Target(_on_manager("activate_adapter"), manager.activate_adapter, ("lora_id",)),
-            Target(_LOAD_LORA_MODEL, compile_cache.load_lora_model, if_present=True),
-            Target(_LOAD_LORA_MODEL, rebasing.load_lora_model, if_present=True),
+            Target(symbols.CREATE_LORA_MODULES, start.create_lora_modules),
+            Target(symbols.ACTIVATE_ADAPTER, model_manager.activate_adapter, ("lora_id",)),
+            Target(symbols.LOAD_LORA_MODEL, start.load_lora_model, if_present=True),
         ),
         Range(),
         "vLLM's LoRA layers hold only low-rank factors, and only on some layers.",
         _SOURCE + "main/vllm/lora/model_manager.py",
+        "A plugin can register per-slot layers, and they reach the compile cache's key.",
     ),
+    *_LIVE,
     Patch(
         "start-up",
         (
-            Target((".engine.arg_utils:EngineArgs.from_cli_args",), startup.from_cli_args, ("args",)),
-            Target((".engine.arg_utils:EngineArgs.create_engine_config",), startup.create_engine_config),
-            Target(
-                (".model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding.weight_loader",),
-                growth.weight_loader,
-                ("param", "loaded_weight"),
-            ),
+            Target(symbols.FROM_CLI_ARGS, engine_args.from_cli_args, ("args",)),
+            Target(symbols.CREATE_ENGINE_CONFIG, engine_args.create_engine_config),
+            Target(symbols.EMBEDDING_LOADER, vocabulary.weight_loader, ("param", "loaded_weight")),
         ),
         Range(),
         "Room is reserved before the KV cache takes the rest, but the engine never sees --lora-modules.",
         _SOURCE + "main/vllm/engine/arg_utils.py",
+        "The start-up adapters are in `LoRAConfig`, and tables may be longer than the checkpoint's.",
     ),
     Patch(
         "admission-v0",
         (
-            *_worker_methods(".worker.worker_base"),
             Target(
-                (".engine.llm_engine:LLMEngine._add_processed_request",),
-                admission_v0.add_processed_request,
+                symbols.V0_ADD_REQUEST,
+                v0_engine.add_processed_request,
                 ("processed_inputs", "params", "lora_request"),
             ),
-            Target((".engine.llm_engine:LLMEngine.add_lora",), admission_v0.add_lora, ("lora_request",)),
-            Target((".engine.llm_engine:LLMEngine.remove_lora",), admission_v0.remove_lora, ("lora_id",)),
+            Target(symbols.V0_ADD_LORA, v0_engine.add_lora, ("lora_request",)),
+            Target(symbols.V0_REMOVE_LORA, v0_engine.remove_lora, ("lora_id",)),
         ),
-        _V0,
+        Range(last="0.10.2"),
         "An adapter that fails to load inside the model step kills the engine.",
         _SOURCE + "v0.7.2/vllm/engine/llm_engine.py",
+        "0.11.0 removed this engine.",
         duty="admission",
+        adds=partial(staging.add_worker_methods, symbols.V0_WORKER),
     ),
     Patch(
         "admission-v1",
         (
-            *_worker_methods(".v1.worker.worker_base"),
-            Target(
-                (f".v1.engine.core:EngineCore.{admission_v1.ADMIT}",), lambda _: admission_v1.admit, adds=True
-            ),
-            Target((".v1.engine.core:EngineCore.add_request",), admission_v1.core_add_request, ("request",)),
-            Target((".v1.engine.core:EngineCore.remove_lora",), admission_v1.core_remove_lora, ("lora_id",)),
+            Target(symbols.CORE_ADD_REQUEST, core.add_request, ("request",)),
+            Target(symbols.CORE_REMOVE_LORA, core.remove_lora, ("lora_id",)),
+            Target(symbols.SYNC_ADD_REQUEST, front_end.admitting, ("lora_request",)),
+            Target(symbols.SYNC_ADD_LORA, front_end.admitting, ("lora_request",)),
+            Target(symbols.SYNC_REMOVE_LORA, front_end.remove_lora, ("lora_id",)),
+            Target(symbols.ASYNC_ADD_REQUEST, front_end.admitting_async, ("lora_request",)),
+            Target(symbols.ASYNC_ADD_LORA, front_end.admitting_async, ("lora_request",)),
+            Target(symbols.ASYNC_REMOVE_LORA, front_end.remove_lora, ("lora_id",)),
+            Target(symbols.PROCESS_INPUTS, front_end.process_inputs),
             *(
-                Target((f".v1.engine.{owner}.collective_rpc",), rebasing.collective_rpc, if_present=True)
-                for owner in ("core:EngineCore", "llm_engine:LLMEngine", "async_llm:AsyncLLM")
-            ),
-            *(
-                Target((f"{front}.{method}",), wrap, (parameter,))
-                for front, admitting in (
-                    (".v1.engine.llm_engine:LLMEngine", front_end.admitting),
-                    (".v1.engine.async_llm:AsyncLLM", front_end.admitting_async),
-                )
-                for method, wrap, parameter in (
-                    ("add_request", admitting, "lora_request"),
-                    ("add_lora", admitting, "lora_request"),
-                    ("remove_lora", front_end.remove_lora, "lora_id"),
-                )
-            ),
-            Target(
-                (
-                    ".v1.engine.input_processor:InputProcessor.process_inputs",
-                    ".v1.engine.processor:Processor.process_inputs",
-                ),
-                front_end.process_inputs,
+                Target(symbol, core.collective_rpc, if_present=True)
+                for symbol in (symbols.CORE_RPC, symbols.SYNC_RPC, symbols.ASYNC_RPC)
             ),
         ),
         _V1,
         "An adapter that fails to load inside the model step kills the engine.",
         _SOURCE + "main/vllm/v1/engine/core.py",
+        "A failed load fails only its own requests, and caches are keyed on an adapter's weights.",
         duty="admission",
         needs=("prompt-logprobs",),
+        adds=_add_v1_methods,
     ),
     Patch(
         "offline-batch",
-        (Target((".entrypoints.llm:LLM._validate_and_add_requests",), requests.add_all_or_none),),
+        (Target(symbols.ADD_OFFLINE_BATCH, offline_batch.add_all_or_none),),
         Range(last="0.11.0"),
         "Requests queued before a refusal come back in the results of the next offline call.",
         _SOURCE + "v0.11.2/vllm/entrypoints/llm.py",
+        "0.11.1 aborts them.",
     ),
     Patch(
         "prompt-logprobs",
         (
-            *_prompt_logprobs_of(".v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker"),
-            *_prompt_logprobs_of(".v1.worker.cpu.logprob:CPUPromptLogprobsWorker"),
+            *(
+                Target(symbol, prompt_logprobs.with_logits_fn, ("logits_fn", "hidden_states"), True)
+                for symbol in (
+                    *(symbols.GPU_PROMPT_LOGPROBS, symbols.GPU_TOKEN_ID_LOGPROBS),
+                    *(symbols.CPU_PROMPT_LOGPROBS, symbols.CPU_TOKEN_ID_LOGPROBS),
+                )
+            ),
             Target(
-                (".v1.worker.gpu_model_runner:GPUModelRunner._get_prompt_logprobs_dict",),
-                prompt_logprobs.with_runners_model,
-                ("hidden_states",),
-                if_present=True,
+                symbols.RUNNER_PROMPT_LOGPROBS, prompt_logprobs.with_runners_model, ("hidden_states",), True
             ),
         ),
         _V1,
         "The output head gets slices of prompt rows with nothing to say which adapter each belongs to.",
         _SOURCE + "main/vllm/v1/worker/gpu/sample/prompt_logprob.py",
+        "The runner sets the head's slots for those rows.",
     ),
     Patch(
         "http-status",
-        (Target(_LOAD_LORA_ADAPTER, http_status.load_lora_adapter),),
+        (Target(symbols.LOAD_OVER_HTTP, http_status.load_lora_adapter),),
         Range("0.23.0"),
         "A refused load is answered with 500, so controllers retry it.",
         _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+        "A client's error in a load keeps its status.",
     ),
     Patch(
         "reload-once",
-        (Target(_LOAD_LORA_ADAPTER, reload_once.load_lora_adapter, ("request",)),),
+        (Target(symbols.LOAD_OVER_HTTP, reload_once.load_lora_adapter, ("request",)),),
         Range("0.15.0", "0.32.0"),
         "After a load in place, the server reads the adapter's files again for every request.",
         _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+        "0.33.0 clears the flag.",
     ),
     Patch(
         "metrics",
         tuple(
-            Target((f"{module}:PrometheusStatLogger.__init__",), metrics.stat_logger, if_present=True)
-            for module in (".v1.metrics.loggers", ".engine.metrics")
+            Target(symbol, metrics.stat_logger, if_present=True)
+            for symbol in (symbols.V1_STAT_LOGGER, symbols.V0_STAT_LOGGER)
         ),
         Range(),
         "vLLM's metrics do not count adapter loads or refusals.",
         _SOURCE + "main/vllm/v1/metrics/loggers.py",
+        "vLLM counts them.",
     ),
     Patch(
         "key-names",
-        (
-            Target(
-                tuple(f".lora.{module}:parse_fine_tuned_lora_name" for module in ("lora_model", "models")),
-                loading.parse_name,
-                ("name",),
-            ),
-        ),
+        (Target(symbols.PARSE_NAME, key_names.parse_name, ("name",)),),
         Range(),
         "Trainers that bring their own loader still use vLLM's key parser, which rejects wrapped names.",
         _SOURCE + "main/vllm/lora/utils.py",
+        "The parser strips trainers' wrappers.",
     ),
     Patch(
         "declare-lora",
         (
-            Target(
-                (".config.model:ModelConfig.is_lora_supported",), declare.is_lora_supported, if_present=True
-            ),
-            Target(_LOAD_LORA_MODEL, declare.load_lora_model, ("model",)),
+            Target(symbols.IS_LORA_SUPPORTED, declare_lora.is_lora_supported, if_present=True),
+            Target(symbols.LOAD_LORA_MODEL, declare_lora.load_lora_model, ("model",)),
         ),
         _V1,
         "Some models, such as GPT-2, lack only the declaration that they support LoRA.",
         _SOURCE + "main/vllm/model_executor/models/interfaces.py",
+        "Every plain decoder declares it.",
     ),
     Patch(
         "adapter-tokenizer",
         tuple(
-            Target((f"{_TOKENIZER_GROUP}.{method}",), adapter_tokenizer.get_lora_tokenizer, ("lora_request",))
-            for method in ("get_lora_tokenizer", "get_lora_tokenizer_async")
+            Target(symbol, adapter_tokenizer.get_lora_tokenizer, ("lora_request",))
+            for symbol in (symbols.ADAPTER_TOKENIZER, symbols.ADAPTER_TOKENIZER_ASYNC)
         ),
         Range(last="0.6.2"),
         "Requests fail if a newer transformers saved the tokenizer in the adapter's folder.",
         _SOURCE + "v0.6.3/vllm/transformers_utils/tokenizer.py",
+        "0.6.3 falls back on the served tokenizer.",
     ),
     Patch(
         "qwen2.5-vl-import",
-        (Target((qwen2_5_vl_import.PLACE,), qwen2_5_vl_import.image_processor, adds=True),),
+        (),
         Range("0.7.2", "0.7.2"),
         "vLLM imports an image processor that transformers dropped before releasing 4.49.0.",
         _SOURCE + "v0.7.3/vllm/model_executor/models/qwen2_5_vl.py",
+        "0.7.3 no longer imports it.",
+        adds=qwen2_5_vl_import.add_image_processor,
         is_needed=qwen2_5_vl_import.is_needed,
-        is_optional=True,
     ),
+    SETTINGS,
 )
 
 _BY_NAME = {patch.name: patch for patch in PATCHES}
@@ -253,12 +290,15 @@ _BY_NAME = {patch.name: patch for patch in PATCHES}
 AUDIT_PATCHES = (
     replace(
         _BY_NAME["load"],
-        targets=(Target(_on_worker_manager("_load_adapter"), audit.load_adapter, ("lora_request",)),),
+        targets=(Target(symbols.LOAD_ADAPTER, audit.load_adapter, ("lora_request",)),),
         needs=("load", "layers", "start-up"),
     ),
-    replace(
-        _BY_NAME["layers"], targets=(Target(_on_manager("_create_lora_modules"), audit.create_lora_modules),)
-    ),
+    replace(_BY_NAME["layers"], targets=(Target(symbols.CREATE_LORA_MODULES, audit.create_lora_modules),)),
     _BY_NAME["start-up"],
     _BY_NAME["metrics"],
+    SETTINGS,
 )
+
+
+def in_use() -> tuple[Patch, ...]:
+    return AUDIT_PATCHES if settings.is_audit() else PATCHES

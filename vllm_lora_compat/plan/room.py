@@ -81,13 +81,6 @@ DEFAULTS = ("embedding-lora", "token-rows", "classifier")
 NEED_TOWER_ROUTING = frozenset({"tower", "projector"})
 
 
-def requested(items: Sequence[str], is_closed: bool) -> tuple[list[str], list[str]]:
-    """The reservations, and the paths of sample adapters, that the items of the setting come to."""
-    defaults = () if is_closed or "none" in items else DEFAULTS
-    names = dict.fromkeys([*defaults, *(item for item in items if item in RESERVATIONS)])
-    return list(names), [item for item in items if item not in RESERVATIONS and item != "none"]
-
-
 def reserved(names: Iterable[str], model: ModelDescription, rank: int) -> Needs:
     return largest(
         {(host.name, feature): size for feature, size in RESERVATIONS[name](host, rank).items()}

@@ -21,8 +21,8 @@ from vllm_lora_compat.cli.check import (
 from vllm_lora_compat.cli.check.stock import Prediction
 from vllm_lora_compat.cli.installed import find_engine
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table
-from vllm_lora_compat.engine import aphrodite, releases
-from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.cli.task import GENERATE, engine_task
+from vllm_lora_compat.engine.compat import aphrodite, releases
 from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.plan.planner import Plan, make_plan
 from vllm_lora_compat.plan.room import fit_to_room
@@ -91,16 +91,18 @@ def _check(
         result.warnings.append(f"It was trained on {trained_on}, which may not be {result.base}.")
     result.warnings += differences.warnings_for(folder, base.folder)
 
-    task = _task(adapter, base, release, given)
-    dtype = precision.named("--dtype", server.dtype) or precision.automatic(base, release, task != "generate")
+    chosen = (given.pooling_task or GENERATE) if given else None
+    task = engine_task(adapter, base.config.architectures, release, chosen)
+    dtype = precision.named("--dtype", server.dtype) or precision.automatic(base, release, task != GENERATE)
     lora_dtype = precision.named("--lora-dtype", server.lora_dtype)
-    samples = fitting.samples_of(server, folder, adapter) if given else [adapter]
+    start_up = fitting.StartUp(given, release, folder, adapter)
     own_tokenizer = folders.base_folder(server.tokenizer, is_trusted) if server.tokenizer else base.folder
     is_grown = table_length(adapter) > 0 and bool(adapter.added_tokens) and not given
-    tokens = max(map(table_length, samples), default=0)
-    served = outline.outline(base, release, task, dtype, tokens, own_tokenizer)
+    served = outline.outline(base, release, task, dtype, start_up.tokens, own_tokenizer)
     needs_tokenizer = is_grown and not adapter.added_tokens.items() <= (served.tokens() or {}).items()
     served.reads_adapter_tokenizer |= needs_tokenizer
+    room = start_up.make_room(served)
+    result.warnings += start_up.warnings()
 
     flags = (server.enable_tower_connector_lora, server.enable_lora_embedding_modules)
     rank = given.max_lora_rank if given else None
@@ -121,7 +123,6 @@ def _check(
     result.holds = _holds(whole, plan, served)
     result.extra_bytes_per_slot = fitting.extra_bytes(plan.needs(), served.description, dtype.itemsize)
     result.is_upper_bound = isinstance(served.base, outline.LocalWeights) and served.base.were_guessed
-    room = fitting.room_of(server, samples, served)
     fit_to_room(plan, served.description, room, findings)
     result.repairs, result.warnings = findings.notes, result.warnings + findings.warnings
     if refusal := findings.refusal():
@@ -141,16 +142,6 @@ def _holds(adapter: Adapter, plan: Plan, served: ServedModel) -> str:
         "new_embeddings and any factors on the tables, for vLLM's own layers"
     ] * adapter.has_engine_tables
     return f"rank {adapter.config.rank}: {'; '.join(parts)}" if parts else ""
-
-
-def _task(adapter: Adapter, base: outline.Base, release: Version, server: serving.Server | None) -> str:
-    if "Classification" in str(base.config.architectures):
-        return "classify"
-    if server:
-        return server.pooling_task or "generate"
-    if release in releases.Range("0.10") and any(is_in_head(module.name) for module in adapter.modules):
-        return "classify"
-    return "embed" if adapter.config.task == "FEATURE_EXTRACTION" else "generate"
 
 
 def _memory(result: Result) -> str:

@@ -2,7 +2,7 @@
 
 from packaging.version import Version
 
-from vllm_lora_compat.engine.releases import Range
+from vllm_lora_compat.engine.compat.releases import Range
 from vllm_lora_compat.mappers.embeddings import OUTPUT_NAMES
 
 # By `model_type`. Some inherit the declaration from Llama's class.

@@ -1,60 +1,126 @@
-"""Whether an adapter fits a server's room, and how much device memory its own room takes."""
+"""Takes a server that is only described through the room policy, and sizes an adapter's own room."""
 
-import contextlib
+import functools
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.version import Version
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
-from vllm_lora_compat.adapter.saved import Adapter, read_folder
+from vllm_lora_compat.adapter.saved import Adapter
+from vllm_lora_compat.cli.check import new_embeddings
 from vllm_lora_compat.cli.check.serving import Server
 from vllm_lora_compat.cli.folders import adapter_folder
-from vllm_lora_compat.engine import obstacles
-from vllm_lora_compat.mappers.trainer_prefixes import clean_key
+from vllm_lora_compat.cli.report import Stop
+from vllm_lora_compat.engine.compat.releases import Range
+from vllm_lora_compat.engine.shared import obstacles
+from vllm_lora_compat.mappers.fused import MEMBERS
+from vllm_lora_compat.plan import policy
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
-from vllm_lora_compat.plan.planner import Needs, make_plan
-from vllm_lora_compat.plan.room import (
-    DEFAULT_RANK,
-    NEED_TOWER_ROUTING,
-    Room,
-    largest,
-    raised_rank,
-    requested,
-    reserved,
-)
-from vllm_lora_compat.refusal import AdapterRefused, Findings
+from vllm_lora_compat.plan.planner import Needs
+from vllm_lora_compat.plan.room import RANKS, Room
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
-_IN_TOWER = (Region.TOWER, Region.CONNECTOR)
+_HIGHEST_RANK = {Range(last="0.5.4"): 64, Range(last="0.7.3"): 256}
 
 
-def samples_of(server: Server, folder: Path, adapter: Adapter) -> list[Adapter]:
-    """The adapters that this server makes room for at start-up."""
-    paths = [*server.static_paths, *requested(settings.reserve(), server.is_closed)[1]]
-    samples = []
-    for other in map(adapter_folder, dict.fromkeys(paths)):
-        with contextlib.suppress(AdapterRefused):  # another adapter's fault is not this one's
-            samples.append(adapter if other.samefile(folder) else read_folder(other, clean_key, Findings()))
-    return samples
+def ranks_of(release: Version) -> tuple[int, ...]:
+    """What --max-lora-rank takes. A worker asks its engine instead."""
+    highest = min((rank for where, rank in _HIGHEST_RANK.items() if release in where), default=RANKS[-1])
+    return tuple(rank for rank in RANKS if rank <= highest)
 
 
-def room_of(server: Server, samples: list[Adapter], served: ServedModel) -> Room:
-    model, names = served.description, requested(settings.reserve(), server.is_closed)[0]
-    sampled = largest(make_plan(sample, served, Findings()).needs() for sample in samples)
-    rank = server.max_lora_rank
-    if rank == DEFAULT_RANK:
-        rank = raised_rank(rank, sampled)
-    sizes = largest([sampled, reserved(names, model, rank)])
-    sizes |= {key: min(size, rank) for key, size in sizes.items() if key[1] is Feature.LOW_RANK}
-    towers_on = server.enable_tower_connector_lora or not NEED_TOWER_ROUTING.isdisjoint(names)
-    towers_on = towers_on or any(model.hosts[host].region in _IN_TOWER for host, _ in sampled)
-    for host in model.hosts.values():
-        if host.region in _IN_TOWER and not towers_on:
-            host.obstacle = host.obstacle or obstacles.TOWERS_OFF
-        elif _is_engines_own(host):
-            sizes[host.name, Feature.LOW_RANK] = rank
-        elif host.kind is Kind.CLASSIFIER and server.max_lora_cls_labels:
-            sizes[host.name, Feature.WEIGHT] = server.max_lora_cls_labels
-    return Room(sizes, rank=rank, has_label_limit=bool(server.max_lora_cls_labels))
+class StartUp:
+    """What `server` would decide as it starts. None stands for one that is started for this adapter alone."""
+
+    def __init__(self, server: Server | None, release: Version, folder: Path, adapter: Adapter) -> None:
+        self._server, self._release = server or Server(), release
+        self._folder, self._adapter = folder, adapter
+        self._find = functools.cache(self._read_or_refusal)
+        self._wishes = policy.Wishes((), (str(folder),), may_raise_rank=True)
+        if server:
+            loads_at_run_time = settings.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+            self._wishes = policy.wishes_for(server.static_paths, loads_at_run_time, server.max_lora_rank)
+        try:
+            self._outlook = policy.survey(self._wishes, self._read)
+        except ValueError as error:
+            raise Stop(f"this server would not start: {error}") from None
+        self._unmet: dict[str, AdapterRefused] = {}
+
+    @property
+    def tokens(self) -> int:
+        """The length that the tables are raised to, if they are shorter."""
+        server = self._server
+        return self._outlook.vocabulary(0, not (server.has_drafter or server.enable_batch_sharded_sampling))
+
+    def make_room(self, served: ServedModel) -> Room:
+        server, model = self._server, served.description
+        if not (server.enable_tower_connector_lora or self._outlook.wants_towers):
+            for host in model.hosts.values():
+                if host.region in (Region.TOWER, Region.CONNECTOR):
+                    host.obstacle = host.obstacle or obstacles.TOWERS_OFF
+        limits = policy.Limits(server.max_lora_rank, ranks_of(self._release), server.max_lora_cls_labels)
+        allotment = policy.allot(self._wishes, limits, served, self._read)
+        self._unmet = allotment.unmet
+        return policy.make_room(allotment, model, _Likeness(server, model, allotment.rank))
+
+    def warnings(self) -> Iterator[str]:
+        """About the server's other adapters, once the room is made."""
+        for path, refusal in self._unmet.items():
+            if self._find(path) is not self._adapter:
+                is_fatal = path in self._server.static_paths and settings.mode() == "exact"
+                outcome = "The server will not start with" if is_fatal else "No room can be made for all of"
+                yield f"{outcome} its other adapter {path} ({refusal.code.value}): {refusal.cause}."
+
+    def _read(self, path: str, findings: Findings) -> Adapter:
+        if isinstance(found := self._find(path), AdapterRefused):
+            raise found.copy()
+        return found
+
+    def _read_or_refusal(self, path: str) -> Adapter | AdapterRefused:
+        try:
+            folder = adapter_folder(path)
+            if folder.samefile(self._folder):
+                return self._adapter
+            return new_embeddings.as_planned(new_embeddings.read(folder, self._release, Findings()))
+        except Stop as error:
+            return AdapterRefused(Code.NOT_FOUND, str(error).rstrip("."), "Check the path or the Hub id.")
+        except AdapterRefused as refusal:
+            return refusal.copy()
+
+
+@dataclass
+class _Likeness:
+    """Of the layers that a worker would put on the model. Only a live one shows which cannot take any."""
+
+    server: Server
+    model: ModelDescription
+    rank: int
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        by_kind = {Kind.LINEAR: self.rank, Kind.EXPERTS: self.server.max_expert_lora_rank or self.rank}
+        wrapped = (host for host in self.model.hosts.values() if _is_engines_own(host) and not host.obstacle)
+        return {host.name: by_kind[host.kind] for host in wrapped if self.is_target(host)}
+
+    def is_target(self, host: Host) -> bool:
+        """vLLM wraps a fused layer whole, for its own name or for that of any member."""
+        parent, _, leaf = host.name.rpartition(".")
+        names = {leaf, host.name}
+        for fused, members in MEMBERS.items():
+            if leaf == fused or leaf in members:
+                names |= {fused, f"{parent}.{fused}", *members}
+        return not self.server.lora_target_modules or not names.isdisjoint(self.server.lora_target_modules)
+
+    def takes_only_the_engines(self, host: Host) -> bool:
+        return host.kind is Kind.EXPERTS
+
+    def build(self, host: Host, feature: Feature, size: int) -> None:
+        if host.kind in (Kind.HEAD, Kind.DIGITS) and self.server.enable_batch_sharded_sampling:
+            raise obstacles.SHARDED_SAMPLING.copy()
 
 
 def _is_engines_own(host: Host) -> bool:

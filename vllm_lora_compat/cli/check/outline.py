@@ -14,7 +14,8 @@ from transformers import PretrainedConfig
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.cli.report import Stop, first_line
-from vllm_lora_compat.engine import obstacles, releases
+from vllm_lora_compat.engine.compat import releases
+from vllm_lora_compat.engine.shared import obstacles
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower

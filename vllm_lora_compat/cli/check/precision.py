@@ -15,7 +15,7 @@ from vllm_lora_compat.adapter.changes import Change, LowRank, ReplacedRows, Repl
 from vllm_lora_compat.adapter.saved import is_finite
 from vllm_lora_compat.cli.check.outline import Base
 from vllm_lora_compat.cli.report import Stop
-from vllm_lora_compat.engine.releases import Range
+from vllm_lora_compat.engine.compat.releases import Range
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region
 from vllm_lora_compat.plan.planner import Plan
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings

@@ -11,11 +11,10 @@ from pathlib import Path
 import yaml  # type: ignore[import-untyped]
 from packaging.version import Version
 
-from vllm_lora_compat import settings
 from vllm_lora_compat.cli.check.stock import EXTRA_TOKENS
 from vllm_lora_compat.cli.report import Stop, first_line
-from vllm_lora_compat.engine.late_start import path_in
-from vllm_lora_compat.engine.releases import Range
+from vllm_lora_compat.cli.task import task_flags
+from vllm_lora_compat.engine.startup.late import path_in
 from vllm_lora_compat.plan.room import DEFAULT_RANK
 
 # Every flag that some release switches speculative decoding on with.
@@ -43,6 +42,8 @@ class Server:
     convert: str = ""
     task: str = ""
     max_lora_cls_labels: int = 0
+    max_expert_lora_rank: int = 0
+    enable_batch_sharded_sampling: bool = False
     lora_extra_vocab_size: int = EXTRA_TOKENS
     lora_target_modules: list[str] = field(default_factory=list)
     speculative_config: str | None = None  # or the value of another of _DRAFTER_FLAGS
@@ -61,10 +62,6 @@ class Server:
         if bad := [entry for entry in self.lora_modules if not path_in(entry)]:
             raise Stop(f"--lora-modules takes NAME=PATH, or JSON with a path, not {bad[0]}.")
         return [path_in(entry) for entry in self.lora_modules]
-
-    @property
-    def is_closed(self) -> bool:
-        return bool(self.lora_modules) and not settings.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
 
 
 def read_arguments(arguments: Sequence[str]) -> Server:
@@ -132,10 +129,7 @@ def command_line(
         "--lora-modules",
         f"{name.lstrip('-') or 'adapter'}={adapter}",
     ]
-    if task != "generate":
-        words += (
-            ["--runner", "pooling", "--convert", task] if release in Range("0.10.1") else ["--task", task]
-        )
+    words += task_flags(task, release)
     words += ["--trust-remote-code"] * trust_remote_code
     return shlex.join([*words, *(["--tokenizer", _as_value(adapter)] * needs_tokenizer)])
 

@@ -9,7 +9,7 @@ from packaging.version import Version
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.cli.check import declared
-from vllm_lora_compat.engine.releases import FIRST_WITH_EXPERTS, Range
+from vllm_lora_compat.engine.compat.releases import FIRST_WITH_EXPERTS, Range
 from vllm_lora_compat.mappers import backbone
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.mappers.fused import MEMBERS

@@ -19,7 +19,7 @@ from vllm_lora_compat.cli.verify import activations, judging, reference
 from vllm_lora_compat.cli.verify.client import Client, ServerError
 from vllm_lora_compat.cli.verify.local import local_server
 from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Classification, Subject, Task
-from vllm_lora_compat.engine import releases
+from vllm_lora_compat.engine.compat import releases
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import Findings

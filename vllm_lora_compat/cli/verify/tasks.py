@@ -102,7 +102,7 @@ class Digits(Text):
         """By label, since ranks would hide a head whose labels are in another order."""
         digits = [str(label) for label in range(self.subject.labels or self.count)]
         top = client.top_tokens(model, probe, len(digits))
-        ids = [f"token_id:{token}" for token in self.tokenizer.convert_tokens_to_ids(digits)]
+        ids = [f"token_id:{token}" for token in map(self.tokenizer.convert_tokens_to_ids, digits)]
         for names in (digits, ids):
             if top.keys() == set(names):
                 return [top[name] for name in names]

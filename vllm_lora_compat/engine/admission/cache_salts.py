@@ -1,0 +1,51 @@
+"""Keeps the prefix and encoder caches from answering with an adapter's earlier weights.
+
+The engine keys them on the adapter's id, name or path, none of which has to change with the weights.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.engine.shared.process import this_process
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import EngineCore, Request, V0Engine
+
+
+def salt_request(core: EngineCore, request: Request, salt: str) -> None:
+    """For the current engine generation, before the scheduler sees the request."""
+    if not symbols.CACHE_SALT.name_on(request):
+        _reset_once(core, salt)
+        return
+    request.cache_salt = f"{request.cache_salt or ''}:{salt}"
+    for feature in symbols.MM_FEATURES.of(request) or ():
+        if symbols.MM_HASH.of(feature) not in (None, feature.identifier):  # encoded for this adapter
+            feature.identifier = f"{salt}:{feature.identifier}"
+    if symbols.BLOCK_HASHES.of(request):
+        request.block_hashes.clear()
+        if symbols.UPDATE_BLOCK_HASHES.name_on(request):
+            request.update_block_hashes()
+        else:
+            request.block_hashes.extend(symbols.NEW_BLOCK_HASHES.of(request)())
+
+
+def _reset_once(core: EngineCore, salt: str) -> None:
+    """0.8 has no salts. Its cache can be emptied only while no request runs."""
+    done = this_process.verdicts_of(core).salts.emptied_for
+    if salt not in done and core.scheduler.reset_prefix_cache():
+        done.add(salt)
+    elif salt not in done:
+        logger.warning("An adapter's weights changed, but the prefix cache is in use and cannot be emptied.")
+
+
+def salt_sequences(engine: V0Engine, request_id: str, salt: str) -> None:
+    """For the first generation, where a sequence's own copy of the adapter's id goes into its hashes."""
+    newest = (scheduler.waiting[-1] for scheduler in engine.scheduler if scheduler.waiting)
+    for group in (group for group in newest if group.request_id == request_id):
+        for sequence in group.get_seqs():
+            sequence.lora_request = copy.copy(group.lora_request)
+            sequence.lora_request.lora_int_id = int(salt[:15], 16)

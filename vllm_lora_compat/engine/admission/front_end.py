@@ -1,0 +1,140 @@
+"""Admission in the front end of the current engine generation, where a refusal can reach the caller."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora_compat.engine.admission import core, metrics, requests
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.shared.deployment import deployment_of
+from vllm_lora_compat.engine.shared.messages import ADMIT, REFUSED, Admitted
+from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.engine.shared.verdicts import Verdicts
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import EngineCoreRequest, FrontEnd, InputProcessor, LoRARequest
+
+
+def admitting(original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def add(front: FrontEnd, *args: object, **kwargs: object) -> object:
+        if not _processor(front).lora_config:
+            return original(front, *args, **kwargs)
+        call, client = _Call(front, signature.bind(front, *args, **kwargs)), front.engine_core
+        if call.adapter and (in_this_process := symbols.LOCAL_CORE.of(client)):
+            call.record(core.admit(in_this_process, call.adapter))
+        elif call.is_unsettled():
+            call.record(Admitted.from_wire(symbols.CALL_CORE.of(client)(ADMIT, call.adapter)))
+        return call.proceed(original)
+
+    return add
+
+
+def admitting_async(original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    async def add(front: FrontEnd, *args: object, **kwargs: object) -> object:
+        if not _processor(front).lora_config:
+            return await original(front, *args, **kwargs)
+        call = _Call(front, signature.bind(front, *args, **kwargs))
+        if call.is_unsettled():
+            ask = symbols.CALL_CORE_ASYNC.of(front.engine_core)
+            call.record(Admitted.from_wire(await ask(ADMIT, call.adapter)))
+        return await call.proceed(original)
+
+    return add
+
+
+def remove_lora(original: Function) -> Function:
+    def remove(front: FrontEnd, lora_id: int) -> object:
+        if _processor(front).lora_config:
+            _verdicts(_processor(front)).forget(lora_id)
+        return original(front, lora_id)
+
+    return remove
+
+
+def process_inputs(original: Function) -> Function:
+    def process(processor: InputProcessor, *args: object, **kwargs: object) -> object:
+        result = original(processor, *args, **kwargs)
+        if processor.lora_config:
+            _hold_to_verdict(processor, result[-1] if isinstance(result, tuple) else result)
+        return result
+
+    return process
+
+
+class _Call:
+    """One call to `add_request` or `add_lora`."""
+
+    def __init__(self, front: FrontEnd, bound: inspect.BoundArguments) -> None:
+        self.bound, self.processor = bound, _processor(front)
+        self.prompt: Any = bound.arguments.get("prompt")  # text, tokens, a dictionary or a processed request
+        self.verdicts = _verdicts(self.processor)
+        given = bound.arguments.get("lora_request")
+        self.adapter: LoRARequest | None = given or getattr(self.prompt, "lora_request", None)
+
+    def is_unsettled(self) -> bool:
+        return self.adapter is not None and not self.verdicts.is_settled(self.adapter)
+
+    def record(self, reply: Admitted) -> None:
+        assert self.adapter is not None
+        self.verdicts.keep_only(set(reply.held))
+        if reply.refusal:
+            metrics.count_load(REFUSED, reply.refusal.code)
+            _forget_images(self.processor, self.prompt)
+            raise requests.as_client_error(reply.refusal.error(self.adapter.lora_name))
+        self.verdicts.record(self.adapter, reply.verdict)
+        metrics.count_load(reply.verdict.outcome)
+
+    def proceed(self, original: Function) -> Any:
+        if hasattr(self.prompt, "sampling_params"):  # processed before its adapter was admitted
+            _hold_to_verdict(self.processor, self.prompt)
+        verdict = self.verdicts.get(self.adapter) if self.adapter else None
+        params = self.bound.arguments.get("params")
+        if verdict and verdict.answers_with_digit and params:  # some releases fork `n` from these
+            self.bound.arguments["params"] = params = params.clone()
+            requests.answer_with_digit(params)
+        return original(*self.bound.args, **self.bound.kwargs)
+
+
+def _processor(front: FrontEnd) -> InputProcessor:
+    processor: InputProcessor = symbols.SYNC_PROCESSOR.of(front)  # both kinds call it the same
+    return processor
+
+
+def _verdicts(processor: InputProcessor) -> Verdicts:
+    """By deployment, as some releases give one front end several processors."""
+    assert processor.lora_config is not None
+    return this_process.verdicts_of(deployment_of(processor.lora_config))
+
+
+def _hold_to_verdict(processor: InputProcessor, request: EngineCoreRequest) -> None:
+    assert processor.lora_config is not None
+    verdict = _verdicts(processor).get(request.lora_request) if request.lora_request else None
+    if request.lora_request and not verdict:
+        return  # `add_request` will come back to it
+    try:
+        requests.check_prompt(request.prompt_token_ids, processor.lora_config, verdict)
+    except Exception:
+        _forget_images(processor, request)
+        raise
+    if verdict and verdict.answers_with_digit and request.sampling_params:
+        requests.answer_with_digit(request.sampling_params)
+
+
+def _forget_images(processor: InputProcessor, prompt: object) -> None:
+    """The front end has noted this request's images as sent, and would leave them out of the next."""
+    if isinstance(prompt, dict) and prompt.get("type") == "multimodal":
+        images = [image for images in prompt["mm_hashes"].values() for image in images]
+    else:
+        features = symbols.MM_FEATURES.of(prompt) or ()
+        images = [symbols.MM_HASH.of(feature) or feature.identifier for feature in features]
+    renderer = symbols.RENDERER.of(processor)
+    if images and (forget := symbols.FORGET_IMAGES.of(renderer)):
+        forget(images)
+    elif images:
+        (symbols.FORGET_ALL_IMAGES.of(renderer) or symbols.FORGET_ALL_IMAGES.of(processor))()

@@ -1,0 +1,86 @@
+"""Admission on the first engine generation, where one object takes requests and drives the workers."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora_compat.engine.admission import cache_salts, metrics, requests, workers
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.shared.messages import REFUSED, Verdict
+from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.refusal import AdapterRefused
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRARequest, V0Engine
+
+
+def add_processed_request(original: Function) -> Function:
+    signature = inspect.signature(original)
+
+    def add(engine: V0Engine, *args: object, **kwargs: object) -> object:
+        if not engine.lora_config:
+            return original(engine, *args, **kwargs)
+        call = signature.bind(engine, *args, **kwargs)
+        request, inputs = call.arguments["lora_request"], call.arguments["processed_inputs"]
+        verdict = _admit(engine, request) if request else None
+        requests.check_prompt(
+            inputs.get("decoder", inputs).get("prompt_token_ids"), engine.lora_config, verdict
+        )
+        if verdict and verdict.answers_with_digit:
+            params = call.arguments["params"] = call.arguments["params"].clone()
+            if not symbols.V0_FORKS.exists():
+                params.n = params.best_of = 1  # 0.5.4 forks inside its sampler
+            requests.answer_with_digit(params)
+        result = original(*call.args, **call.kwargs)
+        if verdict and verdict.salt and engine.cache_config.enable_prefix_caching:
+            cache_salts.salt_sequences(engine, call.arguments["request_id"], verdict.salt)
+        return result
+
+    return add
+
+
+def add_lora(original: Function) -> Function:
+    def add(engine: V0Engine, lora_request: LoRARequest) -> object:
+        if engine.lora_config:
+            _admit(engine, lora_request)
+        return original(engine, lora_request)
+
+    return add
+
+
+def remove_lora(original: Function) -> Function:
+    def remove(engine: V0Engine, lora_id: int) -> object:
+        this_process.verdicts_of(engine).forget(lora_id)
+        return original(engine, lora_id)
+
+    return remove
+
+
+def _admit(engine: V0Engine, request: LoRARequest) -> Verdict:
+    executor: Any = engine.model_executor  # of a different class in most of these releases
+
+    def broadcast(method: str, *args: object) -> list[object]:
+        # While requests run, the other workers sit in a loop that takes no calls. The driver speaks for them.
+        if getattr(executor, "parallel_worker_tasks", None) is None:
+            if hasattr(executor, "collective_rpc"):
+                return list(executor.collective_rpc(method, args=args))
+            if hasattr(executor, "_run_workers"):
+                return list(executor._run_workers(method, *args))
+        return [getattr(executor.driver_worker, method)(*args)]
+
+    try:
+        verdict = workers.admit(this_process.verdicts_of(engine), request, broadcast, _running(engine))
+    except AdapterRefused as refusal:
+        metrics.count_load(REFUSED, refusal.code.value)
+        raise
+    metrics.count_load(verdict.outcome)
+    return verdict
+
+
+def _running(engine: V0Engine) -> Iterator[LoRARequest]:
+    for scheduler in engine.scheduler:
+        for queue in (scheduler.waiting, scheduler.running, scheduler.swapped):
+            yield from (group.lora_request for group in queue)

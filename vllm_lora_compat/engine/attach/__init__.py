@@ -1,0 +1,1 @@
+"""A worker, once: room is reserved, and slot layers go on the model."""

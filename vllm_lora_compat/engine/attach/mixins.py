@@ -1,0 +1,147 @@
+"""Routes a live module's output through its slot layers.
+
+The instance's class is swapped for a subclass. Torch's hooks would be skipped by the engine's
+wrappers, and a new wrapper would miss the references that poolers keep and would rename weights.
+"""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.patching.journal import Changes, subclass
+from vllm_lora_compat.layers.slots import SlotLayer, Slots
+
+
+class Stack(nn.Module):
+    """The slot layers on one module, in the order that they apply."""
+
+    def __init__(self, slots: Slots) -> None:
+        super().__init__()
+        self.slots = slots
+        self.layers = nn.ModuleList()
+
+    def add(self, layer: SlotLayer) -> None:
+        self.layers.append(layer)
+
+    def forward(self, x: Tensor, output: Tensor, rows: int | None = None) -> Tensor:
+        slots = self.slots.of(x.shape[0] if rows is None else rows)
+        for layer in self.layers:
+            output = layer(x, output, slots)
+        return output
+
+
+class NormStack(Stack):
+    def __init__(self, slots: Slots) -> None:
+        super().__init__(slots)
+        # Looked up outside the forward pass, where the compiler cannot follow an import.
+        self.gather, self.rank = symbols.ALL_GATHER.get(), symbols.TENSOR_RANK.get()
+
+
+class HeadStack(Stack):
+    """Changes to the head come before the model's scale and soft cap; masks and classifiers `after`."""
+
+    def __init__(self, slots: Slots, tokens: int) -> None:
+        super().__init__(slots)
+        self.after, self.tokens = Stack(slots), tokens
+        self.rows: list[Tensor] = []  # the hidden states, which old engines pick inside `forward`
+
+
+_Stack = TypeVar("_Stack", bound=Stack)
+
+
+def hook(module: nn.Module, mixin: type, stack: _Stack, changes: Changes) -> _Stack:
+    """Returns the module's stack, which is this one unless it already had another."""
+    changes.mix_in(module, mixin)
+    if not isinstance(present := module._modules.get("lora_compat"), type(stack)):
+        changes.set_item(module._modules, "lora_compat", stack)
+        return stack
+    return present
+
+
+class Hooked(nn.Module):
+    lora_compat: Stack
+
+
+class Linear(Hooked):
+    requires_unquantized_input = True  # or the layer before may hand over a quantised activation
+
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
+        result = super().forward(x, *args, **kwargs)
+        output = result[0] if isinstance(result, tuple) else result
+        output = self.lora_compat(x.flatten(0, -2), output.flatten(0, -2)).view(output.shape)
+        return (output, *result[1:]) if isinstance(result, tuple) else output
+
+
+class Embedding(Hooked):
+    def forward(self, ids: Tensor, *args: object, **kwargs: object) -> object:
+        output = super().forward(ids, *args, **kwargs)
+        return self.lora_compat(ids.flatten().long(), output.flatten(0, -2)).view(output.shape)
+
+
+class Norm(Hooked):
+    lora_compat: NormStack
+
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
+        return self.lora_compat_replace(x, super().forward(x, *args, **kwargs))
+
+    def lora_compat_replace(self, x: Tensor, result: Tensor | tuple[Tensor, Tensor]) -> object:
+        layer: Any = self.lora_compat.layers[0]
+        if isinstance(result, tuple):
+            normalised = result[1] if layer.form.adds_residual else x
+            return self.lora_compat(normalised, result[0], layer.tokens(x)), result[1]
+        if x.shape[-1] == layer.weight.shape[-1]:
+            return self.lora_compat(x, result, layer.tokens(x))
+        # A norm over all heads, of which this worker holds some.
+        whole, base = (self.lora_compat.gather(part.contiguous()) for part in (x, result))
+        output = self.lora_compat(whole, base, layer.tokens(whole))
+        return output.chunk(whole.shape[-1] // x.shape[-1], -1)[self.lora_compat.rank()].contiguous()
+
+
+class NativeNorm(Norm):
+    """For a model that goes past `forward`, as Qwen3 does on 0.8.5. Replacing twice does no harm."""
+
+    def forward_native(self, x: Tensor, *args: object, **kwargs: object) -> object:
+        return self.lora_compat_replace(x, super().forward_native(x, *args, **kwargs))  # type: ignore[misc]
+
+
+class Logits(Hooked):
+    lora_compat: HeadStack
+
+    def _get_logits(self, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor | None:
+        stack = self.lora_compat
+        logits: Tensor | None = super()._get_logits(hidden_states, *args, **kwargs)  # type: ignore[misc]
+        if logits is not None:  # None on a worker that does not sample
+            changed = stack(hidden_states, logits[:, : stack.tokens])
+            if not stack.slots.updates_in_place:
+                logits = torch.cat([changed, logits[:, stack.tokens :]], 1)
+            stack.rows[:] = [hidden_states]
+        return logits
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        logits = super().forward(*args, **kwargs)
+        return logits if logits is None else self.lora_compat.after(self.lora_compat.rows.pop(), logits)
+
+
+class _Wrapper(nn.Module):
+    def __init__(self, base_layer: nn.Module) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "base_layer":
+                raise
+            return getattr(self.base_layer, name)
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self.base_layer(*args, **kwargs)
+
+
+def wrap(embedding: nn.Module) -> nn.Module:
+    """Speculative drafters share the embedding, but take it out of the engine's kind of wrapper first."""
+    wrapper: nn.Module = subclass(_Wrapper, symbols.LORA_LAYER.get())(embedding)
+    return wrapper

@@ -1,0 +1,108 @@
+"""Takes a live model through the room policy. Audit mode takes the same steps, and then undoes them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.engine.attach import engine_head, shared_layers, wrapping
+from vllm_lora_compat.engine.attach.engine_layers import EngineLayer, allowed_ranks, engine_layers
+from vllm_lora_compat.engine.attach.slot_layers import Builder, Holder
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.engine.model import declare
+from vllm_lora_compat.engine.model.base_weights import EngineWeights, served_model
+from vllm_lora_compat.engine.model.describe import LiveModel, describe
+from vllm_lora_compat.engine.patching.journal import Journal
+from vllm_lora_compat.engine.shared import reading
+from vllm_lora_compat.engine.shared.deployment import Deployment
+from vllm_lora_compat.engine.shared.obstacles import unsupported
+from vllm_lora_compat.plan import policy
+from vllm_lora_compat.plan.description import Host, Kind, ServedModel
+from vllm_lora_compat.plan.room import RANKS
+from vllm_lora_compat.refusal import printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager
+
+# What reading a layer of an unforeseen make raises. It must not stop an engine that stock vLLM starts.
+UNUSUAL_MODEL = (AttributeError, LookupError, TypeError)
+
+
+@dataclass
+class Learnt:
+    live: LiveModel
+    served: ServedModel
+    declared: set[str]  # fused layers that the engine would not have wrapped
+
+
+def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bool = False) -> Learnt:
+    """Before the engine wraps the model. Adds to the manager's `packed_modules_mapping`."""
+    declared = declare.declare_fused(manager)
+    live = describe(manager, deployment, imagines_towers)
+    weights = EngineWeights(live)
+    declare.check_declared(live, weights, declared)
+    return Learnt(live, served_model(live, weights), declared)
+
+
+def allot(learnt: Learnt) -> policy.Allotment:
+    config = learnt.live.manager.lora_config
+    ranks, labels = allowed_ranks(config, RANKS), symbols.MAX_LABELS.of(config) or 0
+    limits = policy.Limits(config.max_lora_rank, ranks, labels)
+    return policy.allot(learnt.live.deployment.wishes, limits, learnt.served, reading.read_path)
+
+
+@dataclass
+class LiveLayers:
+    """What holds an adapter on this worker: the engine's LoRA layers, and our slot layers."""
+
+    live: LiveModel
+    builder: Builder
+    of_engine: dict[str, EngineLayer]
+    engine_heads: list[engine_head.Avoidable]
+    holders: dict[tuple[str, Feature], Holder] = field(default_factory=dict)
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {host: layer.rank for host, layer in self.of_engine.items()}
+
+    def is_target(self, host: Host) -> bool:
+        has_targets = symbols.TARGET_MODULES.of(self.live.manager.lora_config)
+        return not has_targets or wrapping.is_target(self.live, host.name)
+
+    def takes_only_the_engines(self, host: Host) -> bool:
+        return host.kind is Kind.EXPERTS or self.live.deployment.absorbs(host.name)
+
+    def build(self, host: Host, feature: Feature, size: int) -> None:
+        try:
+            self.holders[host.name, feature] = self.builder.build(host, feature, size)
+        except UNUSUAL_MODEL as error:
+            logger.exception("No slot layer could be built for %s.", host.name)
+            raise unsupported(f"no slot layer could be built for it ({printable(error)})") from None
+
+    def device_bytes(self) -> int:
+        ours = (holder.layer for holder in self.holders.values())
+        modules = (layer for layer in ours if isinstance(layer, torch.nn.Module))
+        return sum(buffer.nbytes for module in modules for buffer in module.buffers())
+
+
+def find_layers(
+    live: LiveModel,
+    allotment: policy.Allotment,
+    journal: Journal,
+    device: torch.device,
+    imagined: Collection[str] = (),
+) -> LiveLayers:
+    """After the engine has wrapped the model. The slot layers are then built on `device`."""
+    wanted, is_exact = {host for host, _ in allotment.needs}, live.deployment.wishes.is_exact
+    shared_layers.unify(live, lambda host: host in wanted or not is_exact, journal.of("shared-layers"))
+    # Tables cannot be made shorter again, so the head keeps the mask over their added rows.
+    head_journal = Journal() if live.deployment.is_grown else journal
+    heads = engine_head.prepare(live.manager, head_journal.of("engine-head"))
+    return LiveLayers(
+        live, Builder(live, journal, head_journal, device), engine_layers(live, imagined), heads
+    )

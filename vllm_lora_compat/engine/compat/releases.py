@@ -1,0 +1,53 @@
+"""The engine releases that the plugin knows."""
+
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+TESTED = (
+    "0.5.4",
+    "0.6.5",
+    "0.7.2",
+    "0.8.5",
+    "0.10.2",
+    "0.11.2",
+    "0.13.0",
+    "0.19.1",
+    "0.30.0",
+    "0.34.0",
+    "0.35.0",
+)
+OLDEST, NEWEST = Version(TESTED[0]), Version(TESTED[-1])
+FIRST_WITH_TOWERS = "0.14.0"
+FIRST_WITH_EXPERTS = "0.11.1"
+
+
+@dataclass(frozen=True)
+class Range:
+    """Both ends are included."""
+
+    first: str = TESTED[0]
+    last: str = ""  # "" while the newest release still needs the patch
+
+    def __contains__(self, release: Version) -> bool:
+        return Version(self.first) <= release and (not self.last or release <= Version(self.last))
+
+    def within(self, first: str, last: str) -> "Range | None":
+        """The part of it between these ends, where "" is no limit. None if there is no such part."""
+        first = max(self.first, first or self.first, key=Version)
+        last = min(filter(None, (self.last, last)), key=Version, default="")
+        return Range(first, last) if not last or Version(first) <= Version(last) else None
+
+    def __str__(self) -> str:
+        if self.first == self.last:
+            return self.first
+        return f"{self.first} to {self.last}" if self.last else f"{self.first} on"
+
+
+def release_of(version: str) -> Version | None:
+    """The release that a version stands for. None for a source build, whose number says little."""
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return None
+    return None if parsed.is_devrelease else Version(".".join(map(str, parsed.release[:3])))

@@ -1,0 +1,293 @@
+"""Every symbol of the engine that the plugin relies on: its home by release, and the patches that need it.
+
+The gate, `doctor` and the check of the published wheels all read this table. `|` joins the homes of one
+symbol. What differs by model and not by release, such as a layer's sizes, is asked of the model instead.
+"""
+
+from vllm_lora_compat.engine.compat.symbol import Symbol, at
+
+# The request.
+REQUEST = at(".lora.request:LoRARequest", needed_by="load")
+REQUEST_NAME = REQUEST.member("lora_name", "load")
+REQUEST_ID = REQUEST.member("lora_int_id", "load")
+REQUEST_PATH = REQUEST.member("lora_path", "load")
+REQUEST_OLD_PATH = REQUEST.member("lora_local_path", "load", until="0.13.0").optional()
+LOAD_INPLACE = REQUEST.member("load_inplace", "load", "0.15.0")
+TENSORIZER = REQUEST.member("tensorizer_config_dict", "load", "0.9.0", "0.31.0").optional()
+
+# Arguments and configs.
+ENGINE_ARGS = at(".engine.arg_utils:EngineArgs", needed_by="start-up")
+FROM_CLI_ARGS = ENGINE_ARGS.member("from_cli_args", "start-up")
+CREATE_ENGINE_CONFIG = ENGINE_ARGS.member("create_engine_config", "start-up")
+ENABLE_LORA = ENGINE_ARGS.member("enable_lora", "start-up")
+RANK_FLAG = ENGINE_ARGS.member("max_lora_rank", "start-up")
+SLOTS_FLAG = ENGINE_ARGS.member("max_loras", "start-up")
+CPU_LORAS_FLAG = ENGINE_ARGS.member("max_cpu_loras", "start-up")
+TOWER_FLAG = ENGINE_ARGS.member("enable_tower_connector_lora", "start-up", "0.14.0").optional()
+MM_LORAS_FLAG = ENGINE_ARGS.member("default_mm_loras", "start-up", "0.10.0").optional()
+CONVERT_FLAG = ENGINE_ARGS.member("convert", "layers", "0.10.1").optional()
+ENVIRONMENT = at(".envs:environment_variables", needed_by="settings")
+CURRENT_CONFIG = (
+    at(".config:get_current_vllm_config_or_none", "0.14.0", needed_by="layers")
+    | at(".config:get_current_vllm_config", "0.6.5")
+).optional()
+_CONFIG = at(".config:VllmConfig", "0.6.4")
+ADDITIONAL_CONFIG = _CONFIG.member("additional_config", "layers", "0.7.0")
+ATTENTION_CONFIG = _CONFIG.member("attention_config", "start-up", "0.13.0").optional()
+FORCES_MQA = (
+    at(".config:AttentionConfig", "0.13.0").member("sparse_mla_force_mqa", "start-up", "0.26.0").optional()
+)
+_LORA_CONFIG = at(".config:LoRAConfig")
+MAX_RANK = _LORA_CONFIG.member("max_lora_rank", "layers")
+LORA_DTYPE = _LORA_CONFIG.member("lora_dtype", "load")
+EXTRA_VOCABULARY = _LORA_CONFIG.member("lora_extra_vocab_size", "load", until="0.11.2").optional()
+TOWERS_ON = _LORA_CONFIG.member("enable_tower_connector_lora", "layers", "0.14.0").optional()
+MAX_LABELS = _LORA_CONFIG.member("max_lora_cls_labels", "layers", "0.31.0")
+TARGET_MODULES = _LORA_CONFIG.member("target_modules", "layers", "0.19.0").optional()
+SHARED_EXPERT_LORAS = _LORA_CONFIG.member("enable_moe_shared_loras", "load", "0.26.0").optional()
+_MODEL_CONFIG = at(".config:ModelConfig")
+VOCABULARY_SIZE = _MODEL_CONFIG.member("get_vocab_size", "start-up")
+TEXT_CONFIG = _MODEL_CONFIG.member("hf_text_config", "start-up")
+ARCHITECTURE_CONFIG = _MODEL_CONFIG.member("model_arch_config", "start-up", "0.14.0")
+IS_ENCODER_DECODER = _MODEL_CONFIG.member("is_encoder_decoder", "start-up", "0.6.4")
+USES_MLA = _MODEL_CONFIG.member("use_mla", "start-up", "0.7.1")
+IS_LORA_SUPPORTED = _MODEL_CONFIG.member("is_lora_supported", "declare-lora", "0.33.0")
+_PARALLEL_CONFIG = at(".config:ParallelConfig")
+SPLITS_TOKENS = _PARALLEL_CONFIG.member("use_sequence_parallel_moe", "start-up", "0.11.0")
+SHARDS_SAMPLING = _PARALLEL_CONFIG.member("enable_batch_sharded_sampling", "start-up", "0.29.0").optional()
+
+# The worker's LoRA manager, which loads adapters.
+_WORKER_MANAGER = at(".lora.worker_manager:WorkerLoRAManager")
+LOAD_ADAPTER = _WORKER_MANAGER.member("_load_adapter", "load held-adapters")
+SET_ACTIVE_ADAPTERS = _WORKER_MANAGER.member("set_active_adapters", "held-adapters")
+WORKER_REMOVE_ADAPTER = _WORKER_MANAGER.member("remove_adapter", "held-adapters")
+WORKER_REMOVE_ALL = _WORKER_MANAGER.member("remove_all_adapters", "held-adapters")
+ADAPTER_MANAGER = _WORKER_MANAGER.member("_adapter_manager", "load")
+LORA_MODEL_CLASS = _WORKER_MANAGER.member("_lora_model_cls", "load")
+ADAPTER_PATH = at(".lora.utils:get_adapter_absolute_path", needed_by="load")
+PARSE_NAME = at(".lora.lora_model:parse_fine_tuned_lora_name", "0.13.0", needed_by="key-names") | at(
+    ".lora.models:parse_fine_tuned_lora_name", until="0.12.0"
+)
+_LORA_MODEL = at(".lora.lora_model:LoRAModel", "0.13.0") | at(".lora.models:LoRAModel", until="0.12.0")
+LORAS = _LORA_MODEL.member("loras", "load")
+SCALING_FACTOR = _LORA_MODEL.member("scaling_factor", "load", until="0.9.2").optional()
+ADDED_ROWS = _LORA_MODEL.member("extra_vocab_size", "load", until="0.11.2").optional()
+# The factors were transposed for as long as these classes were in their first module.
+WEIGHTS = at(".lora.lora_weights:LoRALayerWeights", "0.11.0", needed_by="load")
+PACKED_WEIGHTS = at(".lora.lora_weights:PackedLoRALayerWeights", "0.11.0", needed_by="load")
+TRANSPOSED_WEIGHTS = at(".lora.lora:LoRALayerWeights", until="0.10.2", needed_by="load")
+TRANSPOSED_PACKED_WEIGHTS = at(".lora.lora:PackedLoRALayerWeights", until="0.10.2", needed_by="load")
+GET_TOKENIZER = at(".tokenizers:get_tokenizer", "0.12.0", needed_by="load") | at(
+    ".transformers_utils.tokenizer:get_tokenizer", until="0.11.2"
+)
+GET_LORA_TOKENIZER = at(
+    ".transformers_utils.tokenizer:get_lora_tokenizer", until="0.10.2", needed_by="load"
+).optional()
+
+# The model's LoRA manager, which wraps its layers and fills their slots.
+_MANAGER = at(".lora.model_manager:LoRAModelManager", "0.13.0") | at(
+    ".lora.models:LoRAModelManager", until="0.12.0"
+)
+CREATE_LORA_MODULES = _MANAGER.member("_create_lora_modules", "layers")
+ACTIVATE_ADAPTER = _MANAGER.member("activate_adapter", "layers")
+MERGE_LORAS = _MANAGER.member("_create_merged_loras_inplace", "load")
+MATCH_TARGET_MODULES = _MANAGER.member("_match_target_modules", "layers unwrappable-layers")
+LIST_ADAPTERS = _MANAGER.member("list_adapters", "layers")
+REMOVE_ADAPTER = _MANAGER.member("remove_adapter", "weight-updates")
+MODULES = _MANAGER.member("modules", "layers shared-layers")
+PACKED_MODULES = _MANAGER.member("packed_modules", "load")
+PACKED_MODULES_MAPPING = _MANAGER.member("packed_modules_mapping", "layers")
+SUPPORTED_MODULES = _MANAGER.member("supported_lora_modules", "layers")
+SLOT_IDS = _MANAGER.member("lora_index_to_id", "layers")
+SLOTS = _MANAGER.member("lora_slots", "layers")
+CAPACITY = _MANAGER.member("capacity", "held-adapters")
+TOKENS = _MANAGER.member("vocab_size", "layers")
+PUNICA_WRAPPERS = _MANAGER.member("punica_wrapper_mapping", "slot-layers", "0.14.0")
+PUNICA_WRAPPER = _MANAGER.member("punica_wrapper", "slot-layers", until="0.13.0")
+PUNICA_WRAPPER_OF = _MANAGER.member("_get_punica_wrapper", "slot-layers", "0.14.0")
+IS_POOLING = _MANAGER.member("is_pooling_model", "layers", "0.8.1").optional()
+POOLING_TASK = _MANAGER.member("_pooling_task", "pooler-rows", "0.31.0").optional()
+SAVED_MODULES = _MANAGER.member("supported_modules_to_save", "layers", "0.31.0").optional()
+HAS_STACKED_EXPERTS = _MANAGER.member("_is_3d_moe_model", "layers", "0.12.0").optional()
+HAS_UNGATED_EXPERTS = _MANAGER.member("_is_non_gated_moe", "layers", "0.15.0").optional()
+_PUNICA = at(".lora.punica_wrapper.punica_base:PunicaWrapperBase", "0.6.5") | at(
+    ".lora.punica:PunicaWrapper", until="0.6.4"
+)
+TOKEN_INDICES = _PUNICA.member("_token_lora_indices", "slot-layers")
+SAMPLER_INDICES = _PUNICA.member("_sampler_indices", "slot-layers")
+
+# The engine's LoRA layers.
+LORA_LAYER = at(".lora.layers:BaseLayerWithLoRA", needed_by="slot-layers")
+LORA_LAYER_CLASSES = at(".lora.utils:_all_lora_classes", needed_by="unwrappable-layers").optional()
+LORA_HEAD = at(".lora.layers:LogitsProcessorWithLoRA", needed_by="engine-head")
+LORA_HEAD_LOGITS = LORA_HEAD.member("_get_logits", "engine-head")
+LORA_EXPERTS = at(".lora.layers:FusedMoEWithLoRA", "0.11.1", needed_by="layers").optional()
+LORA_STACKED_EXPERTS = at(".lora.layers:FusedMoE3DWithLoRA", "0.12.0", needed_by="layers")
+EXPERT_RANK = LORA_EXPERTS.member("expert_lora_slot_rank", "layers", "0.35.0")
+
+# The model's layers.
+_LAYERS = ".model_executor.layers"
+LINEAR = at(f"{_LAYERS}.linear:LinearBase", needed_by="layers")
+QKV_LINEAR = at(f"{_LAYERS}.linear:QKVParallelLinear", needed_by="layers")
+MERGED_LINEAR = at(f"{_LAYERS}.linear:MergedColumnParallelLinear", needed_by="layers")
+EMBEDDING = at(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", needed_by="layers")
+EMBEDDING_LOADER = EMBEDDING.member("weight_loader", "start-up")
+EMBEDDING_TOKENS = EMBEDDING.member("org_vocab_size", "start-up layers")
+HEAD = at(f"{_LAYERS}.vocab_parallel_embedding:ParallelLMHead", needed_by="layers")
+LOGITS_PROCESSOR = at(f"{_LAYERS}.logits_processor:LogitsProcessor", needed_by="layers")
+GET_LOGITS = LOGITS_PROCESSOR.member("_get_logits", "slot-layers")
+LOGITS_AS_INPUT = LOGITS_PROCESSOR.member("logits_as_input", "slot-layers")
+EXPERTS = at(f"{_LAYERS}.fused_moe.layer:FusedMoE", until="0.26.0", needed_by="layers").optional()
+EXPERTS_RUNNER = at(
+    f"{_LAYERS}.fused_moe.runner.moe_runner:MoERunner", "0.17.0", needed_by="layers"
+).optional()
+FUSES_ROUTER = EXPERTS_RUNNER.member("_fse_fuse_gate", "shared-layers", "0.21.0").optional()
+OTHER_STAGE = at(".model_executor.models.utils:PPMissingLayer", needed_by="layers")
+SKIPPED_STAGE = at(".model_executor.models.utils:StageMissingLayer", "0.15.0", needed_by="layers").optional()
+TOKEN_CLASSIFIER = at(
+    f"{_LAYERS}.pooler.tokwise.heads:TokenClassifierPoolerHead", "0.14.0", needed_by="pooler-rows"
+) | at(f"{_LAYERS}.pooler:TokenClassifierPoolerHead", "0.11.1", "0.13.0")
+CLASSIFY_CHUNK = TOKEN_CLASSIFIER.member("forward_chunk", "pooler-rows", "0.14.0")
+CLASSIFY_ACTIVATION = at(
+    f"{_LAYERS}.pooler.activations:PoolerClassify", "0.14.0", needed_by="pooler-rows"
+) | at(f"{_LAYERS}.pooler:PoolerClassify", "0.10.0", "0.13.0")
+POOLERS_BY_TASK = (at(f"{_LAYERS}.pooler:DispatchPooler", "0.10.0")).member("poolers_by_task", "pooler-rows")
+SUPPORTS_LORA = at(".model_executor.models.interfaces:SupportsLoRA", needed_by="declare-lora")
+_MAPPER = at(".model_executor.models.utils:WeightsMapper", "0.6.3")
+MAP_NAME = _MAPPER.member("_map_name", "layers")
+RENAMING_MAPPER = _MAPPER.member("get_rename_mapper", "layers", "0.29.0") | _MAPPER.member(
+    "get_unstacked_mapper", "", "0.25.0", "0.28.0"
+)
+
+# Workers and their model runners.
+TENSOR_RANK = at(".distributed:get_tensor_model_parallel_rank", needed_by="load layers")
+ALL_REDUCE = at(".distributed:tensor_model_parallel_all_reduce", needed_by="slot-layers")
+ALL_GATHER = at(".distributed:tensor_model_parallel_all_gather", needed_by="slot-layers")
+PIPELINE_GROUP = at(".distributed:get_pp_group", needed_by="layers")
+PLATFORM = at(".platforms:current_platform", needed_by="slot-layers")
+UPDATES_IN_PLACE = (
+    at(".platforms.interface:Platform").member("can_update_inplace", "slot-layers", "0.9.0").optional()
+)
+V0_WORKER = at(".worker.worker_base:WorkerBase", until="0.11.0", needed_by="admission-v0")
+V1_WORKER = at(".v1.worker.worker_base:WorkerBase", "0.7.3", needed_by="admission-v1")
+_RUNNER_MIXIN = at(".v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin", "0.7.3")
+LOAD_LORA_MODEL = _RUNNER_MIXIN.member("load_lora_model", "layers declare-lora")
+RUNNER_MANAGER = _RUNNER_MIXIN.member("lora_manager", "admission-v1")
+_RUNNER = at(".v1.worker.gpu.model_runner:GPUModelRunner", "0.12.0")
+_EARLIER_RUNNER = at(".v1.worker.gpu_model_runner:GPUModelRunner", "0.6.4", "0.33.0")
+RELOAD_WEIGHTS = (
+    _RUNNER.member("reload_weights", "weight-updates", "0.22.0")
+    | _EARLIER_RUNNER.member("reload_weights", "", "0.10.0")
+).optional()
+WEIGHTS_REPLACED = _RUNNER.member("on_target_weights_replaced", "weight-updates", "0.35.0").optional()
+RUNNER_PROMPT_LOGPROBS = _EARLIER_RUNNER.member("_get_prompt_logprobs_dict", "prompt-logprobs", "0.7.3")
+_GPU_LOGPROBS = at(".v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker", "0.15.0")
+GPU_PROMPT_LOGPROBS = _GPU_LOGPROBS.member("compute_prompt_logprobs", "prompt-logprobs")
+GPU_TOKEN_ID_LOGPROBS = _GPU_LOGPROBS.member("compute_prompt_token_id_logprobs", "prompt-logprobs", "0.31.0")
+_CPU_LOGPROBS = at(".v1.worker.cpu.logprob:CPUPromptLogprobsWorker", "0.34.0")
+CPU_PROMPT_LOGPROBS = _CPU_LOGPROBS.member("compute_prompt_logprobs", "prompt-logprobs")
+CPU_TOKEN_ID_LOGPROBS = _CPU_LOGPROBS.member("compute_prompt_token_id_logprobs", "prompt-logprobs")
+
+# The first engine generation.
+ENGINE = at(".engine.llm_engine:LLMEngine", needed_by="start-up")
+V0_ADD_REQUEST = ENGINE.member("_add_processed_request", "admission-v0", until="0.10.2")
+V0_ADD_LORA = ENGINE.member("add_lora", "admission-v0")
+V0_REMOVE_LORA = ENGINE.member("remove_lora", "admission-v0")
+V0_FORKS = at(".sequence:ParallelSampleSequenceGroup", "0.6.4", "0.10.2", needed_by="admission-v0").optional()
+_TOKENIZERS = at(".transformers_utils.tokenizer_group.tokenizer_group:TokenizerGroup", until="0.8.4")
+ADAPTER_TOKENIZER = _TOKENIZERS.member("get_lora_tokenizer", "adapter-tokenizer")
+ADAPTER_TOKENIZER_ASYNC = _TOKENIZERS.member("get_lora_tokenizer_async", "adapter-tokenizer")
+V0_STAT_LOGGER = at(".engine.metrics:PrometheusStatLogger", until="0.11.0").member("__init__", "metrics")
+
+# The current generation's core.
+CORE = at(".v1.engine.core:EngineCore", "0.6.4", needed_by="admission-v1")
+CORE_ADD_REQUEST = CORE.member("add_request", "admission-v1")
+CORE_REMOVE_LORA = CORE.member("remove_lora", "admission-v1", "0.8.0")
+CORE_RPC = CORE.member("collective_rpc", "admission-v1", "0.8.3")
+CORE_ABORT = CORE.member("abort_requests", "admission-v1")
+CORE_EXECUTOR = CORE.member("model_executor", "admission-v1")
+CORE_SCHEDULER = CORE.member("scheduler", "admission-v1")
+UNFINISHED = (
+    at(".v1.core.sched.scheduler:Scheduler", "0.8.2") | at(".v1.core.scheduler:Scheduler", "0.6.4", "0.8.1")
+).member("requests", "admission-v1")
+OUTPUT_QUEUE = at(".v1.engine.core:EngineCoreProc", "0.6.4").member("output_queue", "admission-v1")
+_EXECUTOR = at(".v1.executor.abstract:Executor", "0.6.5")
+EXECUTOR_RPC = _EXECUTOR.member("collective_rpc", "admission-v1", "0.7.0")
+WHOLE_CONFIG = _EXECUTOR.member("vllm_config", "admission-v1", "0.7.0")
+REPLY_READER = (
+    at(".v1.executor.multiproc_executor:MultiprocExecutor", "0.6.5")
+    .member("io_thread_pool", "admission-v1", "0.9.0", "0.11.0")
+    .optional()
+)
+FINISH_REASON = at(".v1.engine:FinishReason", "0.7.2", needed_by="admission-v1")
+CORE_OUTPUT = at(".v1.engine:EngineCoreOutput", "0.6.4", needed_by="admission-v1")
+CORE_OUTPUTS = at(".v1.engine:EngineCoreOutputs", "0.6.4", needed_by="admission-v1")
+_SCHEDULED = at(".v1.request:Request", "0.6.4")
+CLIENT_INDEX = _SCHEDULED.member("client_index", "admission-v1", "0.9.1")
+CACHE_SALT = _SCHEDULED.member("cache_salt", "admission-v1", "0.9.0")
+MM_FEATURES = _SCHEDULED.member("mm_features", "admission-v1", "0.10.2")
+BLOCK_HASHES = _SCHEDULED.member("block_hashes", "admission-v1", "0.10.1")
+UPDATE_BLOCK_HASHES = _SCHEDULED.member("update_block_hashes", "admission-v1", "0.16.0")
+NEW_BLOCK_HASHES = _SCHEDULED.member("get_hash_new_full_blocks", "admission-v1", "0.10.1", "0.15.1")
+MM_HASH = at(".multimodal.inputs:MultiModalFeatureSpec", "0.10.2").member("mm_hash", "admission-v1", "0.14.0")
+
+# Its front ends.
+_SYNC = at(".v1.engine.llm_engine:LLMEngine", "0.6.4")
+SYNC_ADD_REQUEST = _SYNC.member("add_request", "admission-v1")
+SYNC_ADD_LORA = _SYNC.member("add_lora", "admission-v1", "0.8.0")
+SYNC_REMOVE_LORA = _SYNC.member("remove_lora", "admission-v1", "0.8.0")
+SYNC_RPC = _SYNC.member("collective_rpc", "admission-v1", "0.8.3")
+SYNC_CORE = _SYNC.member("engine_core", "admission-v1")
+SYNC_PROCESSOR = _SYNC.member("input_processor", "admission-v1", "0.12.0") | _SYNC.member(
+    "processor", "", until="0.13.0"
+)
+_ASYNC = at(".v1.engine.async_llm:AsyncLLM", "0.6.4")
+ASYNC_ADD_REQUEST = _ASYNC.member("add_request", "admission-v1")
+ASYNC_ADD_LORA = _ASYNC.member("add_lora", "admission-v1", "0.7.0")
+ASYNC_REMOVE_LORA = _ASYNC.member("remove_lora", "admission-v1", "0.8.0")
+ASYNC_RPC = _ASYNC.member("collective_rpc", "admission-v1", "0.8.5")
+ASYNC_CORE = _ASYNC.member("engine_core", "admission-v1")
+ASYNC_PROCESSOR = _ASYNC.member("input_processor", "admission-v1", "0.12.0") | _ASYNC.member(
+    "processor", "", until="0.13.0"
+)
+_PROCESSOR = at(".v1.engine.input_processor:InputProcessor", "0.12.0") | at(
+    ".v1.engine.processor:Processor", "0.6.4", "0.11.2"
+)
+PROCESS_INPUTS = _PROCESSOR.member("process_inputs", "admission-v1")
+PROCESSOR_LORA_CONFIG = _PROCESSOR.member("lora_config", "admission-v1")
+RENDERER = _PROCESSOR.member("renderer", "admission-v1", "0.15.0")
+_RENDERER = at(".renderers:BaseRenderer", "0.16.0")
+FORGET_IMAGES = _RENDERER.member("queue_mm_cache_invalidations", "admission-v1", "0.33.0").optional()
+FORGET_ALL_IMAGES = (
+    _RENDERER.member("clear_mm_cache", "admission-v1", "0.17.0")
+    | _PROCESSOR.member("clear_mm_cache", "", "0.11.1", "0.16.0")
+    | _PROCESSOR.member("clear_cache", "", "0.10.2", "0.11.0")
+)
+LOCAL_CORE = at(".v1.engine.core_client:InprocClient", "0.6.4").member("engine_core", "admission-v1")
+_SYNC_CLIENT = at(".v1.engine.core_client:SyncMPClient", "0.6.4")
+CALL_CORE = _SYNC_CLIENT.member("call_utility", "admission-v1", "0.8.3") | _SYNC_CLIENT.member(
+    "_call_utility", "", "0.7.3", "0.8.2"
+)
+_ASYNC_CLIENT = at(".v1.engine.core_client:AsyncMPClient", "0.6.4")
+CALL_CORE_ASYNC = _ASYNC_CLIENT.member("call_utility_async", "admission-v1", "0.8.3") | _ASYNC_CLIENT.member(
+    "_call_utility_async", "", "0.7.3"
+)
+CLIENT_ERROR = at(".exceptions:VLLMClientError", "0.27.0", needed_by="admission-v1").optional()
+VALIDATION_ERROR = at(".exceptions:VLLMValidationError", "0.14.0", needed_by="admission-v1").optional()
+V1_STAT_LOGGER = at(".v1.metrics.loggers:PrometheusStatLogger", "0.7.1").member("__init__", "metrics")
+ADD_OFFLINE_BATCH = at(".entrypoints.llm:LLM").member(
+    "_validate_and_add_requests", "offline-batch", until="0.16.0"
+)
+LOAD_OVER_HTTP = at(".entrypoints.openai.models.serving:OpenAIServingModels", "0.15.0").member(
+    "load_lora_adapter", "http-status reload-once"
+)
+
+# For the `layers` command alone.
+ARGUMENT_PARSER = at(".utils.argparse_utils:FlexibleArgumentParser", "0.11.1") | at(
+    ".utils:FlexibleArgumentParser", until="0.11.0"
+)
+ONE_PROCESS_EXECUTOR = at(".v1.executor.uniproc_executor:UniProcExecutor", "0.11.1") | at(
+    ".executor.uniproc_executor:UniProcExecutor", "0.7.0", "0.11.0"
+)
+
+ALL = {name: row for name, row in dict(globals()).items() if isinstance(row, Symbol) and name[0] != "_"}

@@ -1,0 +1,1 @@
+"""A worker, once: learns the live model, and changes nothing that runs."""

@@ -1,0 +1,34 @@
+"""Why a release cannot adapt some part of a model. `check` gives the same answers without an engine."""
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.engine.compat import releases
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
+
+
+def unsupported(cause: str) -> AdapterRefused:
+    return AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
+
+
+NO_TOWERS = AdapterRefused(
+    Code.TOWER,
+    "this vLLM release cannot apply adapters to towers",
+    f"Upgrade to vLLM {releases.FIRST_WITH_TOWERS} or later, "
+    f"or set {settings.MODE}=partial to serve the language part alone.",
+)
+TOWERS_OFF = AdapterRefused(Code.NO_ROOM, "towers are not switched on", f"Set {settings.RESERVE}=tower.")
+NO_EXPERTS = AdapterRefused(
+    Code.UNSUPPORTED_LAYER,
+    "this vLLM release cannot adapt experts",
+    f"Upgrade to vLLM {releases.FIRST_WITH_EXPERTS} or later. Or: {MERGE_OR_PARTIAL}",
+)
+SHARDED_SAMPLING = AdapterRefused(
+    Code.UNSUPPORTED_LAYER,
+    "sampling is sharded over the workers",
+    "Restart without --enable-batch-sharded-sampling.",
+)
+# https://github.com/vllm-project/vllm/issues/48974
+ABSORBED = AdapterRefused(
+    Code.UNSUPPORTED_LAYER,
+    "vLLM's latent attention does not apply adapters to this layer",
+    f"Restart with VLLM_MLA_DISABLE=1, which takes a larger KV cache. Or: {MERGE_OR_PARTIAL}",
+)

@@ -1,0 +1,37 @@
+"""All that the plugin remembers in one process, apart from each worker's own state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary, WeakSet
+
+from vllm_lora_compat.engine.patching.gate import Decision
+from vllm_lora_compat.engine.patching.journal import Journal
+from vllm_lora_compat.engine.shared.verdicts import Verdicts
+
+if TYPE_CHECKING:
+    from prometheus_client import Counter, Gauge
+
+
+@dataclass
+class Process:
+    decision: Decision | None = None  # None until the plugin is activated
+    journal: Journal = field(default_factory=Journal)  # of the changes to the engine's classes
+    # Weak, so that an engine that is dropped gives its device memory back.
+    worker_journals: WeakSet[Journal] = field(default_factory=WeakSet)
+    serves_adapters: bool = False  # it belongs to an engine that has LoRA on
+    grown_tables: set[tuple[int, int]] = field(default_factory=set)  # rows in the checkpoint, and as served
+    metrics: tuple[Gauge, Counter] | None = None
+    _verdicts: WeakKeyDictionary[object, Verdicts] = field(default_factory=WeakKeyDictionary)
+
+    def verdicts_of(self, owner: object) -> Verdicts:
+        """`owner` is a core, a first-generation engine, or the deployment of a front end."""
+        return self._verdicts.get(owner) or self._verdicts.setdefault(owner, Verdicts())
+
+    def forget_verdicts(self) -> None:
+        for verdicts in list(self._verdicts.values()):
+            verdicts.keep_only(set())
+
+
+this_process = Process()

@@ -1,0 +1,80 @@
+"""Reads an adapter from wherever the engine would."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora_compat.adapter import files
+from vllm_lora_compat.adapter.saved import Adapter, read_folder, read_memory
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
+from vllm_lora_compat.mappers.trainer_prefixes import clean_key
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRARequest
+
+# As vLLM, verl and Unsloth name them.
+_TENSOR_FIELDS = ("_lora_tensors", "lora_tensors")
+_CONFIG_FIELDS = ("_peft_config", "peft_config", "lora_config")
+
+
+def path_of(request: LoRARequest) -> str:
+    return str(request.lora_path or symbols.REQUEST_OLD_PATH.of(request, ""))
+
+
+def is_in_memory(request: LoRARequest) -> bool:
+    return _field(request, _TENSOR_FIELDS) is not None
+
+
+def _field(request: LoRARequest, names: tuple[str, ...]) -> Any:
+    return next((value for name in names if (value := getattr(request, name, None)) is not None), None)
+
+
+def stamp_of(request: LoRARequest) -> str:
+    """For an adapter that another loader read. Without local files, every load counts as new weights."""
+    is_local = not is_in_memory(request) and path_of(request)
+    return (is_local and files.stamp(Path(path_of(request)).expanduser())) or uuid.uuid4().hex
+
+
+def read_request(request: LoRARequest, findings: Findings) -> Adapter:
+    if is_in_memory(request):
+        config, tensors = _field(request, _CONFIG_FIELDS), _field(request, _TENSOR_FIELDS)
+        return replace(read_memory(config, tensors, clean_key, findings), stamp=stamp_of(request))
+    return read_path(path_of(request), findings, request.lora_name)
+
+
+def read_path(path: str, findings: Findings, name: str = "") -> Adapter:
+    folder = folder_of(name or path, path)
+    if not has_engine_tables(folder):
+        return read_folder(folder, clean_key, findings)
+    adapter = read_folder(folder, clean_key, findings, files.NEW_EMBEDDINGS)
+    tables = INPUT_NAMES | OUTPUT_NAMES
+    adapter.has_engine_tables = True
+    adapter.modules = [module for module in adapter.modules if module.name.rpartition(".")[2] not in tables]
+    return adapter
+
+
+def folder_of(name: str, path: str) -> Path:
+    """Downloads the adapter if `path` is a Hub id."""
+    try:
+        folder = Path(symbols.ADAPTER_PATH.get()(path))
+    except Exception as error:  # the hubs' errors have no common class
+        cause = f"{printable(path)} is not a folder, and downloading it failed ({printable(error)})"
+        raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path or the Hub id.") from None
+    if folder.is_file():
+        cause = f"{printable(path)} is a file"
+        raise AdapterRefused(Code.NOT_FOUND, cause, f"Give the folder that holds {files.CONFIG}.")
+    if not folder.is_dir():
+        # The API server looks for these words to answer 404.
+        cause = f"Loading lora {printable(name)} failed: No adapter found for {printable(path)}"
+        raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path or the Hub id.")
+    return folder
+
+
+def has_engine_tables(folder: Path) -> bool:
+    """Old engines have their own way to add tokens, and load the tables of an adapter that uses it."""
+    return files.find(folder, files.NEW_EMBEDDINGS) is not None and symbols.EXTRA_VOCABULARY.exists()

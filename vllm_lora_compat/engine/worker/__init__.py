@@ -1,0 +1,1 @@
+"""A worker's state, and what it does for each load."""

@@ -1,0 +1,107 @@
+"""Loads an adapter in a worker: our parser and target-module check in place of the engine's."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.saved import Adapter
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.shared import reading
+from vllm_lora_compat.engine.worker import lora_model
+from vllm_lora_compat.engine.worker.state import WorkerState, state_of
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.plan import policy
+from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModel, LoRARequest, WorkerLoRAManager
+
+
+def load_adapter(original: Function) -> Function:
+    def load(worker_manager: WorkerLoRAManager, lora_request: LoRARequest) -> object:
+        state = state_of(worker_manager._adapter_manager)
+        if state is None or _is_engines_own_format(worker_manager, lora_request):
+            return original(worker_manager, lora_request)
+        try:
+            return _load(worker_manager, state, lora_request, original)
+        except AdapterRefused as refusal:
+            raise refusal.of(lora_request.lora_name) from None
+
+    return load
+
+
+def _is_engines_own_format(worker_manager: WorkerLoRAManager, request: LoRARequest) -> bool:
+    """Formats that PEFT does not write, and that the user has asked the engine for by name."""
+    is_shared = symbols.SHARED_EXPERT_LORAS.of(worker_manager.lora_config)
+    if is_own := bool(is_shared or symbols.TENSORIZER.of(request)):
+        logger.warning("Adapter '%s' is left to vLLM's own loader, unchecked.", printable(request.lora_name))
+    return is_own
+
+
+def _load(
+    worker_manager: WorkerLoRAManager, state: WorkerState, request: LoRARequest, original: Function
+) -> LoRAModel:
+    findings = Findings()
+    adapter = reading.read_request(request, findings)
+    plan = policy.judge(adapter, as_served_to(request, adapter, state.served), state.room, findings)
+    is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
+    if (refusal := findings.refusal()) and not is_partial:
+        raise refusal
+    summary = plan.summary(state.served.description)
+    uses_base = adapter.uses_base or any(is_in_head(module.name) for module in adapter.modules)
+    adapter.modules.clear()  # so that each saved tensor is freed once it has been converted
+    lora = worker_manager._lora_model_cls(request.lora_int_id, 1, {})
+    loaded = lora_model.build(state, plan, lora)
+    loaded.stamp, loaded.is_partial = adapter.stamp, refusal is not None
+    loaded.uses_base = uses_base
+    _add_old_engine_parts(worker_manager, adapter, lora, request, original)
+    state.manager._create_merged_loras_inplace(lora)  # its checks, before any request runs
+    if symbols.TENSOR_RANK.get()() == 0:
+        name = printable(request.lora_name)
+        notes = "".join(f"; {note}" for note in findings.notes)
+        logger.info("Adapter '%s' applies %s%s.", name, summary, notes)
+        for warning in (*findings.left_out(), *findings.warnings):
+            logger.warning("Adapter '%s': %s", name, warning)
+    return lora
+
+
+def as_served_to(request: LoRARequest, adapter: Adapter, served: ServedModel) -> ServedModel:
+    """An old engine falls back on its own tokenizer if a newer transformers saved the adapter's."""
+    has_others = served.reads_adapter_tokenizer and adapter.added_tokens
+    if not has_others or adapter.added_tokens.items() <= (served.tokens() or {}).items():
+        return served
+    try:
+        own = symbols.GET_LORA_TOKENIZER.get()(request, trust_remote_code=False)
+    except Exception:  # the earliest releases let transformers' errors through
+        own = None
+    return replace(served, reads_adapter_tokenizer=own is not None)
+
+
+def _add_old_engine_parts(
+    worker_manager: WorkerLoRAManager,
+    adapter: Adapter,
+    lora: LoRAModel,
+    request: LoRARequest,
+    original: Function,
+) -> None:
+    """Long-context scaling and `new_embeddings`, which old releases serve with layers of their own."""
+    if adapter.config.context_length and (field := symbols.SCALING_FACTOR.name_on(lora)):
+        longest = worker_manager.max_position_embeddings or adapter.config.context_length
+        setattr(lora, field, float(math.ceil(adapter.config.context_length / longest)))
+    if not adapter.has_engine_tables:
+        return
+    remedy = "Save the resized tables in the adapter itself, with save_embedding_layers=True."
+    try:
+        theirs = original(worker_manager, request).loras
+    except Exception as error:
+        cause = f"vLLM cannot load its new_embeddings file ({printable(error.__cause__ or error)})"
+        raise AdapterRefused(Code.SIDE_FILE, cause, remedy) from None
+    tables = {name: weights for name, weights in theirs.items() if weights.embeddings_tensor is not None}
+    if not tables or not tables.keys() <= worker_manager._adapter_manager.modules.keys():
+        raise AdapterRefused(Code.SIDE_FILE, "vLLM would not apply its new_embeddings file", remedy)
+    lora.loras.update(tables)

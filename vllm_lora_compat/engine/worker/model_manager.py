@@ -1,0 +1,36 @@
+"""Patches on the engine's model manager for adding and activating a loaded adapter."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.worker.state import state_of
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModel, LoRAModelManager
+
+
+def activate_adapter(original: Function) -> Function:
+    def activate(manager: LoRAModelManager, lora_id: int) -> object:
+        is_new = original(manager, lora_id)
+        if is_new and (state := state_of(manager)):
+            lora = manager.list_adapters()[lora_id]
+            state.fill_slot(manager.lora_index_to_id.index(lora_id), state.part_of(lora))
+            manager._last_mapping = None  # old releases keep the indices when only the slots have moved
+        return is_new
+
+    return activate
+
+
+def merge_once(original: Function) -> Function:
+    """An adapter that was held across an eviction is added again, and may have no factors at all."""
+
+    def merge(manager: LoRAModelManager, lora_model: LoRAModel) -> object:
+        if (state := state_of(manager)) and (loaded := state.part_of(lora_model)):
+            if loaded.is_merged or not lora_model.loras:
+                return None
+            loaded.is_merged = True
+        return original(manager, lora_model)
+
+    return merge

@@ -1,0 +1,77 @@
+"""All that the plugin keeps for one worker's model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import torch
+
+from vllm_lora_compat.engine.attach.room import LiveLayers
+from vllm_lora_compat.engine.attach.slot_layers import Writable
+from vllm_lora_compat.engine.patching.journal import Journal
+from vllm_lora_compat.engine.worker.shelf import Shelf
+from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.plan.room import Room
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModel, LoRAModelManager
+
+ATTRIBUTE = "lora_compat"  # on the engine's model manager
+
+
+@dataclass
+class Loaded:
+    """The part of an adapter that the engine's own LoRAModel has no place for."""
+
+    writes: list[tuple[Writable, tuple[object, ...]]]
+    vocabulary: int
+    answers_with_digit: bool
+    size: int  # bytes of host memory, with the engine's part
+    is_merged: bool = False
+    stamp: str = ""  # differs whenever the weights may
+    uses_base: bool = False  # some of it was worked out from the base model's weights
+    is_partial: bool = False
+
+
+@dataclass
+class WorkerState:
+    manager: LoRAModelManager
+    served: ServedModel
+    layers: LiveLayers
+    room: Room
+    journal: Journal  # of the changes to this worker's objects
+    shelf: Shelf = field(default_factory=Shelf)
+    loaded: WeakKeyDictionary[LoRAModel, Loaded] = field(default_factory=WeakKeyDictionary)
+    _written: dict[int, list[Writable]] = field(default_factory=dict)
+
+    def part_of(self, lora: LoRAModel | None) -> Loaded | None:
+        """None for the engine's dummy adapters."""
+        return None if lora is None else self.loaded.get(lora)
+
+    def size_of(self, lora: LoRAModel | None) -> int:
+        return loaded.size if (loaded := self.part_of(lora)) else 0
+
+    def fill_slot(self, slot: int, loaded: Loaded | None) -> None:
+        for layer in self._written.pop(slot, []):
+            layer.clear(slot)
+        if loaded:
+            self._written[slot] = [layer for layer, _ in loaded.writes]
+            for layer, values in loaded.writes:
+                layer.write(slot, *values)
+
+    @torch.inference_mode()
+    def unload_all(self) -> None:
+        """Without the plugin the engine would serve a part of each, and a compiled graph keeps our layers."""
+        for lora_id, lora in self.manager.list_adapters().items():
+            if lora in self.loaded:
+                self.manager.remove_adapter(lora_id)
+        for slot in list(self._written):
+            self.fill_slot(slot, None)
+
+
+def state_of(manager: object) -> WorkerState | None:
+    """None for a manager that was built before the plugin was switched on, or whose model it cannot read."""
+    state = getattr(manager, ATTRIBUTE, None)
+    return state if isinstance(state, WorkerState) else None
