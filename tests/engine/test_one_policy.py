@@ -116,7 +116,7 @@ def test_start_up_adapters_get_their_room_and_a_bad_one_costs_the_others_nothing
 
 
 @pytest.mark.slow
-@pytest.mark.releases(">=0.7.2")
+@pytest.mark.releases(">=0.8")  # stock 0.7.2, and so its audit, cannot import the model
 @pytest.mark.parametrize("samples", [(), ("untrained_tower",), ("tower",)])
 def test_towers(samples):
     served = assert_agree(Deployment("qwen2_5_vl", samples=samples))

@@ -72,5 +72,5 @@ def misplaced():
     activation.deactivate()
     here = release_of(package.version())
     homes = {home for symbol in symbols.ALL.values() for home in symbol.homes}
-    wrong = (home for home in homes if home.exists() != (here in home.releases))
+    wrong = (home for home in homes if home.is_current() != (here in home.releases))
     return sorted(home.place for home in wrong if not home.cannot_be_imported())

@@ -114,6 +114,16 @@ def test_the_dtype_decides_the_memory_and_what_equals_the_base():
     assert check(adapter)["holds"].endswith("(14 linear layers); 1 saved module changes nothing")
 
 
+@pytest.mark.parametrize("fault", ["not-found", "no-such-module"])
+def test_another_adapters_fault_is_a_warning_that_names_it(tmp_path, fault):
+    good = train(base_model("qwen2"))
+    bad = tmp_path / "gone" if fault == "not-found" else good.renamed(r"layers\.1\.", "layers.7.").path
+    result = check(good, *OPEN, "--lora-modules", f"a={good.path}", f"b={bad}")
+    assert result["refusal"] is None
+    (warning,) = result["warnings"]
+    assert f"will not start with its other adapter {bad} ({fault})" in warning
+
+
 def test_refuses_what_float16_cannot_hold():
     cases = overflowing_cases(base_model("qwen2"))
     for name, (adapter, overflows) in cases.items():

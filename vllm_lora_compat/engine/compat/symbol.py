@@ -6,6 +6,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import CodeType
@@ -31,6 +32,15 @@ class Home:
 
     def exists(self) -> bool:
         return (found := self.locate()) is not None and _has(*found)
+
+    def is_current(self) -> bool:
+        """It exists, and not only as a deprecated name for what has moved."""
+        if not self.exists():  # which also gets the warnings of the import itself out of the way
+            return False
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            self.exists()
+        return not any(issubclass(each.category, DeprecationWarning) for each in caught)
 
     def cannot_be_imported(self) -> bool:
         """Its module is there but needs what this installation lacks, so the engine cannot use it either."""

@@ -73,7 +73,7 @@ def _releases_like(version: str, table: Sequence[Patch]) -> tuple[list[Version],
     if release and not any(patch.missing([release]) for patch in table if release in patch.releases):
         return [release], True
     homes = {home for patch in table for symbol in patch.symbols() for home in symbol.homes}
-    found = {home for home in homes if home.exists()}
+    found = {home for home in homes if home.is_current()}
     # A number is wrong if the engine has what that release did not. Otherwise something was removed.
     claimed = release or (NEWEST if _is_after_newest(version) else None)
     if claimed and all(claimed in home.releases for home in found):

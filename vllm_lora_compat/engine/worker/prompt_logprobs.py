@@ -38,7 +38,7 @@ def with_runners_model(original: Function) -> Function:
         if not runner.lora_config:
             return original(runner, hidden_states, *args, **kwargs)
         model: Any = runner.model
-        runner.model = _WithOtherHead(model, _with_token_slots(model.compute_logits, hidden_states))  # type: ignore[assignment]
+        runner.model = _WithOtherHead(model, _with_token_slots(model.compute_logits, hidden_states))
         try:
             return original(runner, hidden_states, *args, **kwargs)
         finally:
