@@ -3,7 +3,7 @@
 from vllm_lora_compat.refusal import AdapterRefused
 
 __all__ = ["AdapterRefused", "__version__", "register", "register_aphrodite"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def register() -> None:
