@@ -31,7 +31,7 @@ _INNER_CONFIGS = {
     **dict.fromkeys(("text_config", "vision_config"), Range("0.8.1")),
     "encoder_config": Range("0.9.1"),
 }
-_ASKS_THE_WEIGHTS = Range("0.9.1")
+_ASKS_THE_HUB, _ASKS_A_FOLDER = Range("0.9.1"), Range("0.18.0")  # for the weights' own types
 _ASKS_THE_DEVICE = Range("0.9.1")  # earlier releases run a float32 model in float16
 # The models for which `auto` is never float16, by `model_type`.
 _NO_FLOAT16 = {
@@ -56,7 +56,8 @@ def automatic(base: Base, release: Version, is_pooling: bool) -> torch.dtype:
     def is_in(table: dict[Range, tuple[str, ...]]) -> bool:
         return any(release in where and base.config.model_type in types for where, types in table.items())
 
-    dtype = _stated(base.config, release) or (_stored(base.folder) if release in _ASKS_THE_WEIGHTS else None)
+    asks = release in (_ASKS_THE_HUB if base.folder.parent.name == "snapshots" else _ASKS_A_FOLDER)
+    dtype = _stated(base.config, release) or (_stored(base.folder) if asks else None)
     if dtype is None or dtype is torch.float32:
         prefers_bfloat16 = is_in(_NOT_HALVED) or (release in _ASKS_THE_DEVICE and not is_pooling)
         dtype = torch.bfloat16 if prefers_bfloat16 else torch.float16
