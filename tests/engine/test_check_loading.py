@@ -30,7 +30,12 @@ def actual(engine, adapter):
 
 
 @pytest.mark.parametrize(
-    "model", ["llama", *(pytest.param(m, marks=pytest.mark.slow) for m in ("qwen2", "cohere"))]
+    "model",
+    [
+        "llama",
+        pytest.param("qwen2", marks=pytest.mark.slow),
+        pytest.param("cohere", marks=[pytest.mark.slow, pytest.mark.releases(">=0.6.1")]),  # no LoRA before
+    ],
 )
 def test_check_predicts_which_new_embeddings_are_served(model):
     cases = new_embeddings_cases(base_model(model))
