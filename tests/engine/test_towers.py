@@ -2,13 +2,11 @@
 
 import pytest
 
-from tests.support.adapters import LANGUAGE, NORMS, TABLES, train
+from tests.support.adapters import LANGUAGE, NORMS, TABLES, TOWER, train
 from tests.support.machine import reserve
 from tests.support.models import base_model
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import assert_matches_base, assert_matches_peft
-
-TOWER = r".*visual\.(blocks\.\d+\.(attn\.(qkv|proj)|mlp\.(fc\d|\w+_proj))|merger\.mlp\.[02])"
 
 
 @pytest.fixture(params=["qwen2_vl", "qwen2_5_vl"])

@@ -21,6 +21,7 @@ LINEAR = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
 TABLES = ["embed_tokens", "lm_head"]
 NORMS = ["input_layernorm", "post_attention_layernorm", "norm"]
 LANGUAGE = rf".*layers\.\d+\.\w+\.({'|'.join(LINEAR)})"
+TOWER = r".*visual\.(blocks\.\d+\.(attn\.(qkv|proj)|mlp\.(fc\d|\w+_proj))|merger\.mlp\.[02])"
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _numbers = itertools.count(1)
 

@@ -67,10 +67,31 @@ _LATENT = {
     "qk_nope_head_dim": 64,
     "v_head_dim": 64,
 }
+_PER_LAYER_INPUTS = {
+    "head_dim": 64,
+    "global_head_dim": 64,
+    "tie_word_embeddings": True,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 32,
+}
+_SPEECH = {
+    **_SHARED,
+    **{f"{half}_layers": 1 for half in ("encoder", "decoder")},
+    **{f"{half}_attention_heads": 2 for half in ("encoder", "decoder")},
+    **{f"{half}_ffn_dim": 160 for half in ("encoder", "decoder")},
+    "d_model": 128,
+    "init_std": 0.08,
+    "max_source_positions": 50,  # one second
+    "pad_token_id": END,
+    "decoder_start_token_id": IMAGE_START,
+    "begin_suppress_tokens": None,
+}
 ARCHITECTURES = {
     "qwen2": Architecture("Qwen2ForCausalLM"),
     "qwen2_tied": Architecture("Qwen2ForCausalLM", DECODER | {"tie_word_embeddings": True}),
     "qwen3": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64}),
+    "qwen3_tied": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64, "tie_word_embeddings": True}),
     "qwen3_moe": Architecture("Qwen3MoeForCausalLM", DECODER | _MOE),
     "qwen2_moe": Architecture(
         "Qwen2MoeForCausalLM", DECODER | _MOE | {"shared_expert_intermediate_size": 64}
@@ -101,6 +122,8 @@ ARCHITECTURES = {
     "gemma3_large_vocabulary": Architecture(
         "Gemma3ForCausalLM", DECODER | {"head_dim": 64, "tie_word_embeddings": True, "vocab_size": 262_144}
     ),
+    "gemma4": Architecture("Gemma4ForCausalLM", DECODER | _PER_LAYER_INPUTS),
+    "whisper": Architecture("WhisperForConditionalGeneration", _SPEECH),
     "gpt2": Architecture(
         "GPT2LMHeadModel", _SHARED | {"n_embd": 128, "n_layer": 2, "n_head": 2, "n_positions": 512}
     ),
@@ -166,13 +189,17 @@ def base_model(name):
         for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
             vector += 0.1 * torch.randn_like(vector)  # zero biases and unit norms would hide mistakes
     model.save_pretrained(path)
-    (
-        _processor(architecture) if "vision_config" in architecture.config else make_tokenizer()
-    ).save_pretrained(path)
+    _processor(architecture).save_pretrained(path)
     return Base(path, architecture.name)
 
 
 def _processor(architecture):
+    if architecture.config is _SPEECH:
+        return transformers.WhisperProcessor(
+            transformers.WhisperFeatureExtractor(chunk_length=1), make_tokenizer()
+        )
+    if "vision_config" not in architecture.config:
+        return make_tokenizer()
     sizes = {"min_pixels": 56 * 56, "max_pixels": 84 * 84}
     parts = {"tokenizer": make_tokenizer(), "image_processor": transformers.Qwen2VLImageProcessor(**sizes)}
     parts["chat_template"] = parts["tokenizer"].chat_template = CHAT_TEMPLATE

@@ -53,6 +53,15 @@ def offline(base, settings=None, **options):
         yield engine
 
 
+@contextlib.contextmanager
+def planted(habit, base, settings=None, **options):
+    """`habit` changes vLLM's model before the engine starts."""
+    with fresh_process(settings) as engine:
+        engine.run(habit)
+        engine.run(in_engine.start, str(base.path), machine.SMALL | options)
+        yield engine
+
+
 class Engine:
     patience = 300  # seconds
 

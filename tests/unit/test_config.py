@@ -4,6 +4,7 @@ import re
 import hypothesis
 import peft
 import pytest
+import torch
 from hypothesis import strategies as st
 
 from vllm_lora_compat.adapter import fields
@@ -112,3 +113,12 @@ def test_any_config_is_read_or_refused_by_name(values):
         assert config.rank_of("a.a") >= 0 and abs(config.scale_of("a.a")) < 2**63
     except AdapterRefused as refusal:
         assert refusal.code.value in ("bad-config", "unsupported-method", "not-reproducible", "too-large")
+
+
+@pytest.mark.parametrize("pattern", ["up", "up.weight"])
+@pytest.mark.parametrize("targets", [{"target_parameters": ["up.weight"]}, {"target_modules": ["up"]}])
+def test_patterns_match_a_targeted_parameter_as_in_peft(pattern, targets):
+    config = peft.LoraConfig(r=4, lora_alpha=8, alpha_pattern={pattern: 40}, **targets)
+    block = torch.nn.ModuleDict({"up": torch.nn.Linear(8, 8)})
+    tuned = peft.get_peft_model(torch.nn.ModuleDict({"mlp": block}), config)
+    assert parse_config(config.to_dict(), Findings()).scale_of("mlp.up") == tuned.mlp.up.scaling["default"]

@@ -217,3 +217,71 @@ def test_an_unreadable_format_refuses_only_what_needs_the_weights():
     assert len(plan(tensors, folder=folder).needs()) == 3
     with pytest.raises(AdapterRefused, match=r"base-unreadable.*novel"):
         plan(tensors | {f"{QKV}.lora_magnitude_vector": torch.ones(256)}, folder=folder, use_dora=True)
+
+
+def grouped_by_expert(tensors):
+    return {
+        key: tensor.unflatten(1, (-1, 3)).mT.flatten(1) if "lora_B" in key else tensor
+        for key, tensor in tensors.items()
+    }
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"lora_B_layout": "grouped_by_expert"},
+        {"unsloth_fused_expert_lora": {"parameters": {"down_proj": {"lora_B_layout": "grouped_by_expert"}}}},
+    ],
+)
+def test_unsloths_packing_of_experts_gives_what_pefts_does(marks):
+    tensors = factors(EXPERTS, 128, 48, rank=6)
+    expected = plan(tensors).changes[EXPERTS][0].slices[1].product()
+    packed = grouped_by_expert(tensors)
+    torch.testing.assert_close(plan(packed, **marks).changes[EXPERTS][0].slices[1].product(), expected)
+    assert not torch.allclose(plan(packed).changes[EXPERTS][0].slices[1].product(), expected)
+
+
+def test_unsloths_experts_are_refused_until_the_config_says_how_they_are_packed():
+    tensors, origin = factors(EXPERTS, 128, 48, rank=6), {"auto_mapping": {"unsloth_fixed": True}}
+    with pytest.raises(AdapterRefused, match=r'ambiguous.*set "lora_B_layout"'):
+        plan(tensors, **origin)
+    assert plan(tensors, lora_B_layout="rank_major", **origin).changes
+    assert plan(factors(QKV, 256), **origin).changes
+
+
+@pytest.mark.parametrize("marks", [{"lora_B_layout": "shuffled"}, {"lora_C_layout": "rank_major"}])
+def test_an_unknown_layout_is_refused(marks):
+    with pytest.raises(AdapterRefused, match=r"unsupported-method.*_layout"):
+        plan(factors(EXPERTS, 128, 48, rank=6), **marks)
+
+
+def test_untrained_factors_of_a_module_that_the_model_lacks_are_skipped():
+    stray = factors(ATTENTION + "z_proj", 64)
+    untrained = {key: tensor * ("lora_A" in key) for key, tensor in stray.items()}
+    assert list(plan(factors(QKV, 256) | untrained).changes) == [QKV]
+    for tensors, config in ((stray, {}), (untrained, {"init_lora_weights": "pissa"})):
+        with pytest.raises(AdapterRefused, match="no-such-module"):
+            plan(tensors, **config)
+
+
+@pytest.mark.parametrize(
+    ("module", "outputs", "is_another_model"),
+    [
+        ("model.layers.7.self_attn.q_proj", 128, True),
+        (ATTENTION + "q_proj", 96, True),
+        ("layers.0.attention.wq", 128, False),
+        (ATTENTION + "z_proj", 128, False),
+    ],
+)
+def test_the_base_model_is_blamed_only_for_depth_and_shapes(module, outputs, is_another_model):
+    with pytest.raises(AdapterRefused) as refusal:
+        plan(factors(module, outputs))
+    assert ("runs the base model" in refusal.value.remedy) == is_another_model
+
+
+def test_a_layer_that_is_known_to_be_reordered_is_refused_where_that_cannot_be_measured():
+    model, name = describe(), "vision_encoder.transformer.layers.0.attention.q_proj"
+    model.model_type = "pixtral"
+    model.add(Host(name, Kind.LINEAR, (128, 128)))
+    with pytest.raises(AdapterRefused, match="rows in another order"):
+        plan(factors(name.replace("vision_encoder", "model.vision_tower"), 128), model)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from packaging.version import InvalidVersion, Version
 
 from vllm_lora_compat.adapter import fields, limits
+from vllm_lora_compat.adapter.expert_layout import ExpertLayout, layout_of
 from vllm_lora_compat.adapter.patterns import ModulePatterns
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, printable
 
@@ -30,14 +31,22 @@ class AdapterConfig:
     task: str
     peft_version: Version | None
     context_length: int
+    target_parameters: frozenset[str] = frozenset()
+    expert_layout: ExpertLayout | None = ExpertLayout.RANK_MAJOR
 
     def rank_of(self, module: str) -> int:
-        return int(self.rank_pattern.get(module, self.rank))
+        return int(self.rank_pattern.get(self._target(module), self.rank))
 
     def scale_of(self, module: str) -> float:
         rank = max(self.rank_of(module), 1)
-        alpha = self.alpha_pattern.get(module, self.alpha)
+        alpha = self.alpha_pattern.get(self._target(module), self.alpha)
         return alpha / (math.sqrt(rank) if self.rslora else rank)
+
+    def _target(self, module: str) -> str:
+        """PEFT matches its patterns against the parameter's name, where that is what it targeted."""
+        parts = [*module.split("."), "weight"] if self.target_parameters else []
+        is_parameter = any(".".join(parts[start:]) in self.target_parameters for start in range(len(parts)))
+        return f"{module}.weight" if is_parameter else module
 
     def saves_copy_of(self, module: str) -> bool:
         """Whether PEFT trained its own copy of this module, or of one that contains it."""
@@ -76,6 +85,10 @@ def parse_config(raw: object, findings: Findings) -> AdapterConfig:
         task=str(values.get("task_type", "")),
         peft_version=_version(values.get("peft_version")),
         context_length=_whole("context_length", values.get("context_length", 0)),
+        target_parameters=frozenset(
+            map(str, _listed("target_parameters", values.get("target_parameters") or []))
+        ),
+        expert_layout=layout_of(values),
     )
 
 
@@ -88,7 +101,8 @@ def _check_variant(values: Mapping[str, object], findings: Findings) -> None:
         if not values[field]:
             continue
         # PEFT switches its variants on with fields named like this, and some keep the usual keys.
-        if field.startswith("use_") or field.endswith("_config"):
+        # A layout is the order of a tensor's rows or columns, which no shape shows.
+        if field.startswith("use_") or field.endswith(("_config", "_layout")):
             cause = f"it sets {printable(field)}, which this version of vllm-lora-compat does not know"
             remedy = "Upgrade vllm-lora-compat, or remove the field if it has no effect on inference."
             raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, remedy)

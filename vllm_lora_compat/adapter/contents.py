@@ -27,6 +27,14 @@ class SavedModule:
     def weight(self) -> Tensor | None:
         return self.base_weight if self.copied_weight is None else self.copied_weight
 
+    @property
+    def is_untrained(self) -> bool:
+        """It is a pair of factors whose B is still zero."""
+        others = (self.weight, self.bias, self.magnitude, self.b_bias, self.token_rows)
+        if self.b is None or any(other is not None for other in others):
+            return False
+        return not (self.b[:1].any() or self.b.any())  # the first row nearly always decides
+
 
 @dataclass
 class Adapter:

@@ -16,6 +16,9 @@ APPLIED = frozenset(
         "trainable_token_indices",
         "init_lora_weights",
         "ensure_weight_tying",
+        "target_parameters",
+        "lora_B_layout",  # this and the next are Unsloth's
+        "unsloth_fused_expert_lora",
         "context_length",  # not PEFT's: long-context adapters for old vLLM releases
     }
 )
@@ -25,7 +28,6 @@ SHOWN_BY_TENSORS = frozenset(
     {
         "target_modules",
         "exclude_modules",
-        "target_parameters",
         "layers_to_transform",
         "layers_pattern",
         "bias",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,12 @@ from vllm_lora_compat.plan.room import Room
 from vllm_lora_compat.refusal import AdapterRefused, Findings, list_names, printable
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRAModelManager, LoRARequest, WorkerLoRAManager
+    from vllm_lora_compat.engine.compat.types import (
+        LoRAModelManager,
+        LoRARequest,
+        ModelRunner,
+        WorkerLoRAManager,
+    )
 
 _CANNOT_READ = "vllm-lora-compat cannot read this model, and will audit nothing."
 
@@ -47,19 +53,26 @@ def create_lora_modules(original: Function) -> Function:
             learnt = None
         manager.packed_modules_mapping = declared
         result = original(manager)
-        try:
-            if learnt:
-                audit = _Audit(learnt.served, _rehearse(learnt), Journal())
-                audit.journal.of("layers").set(manager, ATTRIBUTE, audit)
-                this_process.worker_journals.add(audit.journal)
-        except Exception:  # as above
-            logger.exception(_CANNOT_READ)
+        if learnt and this_process.after_loading is not None:
+            this_process.after_loading.append(functools.partial(_begin, learnt))
+        elif learnt:
+            _begin(learnt, None)
         return result
 
     return create
 
 
-def _rehearse(learnt: room.Learnt) -> Room:
+def _begin(learnt: room.Learnt, runner: ModelRunner | None) -> None:
+    try:
+        audit = _Audit(learnt.served, _rehearse(learnt, runner), Journal())
+    except Exception:  # as above
+        logger.exception(_CANNOT_READ)
+        return
+    audit.journal.of("layers").set(learnt.live.manager, ATTRIBUTE, audit)
+    this_process.worker_journals.add(audit.journal)
+
+
+def _rehearse(learnt: room.Learnt, runner: ModelRunner | None) -> Room:
     """Builds what exact mode would, without memory, and takes it off again."""
     live, journal = learnt.live, Journal()
     for table in (host for host in live.description.hosts.values() if host.is_token_table):
@@ -71,6 +84,8 @@ def _rehearse(learnt: room.Learnt) -> Room:
         for host, layer in layers.of_engine.items():
             if layer.rank == allotment.limits.rank:
                 layers.of_engine[host] = replace(layer, rank=allotment.rank)
+        if runner:
+            room.measure(runner, layers, allotment, journal)
         return policy.make_room(allotment, live.description, layers)
     finally:
         journal.undo()

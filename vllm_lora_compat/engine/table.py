@@ -16,6 +16,7 @@ from vllm_lora_compat.engine.fixes import (
     adapter_tokenizer,
     declare_lora,
     http_status,
+    idle_towers,
     key_names,
     known_settings,
     offline_batch,
@@ -133,6 +134,14 @@ PATCHES = (
         "A plugin can register per-slot layers, and they reach the compile cache's key.",
     ),
     *_LIVE,
+    Patch(
+        "probe",
+        (Target(symbols.LOAD_MODEL, start.load_model),),
+        Range("0.34.0"),  # the earlier model runner is gone
+        "vLLM assumes that a layer is called on the step's tokens, or on tower rows that it can count.",
+        _SOURCE + "main/vllm/v1/worker/gpu/model_runner.py",
+        "Models declare whose rows each layer sees, and an encoder runs once for each adapter.",
+    ),
     Patch(
         "start-up",
         (
@@ -262,6 +271,14 @@ PATCHES = (
         "Every plain decoder declares it.",
     ),
     Patch(
+        "idle-towers",
+        (Target(symbols.INIT_TOWERS, idle_towers.init_towers),),
+        Range("0.14.0"),
+        "With tower LoRA on and every modality's limit at 0, the engine does not start.",
+        _SOURCE + "main/vllm/lora/model_manager.py",
+        "vLLM skips towers that it did not build.",
+    ),
+    Patch(
         "adapter-tokenizer",
         tuple(
             Target(symbol, adapter_tokenizer.get_lora_tokenizer, ("lora_request",))
@@ -294,6 +311,7 @@ AUDIT_PATCHES = (
         needs=("load", "layers", "start-up"),
     ),
     replace(_BY_NAME["layers"], targets=(Target(symbols.CREATE_LORA_MODULES, audit.create_lora_modules),)),
+    _BY_NAME["probe"],
     _BY_NAME["start-up"],
     _BY_NAME["metrics"],
     SETTINGS,

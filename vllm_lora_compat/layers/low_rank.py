@@ -1,5 +1,7 @@
 """Low-rank factors for embeddings, output heads and linear layers that the engine does not wrap."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -26,8 +28,17 @@ class _Expanding(SlotLayer):
 class LinearLowRank(_Expanding):
     a: Tensor
 
-    def __init__(self, layout: Layout, rank: int, inputs: int, outputs: int) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        rank: int,
+        inputs: int,
+        outputs: int,
+        reduce: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """`reduce` sums the workers' parts where the inputs are sharded."""
         super().__init__(layout, rank, outputs)
+        self.reduce = reduce
         self.reserve("a", rank, inputs, idle_entry=False)
 
     def write(self, slot: int, a: Tensor, b: Tensor) -> None:
@@ -35,8 +46,10 @@ class LinearLowRank(_Expanding):
         self.b[slot, : len(a)].copy_(b.t())
 
     def forward(self, x: Tensor, output: Tensor, slots: Tensor) -> Tensor:
-        shrunk = (x.to(self.dtype) @ self.a.flatten(0, 1).t()).unflatten(1, self.a.shape[:2])
-        return self.add_expanded(output, shrunk, slots)
+        shrunk = x.to(self.dtype) @ self.a.flatten(0, 1).t()
+        if self.reduce is not None:
+            shrunk = self.reduce(shrunk)
+        return self.add_expanded(output, shrunk.unflatten(1, self.a.shape[:2]), slots)
 
 
 class EmbeddingLowRank(_Expanding):

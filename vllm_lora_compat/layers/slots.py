@@ -41,6 +41,14 @@ class Slots:
             self.indices = usual
 
 
+class OneSlot(Slots):
+    """The same slot for every row, however many there are. It is set in place, so a graph may hold it."""
+
+    def __init__(self, like: Tensor, count: int) -> None:
+        self.slot = like.new_full((1,), -1)
+        super().__init__(self.slot.expand(2**31 - 1), count)
+
+
 class FollowingSlots(Slots):
     """For an engine that makes a new index tensor at each step, in place of filling one."""
 

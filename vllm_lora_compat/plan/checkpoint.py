@@ -15,7 +15,8 @@ from vllm_lora_compat.plan.description import Kind, ModelDescription, Parameter,
 from vllm_lora_compat.plan.names import Found, Resolver
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, printable
 
-Stored = dict[str, Callable[[], Tensor]]  # one module's tensors, each read when it is called
+Reader = Callable[..., Tensor]  # of a whole tensor, or of the rows that it is given
+Stored = dict[str, Reader]  # one module's tensors
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # early BERT checkpoints
 
 
@@ -46,6 +47,20 @@ class Checkpoint:
                 break
         raise unreadable("the checkpoint does not hold this module in a layout that is known")
 
+    def some_rows(self, site: Site, rows: list[int]) -> Tensor | None:
+        """Of a weight that is stored plainly under the site's own name, without reading the others."""
+        for piece, stored in self._pieces(site):
+            is_plain = not (is_quantised(stored) or self._resolver.is_transposed(site))
+            if piece.name == site.name and is_plain:
+                try:
+                    return stored["weight"](rows)
+                except Exception:  # as in `_load`
+                    return None
+        return None
+
+    def module_names(self) -> list[str]:
+        return list(self._modules)
+
     def is_quantised(self, site: Site) -> bool:
         return any(is_quantised(stored) for _, stored in self._pieces(site))
 
@@ -70,7 +85,7 @@ class Checkpoint:
 
     @cached_property
     def _resolver(self) -> Resolver:
-        return Resolver(self._model)
+        return Resolver(self._model, asks_transformers=False)
 
     @cached_property
     def _quantisation(self) -> dict[str, Any]:
@@ -82,7 +97,7 @@ class Checkpoint:
         return {}
 
     @cached_property
-    def _by_host(self) -> dict[str, list[tuple[Site, Stored]]]:
+    def _modules(self) -> dict[str, Stored]:
         modules: dict[str, Stored] = {}
         try:
             for key, load in _tensors(self._locate()):
@@ -93,8 +108,12 @@ class Checkpoint:
             raise
         except Exception as error:  # each reader and each hub has errors of its own
             raise unreadable(f"its files cannot be opened ({printable(error)})") from None
+        return modules
+
+    @cached_property
+    def _by_host(self) -> dict[str, list[tuple[Site, Stored]]]:
         by_host: dict[str, list[tuple[Site, Stored]]] = {}
-        for module, stored in modules.items():
+        for module, stored in self._modules.items():
             try:
                 found = self._resolver.resolve(module)
             except AdapterRefused:
@@ -106,7 +125,7 @@ class Checkpoint:
         return by_host
 
 
-def _tensors(folder: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+def _tensors(folder: Path) -> Iterator[tuple[str, Reader]]:
     if paths := _files(folder, "model.safetensors"):
         for path in paths:
             with safe_open(path, "pt") as file:
@@ -114,7 +133,7 @@ def _tensors(folder: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
     elif paths := _files(folder, "pytorch_model.bin"):
         for path in paths:
             tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
-            yield from ((key, partial(tensors.__getitem__, key)) for key in tensors)
+            yield from ((key, partial(_rows_of, tensors[key])) for key in tensors)
     else:
         raise unreadable(f"there is no model.safetensors or pytorch_model.bin in {printable(folder)}")
 
@@ -128,7 +147,13 @@ def _files(folder: Path, name: str) -> list[Path]:
     return sorted(folder.glob(f"{stem}*.{suffix}"))
 
 
-def _read_safetensors(path: Path, key: str) -> Tensor:
+def _rows_of(tensor: Tensor, rows: list[int] | None = None) -> Tensor:
+    return tensor if rows is None else tensor[rows]
+
+
+def _read_safetensors(path: Path, key: str, rows: list[int] | None = None) -> Tensor:
     with safe_open(path, "pt") as file:
+        if rows is not None:
+            return torch.cat([file.get_slice(key)[row : row + 1] for row in rows])
         tensor: Tensor = file.get_tensor(key)
     return tensor

@@ -33,6 +33,7 @@ class Region(Enum):
     LANGUAGE = "language"
     TOWER = "tower"
     CONNECTOR = "connector"
+    CROSS_ATTENTION = "cross-attention"  # in the decoder, on the encoder's outputs
     POOLER = "pooler"
 
 
@@ -89,9 +90,12 @@ class ModelDescription:
     # Modules that this worker does not run: why not, or "" when another pipeline stage does.
     absent: dict[str, str] = field(default_factory=dict)
     engine_name: Callable[[str], str] = str  # the model's own mapper
+    # What a module is called in the checkpoint, and by other releases of transformers.
+    other_names: Callable[[str], list[str]] = lambda _name: []
     vocabulary: int = 0  # the checkpoint's; the tables are larger when room was made for added tokens
     is_tied: bool = False
     gated_experts: bool = True
+    label_tokens: tuple[str, ...] = ()  # where the classifier was cut from these tokens' rows of the head
     pooling_advice: str = "Serve it with --runner pooling --convert classify."
 
     def add(self, host: Host, *aliases: str) -> Host:
@@ -111,3 +115,6 @@ class ServedModel:
     tokens: Callable[[], Mapping[str, int] | None]  # the served tokenizer's vocabulary, if there is one
     reads_adapter_tokenizer: bool = False  # old engines tokenise with the adapter's own
     memo: Memo = field(default_factory=Memo)
+    # For each of the engine's rows of a site, the checkpoint's. None if that cannot be measured.
+    # Raises a refusal where the engine changed the weight in another way as it loaded it.
+    row_order: Callable[[Site], Tensor | None] = lambda _site: None

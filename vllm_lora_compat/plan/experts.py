@@ -10,16 +10,18 @@ from torch import Tensor
 
 from vllm_lora_compat.adapter.changes import Change, Factors, Feature, LowRank
 from vllm_lora_compat.adapter.config import CONVERT
+from vllm_lora_compat.adapter.expert_layout import FIELD, ExpertLayout
 from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.mappers.experts import INTERLEAVED, PROJECTIONS
 from vllm_lora_compat.plan.counting import Source
 from vllm_lora_compat.plan.description import Host, Kind, Site
 from vllm_lora_compat.plan.job import Job
-from vllm_lora_compat.plan.names import WRONG_BASE
+from vllm_lora_compat.plan.names import OTHER_NAMES, WRONG_BASE
 from vllm_lora_compat.plan.variants import checked_scale
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
 _NAME = re.compile(rf"(.*\.experts)(?:\.(\d{{1,6}})\.({'|'.join(PROJECTIONS)})|(?:\.base_layer)*)")
+OTHER_FORMAT = "Export it in PEFT's format, or merge it with the trainer that wrote it and serve that."
 _AXES_FIXED_IN = Version("0.19.0.dev0")
 
 
@@ -54,7 +56,7 @@ def as_expert_module(saved: SavedModule) -> ExpertModule | None:
 
 def is_experts(site: Site) -> Site:
     if site.host.kind is not Kind.EXPERTS:
-        raise AdapterRefused(Code.NO_SUCH_MODULE, "not a block of experts in the served model", WRONG_BASE)
+        raise AdapterRefused(Code.NO_SUCH_MODULE, "not a block of experts in the served model", OTHER_NAMES)
     return site
 
 
@@ -69,6 +71,9 @@ def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
         )
     if job.config.residual_init:
         raise AdapterRefused(Code.NOT_REPRODUCIBLE, f"{job.config.residual_init} on experts", CONVERT)
+    if any(factor.ndim != 2 for factor in module.factors):
+        cause = "its factors have an axis for the experts, as another trainer than PEFT saves them"
+        raise AdapterRefused(Code.WRONG_SHAPE, cause, OTHER_FORMAT)
     if module.expert is None:
         fits = len(saved.a) % experts == 0 and any(_stacked_name(job, host, module, s) for s in (False, True))
     elif module.expert >= experts:
@@ -76,7 +81,7 @@ def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
     else:
         fits = module.widths == ((inner, hidden) if module.projection == "down" else (hidden, inner))
         fits &= job.served.description.gated_experts or module.projection != "gate"
-    if not fits or any(factor.ndim != 2 for factor in module.factors):
+    if not fits:
         shapes = " and ".join(str(list(factor.shape)) for factor in module.factors)
         cause = f"factors of shape {shapes} do not fit {experts} experts of {hidden} by {inner}"
         raise AdapterRefused(Code.WRONG_SHAPE, cause, WRONG_BASE)
@@ -102,7 +107,7 @@ def expert_changes(job: Job, host: Host, modules: list[ExpertModule], swapped: b
             if found[projection].keys() & {module.expert, None} or (
                 module.expert is None and found[projection]
             ):
-                raise AdapterRefused(Code.AMBIGUOUS, "has two pairs of factors for one weight", WRONG_BASE)
+                raise AdapterRefused(Code.AMBIGUOUS, "has two pairs of factors for one weight", "Keep one.")
             found[projection][module.expert] = factors
     if not any(module.as_source().features for module in modules):
         return []
@@ -130,13 +135,29 @@ def _projections(job: Job, host: Host, module: ExpertModule, swapped: bool) -> d
         return {module.projection: Factors(a, b, checked_scale(job, module.saved.name, len(a)))}
     experts, name = host.shape[0], _stacked_name(job, host, module, swapped)
     scale = checked_scale(job, f"{module.block}.{name}", len(a) // experts)
-    a, b = a.unflatten(0, (experts, -1)), b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    a, b = a.unflatten(0, (experts, -1)), _by_expert(job, b, experts)
     if swapped:
         a, b = b.mT, a.mT
     if name != "gate_up_proj":
         return {PROJECTIONS[str(name)]: Factors(a, b, scale)}
     gate, up = (b[:, 0::2], b[:, 1::2]) if job.served.description.model_type in INTERLEAVED else b.chunk(2, 1)
     return {"gate": Factors(a, gate, scale), "up": Factors(a, up, scale)}
+
+
+def _by_expert(job: Job, b: Tensor, experts: int) -> Tensor:
+    """From [out, experts * rank] to [experts, out, rank]."""
+    layout = job.config.expert_layout
+    if layout is None and b.shape[1] > experts and b.any():
+        cause = "Unsloth has packed stacked experts in two orders, and the config does not say which this is"
+        remedy = (
+            f'In adapter_config.json, set "{FIELD}" to "{ExpertLayout.BY_EXPERT.value}" if unsloth_zoo was '
+            f'older than 2026.9.6, and otherwise to "{ExpertLayout.RANK_MAJOR.value}". '
+            "Or load it in a current Unsloth, and save it again."
+        )
+        raise AdapterRefused(Code.AMBIGUOUS, cause, remedy)
+    if layout is ExpertLayout.BY_EXPERT:
+        return torch.unflatten(b, 1, (experts, -1)).transpose(0, 1)
+    return torch.unflatten(b, 1, (-1, experts)).permute(2, 0, 1)
 
 
 def _stack(by_expert: dict[int | None, Factors], experts: int, inputs: int, outputs: int) -> Factors:

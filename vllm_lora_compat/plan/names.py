@@ -3,12 +3,19 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from vllm_lora_compat.mappers import mappers_for
 from vllm_lora_compat.plan.description import ModelDescription, Site
 from vllm_lora_compat.refusal import AdapterRefused, Code, list_names
 
 WRONG_BASE = "Check that the server runs the base model that the adapter was trained on."
+OTHER_NAMES = (
+    "Its names may be another trainer's or another architecture's: `vllm-lora-compat layers MODEL --adapter "
+    "ADAPTER` shows both sides. Export it in PEFT's format with transformers' names, or serve it merged."
+)
+TRANSFORMERS = "transformers"  # in place of a mapper's name
+_KINDS_OF_LAYER = 8
 
 
 @dataclass(frozen=True)
@@ -23,12 +30,39 @@ class Absent:
 
 
 class Resolver:
-    def __init__(self, model: ModelDescription) -> None:
-        self._model = model
+    def __init__(self, model: ModelDescription, asks_transformers: bool = True) -> None:
+        self._model, self._asks_transformers = model, asks_transformers
         self._mappers = mappers_for(model.model_type)
 
     def resolve(self, name: str, fit: Callable[[Site], Site] = lambda site: site) -> Found | Absent:
         """`fit` raises a refusal for a module of the wrong shape, and the search then goes on."""
+        if found := self._search(name, fit):
+            return found
+        if self._is_too_deep(name):
+            raise AdapterRefused(
+                Code.NO_SUCH_MODULE, "not in the served model, which has fewer layers", WRONG_BASE
+            )
+        raise AdapterRefused(Code.NO_SUCH_MODULE, "not in the served model", OTHER_NAMES)
+
+    def _is_too_deep(self, name: str) -> bool:
+        """The model has such a module in an earlier layer, and has no layer of this number."""
+        number = re.search(r"(?<=\.)\d{1,6}(?=\.)", name)
+        # Several, since a hybrid's layers are of several kinds.
+        for index in range(min(int(number[0]), _KINDS_OF_LAYER)) if number else ():
+            assert number is not None
+            earlier = self._search(
+                f"{name[: number.start()]}{index}{name[number.end() :]}", lambda site: site
+            )
+            if isinstance(earlier, Found):
+                layer = f"{earlier.site.name.partition(f'.{index}.')[0]}.{number[0]}"
+                return layer not in self._layers and not self._absent([layer])
+        return False
+
+    @cached_property
+    def _layers(self) -> set[str]:
+        return {found[0] for name in self._model.sites if (found := re.match(r".*?\.\d+(?=\.)", name))}
+
+    def _search(self, name: str, fit: Callable[[Site], Site]) -> Found | Absent | None:
         misfit = None
         for mapper, candidates in self._tiers(name):
             fitting = {}
@@ -44,10 +78,15 @@ class Resolver:
                 return Found(fitting.popitem()[1], mapper)
             if not misfit and (absent := self._absent(candidates)):
                 return absent
-        raise misfit or AdapterRefused(Code.NO_SUCH_MODULE, "not in the served model", WRONG_BASE)
+        if misfit:
+            raise misfit
+        return None
 
     def is_transposed(self, site: Site) -> bool:
         return any(m.transposed and re.search(m.transposed, site.name) for m in self._mappers)
+
+    def may_be_reordered(self, site: Site) -> bool:
+        return any(m.reordered and re.search(m.reordered, site.name) for m in self._mappers)
 
     def _tiers(self, name: str) -> Iterator[tuple[str, list[str]]]:
         yield "", [name]
@@ -56,6 +95,10 @@ class Resolver:
             candidates = mapper.candidates(name)
             yield mapper.name, candidates
             yield mapper.name, [self._model.engine_name(candidate) for candidate in candidates]
+        if self._asks_transformers:  # last, since the first answer takes a second
+            candidates = self._model.other_names(name)
+            yield TRANSFORMERS, candidates
+            yield TRANSFORMERS, [self._model.engine_name(candidate) for candidate in candidates]
 
     def _absent(self, candidates: list[str]) -> Absent | None:
         for candidate in candidates:

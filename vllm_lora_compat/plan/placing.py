@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import torch
+
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan import experts, shapes
@@ -9,7 +11,7 @@ from vllm_lora_compat.plan.description import Kind, Site
 from vllm_lora_compat.plan.experts import ExpertModule
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.names import Absent, Found, Resolver
-from vllm_lora_compat.refusal import AdapterRefused, Code, Repair
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Repair
 
 
 @dataclass
@@ -33,6 +35,9 @@ def place(job: Job, adapter: Adapter) -> Placement:
         try:
             placer.add(saved)
         except AdapterRefused as refusal:
+            if refusal.code is Code.NO_SUCH_MODULE and saved.is_untrained and not job.config.residual_init:
+                job.findings.note("skipped untrained factors of modules that this model lacks", saved.name)
+                continue
             if refusal.code is Code.NO_SUCH_MODULE and is_in_head(saved.name):
                 cause = "is a classifier head that this server does not have"
                 refusal = AdapterRefused(Code.CLASSIFIER, cause, job.served.description.pooling_advice)
@@ -76,7 +81,22 @@ class _Placer:
             if other.start < site.start + site.shape[0] and site.start < other.start + other.shape[0]:
                 cause = f"lands on the same module as {rival.name}"
                 raise AdapterRefused(Code.AMBIGUOUS, cause, "Keep one of the two.")
-        members.append((site, self._oriented(saved, site)))
+        members.append((site, self._in_engine_order(self._oriented(saved, site), site)))
 
     def _oriented(self, saved: SavedModule, site: Site) -> SavedModule:
         return shapes.as_out_by_in(saved) if self._resolver.is_transposed(site) else saved
+
+    def _in_engine_order(self, saved: SavedModule, site: Site) -> SavedModule:
+        if site.host.kind not in (Kind.LINEAR, Kind.NORM) or site.host.obstacle or saved.is_untrained:
+            return saved
+        order = self._job.served.row_order(site)
+        is_moved = order is not None and not torch.equal(order, torch.arange(len(order)))
+        is_in_doubt = order is None and self._resolver.may_be_reordered(site)
+        if not (is_moved or is_in_doubt):
+            return saved
+        # Under another name it comes from another code base, whose order may be either.
+        if order is None or saved.name.rpartition(".")[2] != site.name.rpartition(".")[2]:
+            cause = "the engine keeps this layer's rows in another order, which could not be measured"
+            remedy = f"Serve the base model from transformers' files, unquantised. Or: {MERGE_OR_PARTIAL}"
+            raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, remedy)
+        return shapes.with_rows(saved, order)

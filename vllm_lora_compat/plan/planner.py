@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from vllm_lora_compat.adapter.changes import Change, Feature, ReplacedRows, Vocabulary
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
-from vllm_lora_compat.plan import counting, experts, linear, tables, vocabulary, whole
+from vllm_lora_compat.plan import counting, cut_head, experts, linear, tables, vocabulary, whole
 from vllm_lora_compat.plan.counting import Source
 from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModel, Site
 from vllm_lora_compat.plan.job import Job
@@ -59,8 +59,9 @@ def make_plan(adapter: Adapter, served: ServedModel, findings: Findings) -> Plan
     """A module that cannot be served is left out and recorded in `findings`. Worse faults are raised."""
     job, model = Job(adapter.config, served, findings), served.description
     placement = place(job, adapter)
-    in_file = set(placement.modules)  # a tie may add the other table
+    added_by_tie = {h.name for h in model.hosts.values() if h.is_token_table} - placement.modules.keys()
     plan = Plan(_settle_tables(job, placement), {}, placement.elsewhere, placement.on_other_stages)
+    cut_head.fold(job, placement)
     is_resized = plan.vocabulary != model.vocabulary
     for name, members in placement.modules.items():
         host, sources = model.hosts[name], plan.sources.setdefault(name, [])
@@ -76,7 +77,7 @@ def make_plan(adapter: Adapter, served: ServedModel, findings: Findings) -> Plan
                 plan.changes[name] = _CONVERTERS[host.kind](job, site, saved)
                 features = [change.feature for change in plan.changes[name]]
                 # A table that is only shorter does change something.
-                if name in in_file and (features or not (host.is_token_table and is_resized)):
+                if name not in added_by_tie and (features or not (host.is_token_table and is_resized)):
                     sources.append(Source(host.kind.value, features))
     blocks = [(model.hosts[name], module) for name, found in placement.experts.items() for module in found]
     swapped = experts.has_swapped_axes(job, blocks)

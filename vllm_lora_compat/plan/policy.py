@@ -13,7 +13,7 @@ from typing import Protocol
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
-from vllm_lora_compat.adapter.saved import Adapter, SavedModule
+from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.mappers.towers import is_in_tower
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
 from vllm_lora_compat.plan.planner import Needs, Plan, make_plan
@@ -93,14 +93,9 @@ def survey(wishes: Wishes, read: Reader) -> Outlook:
                     f"{NONE}, and not a sound adapter: {refusal.cause}."
                 ) from None
             continue  # it is refused when it loads
-        wants_towers |= any(is_in_tower(saved.name) and not _is_untrained(saved) for saved in adapter.modules)
+        wants_towers |= any(is_in_tower(saved.name) and not saved.is_untrained for saved in adapter.modules)
         tokens = max(tokens, table_length(adapter))
     return Outlook(wants_towers, tokens)
-
-
-def _is_untrained(saved: SavedModule) -> bool:
-    others = (saved.weight, saved.bias, saved.magnitude, saved.b_bias)
-    return saved.b is not None and all(other is None for other in others) and not saved.b.any()
 
 
 @dataclass(frozen=True)

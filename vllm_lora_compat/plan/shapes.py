@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import Kind, Site
@@ -27,6 +29,13 @@ def as_out_by_in(saved: SavedModule) -> SavedModule:
         w.t() if w is not None and w.ndim == 2 else w for w in (saved.copied_weight, saved.base_weight)
     )
     return replace(saved, copied_weight=copied, base_weight=base)
+
+
+def with_rows(saved: SavedModule, order: Tensor) -> SavedModule:
+    """For a linear layer whose outputs the engine keeps in another order."""
+    by_output = ("b", "b_bias", "magnitude", "copied_weight", "base_weight", "bias")
+    held = {name: getattr(saved, name) for name in by_output}
+    return replace(saved, **{name: tensor[order] for name, tensor in held.items() if tensor is not None})
 
 
 def fit(saved: SavedModule, site: Site) -> Site:

@@ -15,6 +15,7 @@ from transformers import PretrainedConfig
 from vllm_lora_compat import settings
 from vllm_lora_compat.cli.report import Stop, first_line
 from vllm_lora_compat.engine.compat import releases
+from vllm_lora_compat.engine.model.transformers_names import other_names
 from vllm_lora_compat.engine.shared import obstacles
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
@@ -101,7 +102,9 @@ def outline(
     is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
     model = ModelDescription(config.model_type, dtype, vocabulary=text.vocab_size, is_tied=bool(is_tied))
     inside: tuple[str, ...] = ()
-    for name, module in _empty_model(base, task).named_modules(remove_duplicate=False):
+    empty = _empty_model(base, task)
+    model.other_names = other_names(lambda: empty, lambda: model.sites)
+    for name, module in empty.named_modules(remove_duplicate=False):
         if not name.startswith(inside) and (host := _host(name, module, release, text.hidden_size)):
             if host.is_token_table:
                 host.shape = (max(tokens, model.vocabulary), host.shape[1])

@@ -6,6 +6,7 @@ The engine keys them on the adapter's id, name or path, none of which has to cha
 from __future__ import annotations
 
 import copy
+import hashlib
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat import symbols
@@ -14,6 +15,18 @@ from vllm_lora_compat.engine.shared.process import this_process
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCore, Request, V0Engine
+
+
+def keep_encodings_apart(request: Request) -> None:
+    """With tower LoRA off, the engine gives all adapters one encoding of an image."""
+    adapter = request.lora_request
+    assert adapter is not None
+    key = hashlib.sha256(repr((adapter.lora_name, adapter.lora_path)).encode()).hexdigest()
+    shared = [each for each in request.mm_features or () if each.mm_hash in (None, each.identifier)]
+    for feature in shared:
+        feature.mm_hash, feature.identifier = feature.identifier, f"{key}:{feature.identifier}"
+    if shared:
+        _hash_blocks_again(request)
 
 
 def salt_request(core: EngineCore, request: Request, salt: str) -> None:
@@ -25,6 +38,10 @@ def salt_request(core: EngineCore, request: Request, salt: str) -> None:
     for feature in symbols.MM_FEATURES.of(request) or ():
         if symbols.MM_HASH.of(feature) not in (None, feature.identifier):  # encoded for this adapter
             feature.identifier = f"{salt}:{feature.identifier}"
+    _hash_blocks_again(request)
+
+
+def _hash_blocks_again(request: Request) -> None:
     if symbols.BLOCK_HASHES.of(request):
         request.block_hashes.clear()
         if symbols.UPDATE_BLOCK_HASHES.name_on(request):

@@ -66,6 +66,8 @@ def add_request(original: Function) -> Function:
             return None
         if verdict.answers_with_digit and request.sampling_params:
             requests.answer_with_digit(request.sampling_params)
+        if verdict.changes_encoders:
+            cache_salts.keep_encodings_apart(request)
         if verdict.salt:
             cache_salts.salt_request(core, request, verdict.salt)
         return original(core, request, *args, **kwargs)

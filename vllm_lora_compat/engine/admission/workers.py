@@ -29,5 +29,7 @@ def admit(
     if refusal:
         raise refusal.error(request.lora_name)
     salt = verdicts.salts.of(request, " ".join(reply.stamp for reply in replies))
-    verdicts.record(request, verdict := replace(replies[-1].verdict, salt=salt))
+    changes_encoders = any(reply.verdict.changes_encoders for reply in replies)  # on a pipeline's first stage
+    verdict = replace(replies[-1].verdict, salt=salt, changes_encoders=changes_encoders)
+    verdicts.record(request, verdict)
     return verdict

@@ -76,8 +76,7 @@ def engine_layers(live: LiveModel, imagined: Collection[str] = ()) -> dict[str, 
         if host.name in imagined and not is_unusable:
             found[host.name] = EngineLayer(name, manager.lora_config.max_lora_rank, len(host.slices) > 1)
         elif wrapper is None or is_unusable:
-            if host.kind is Kind.LINEAR:
-                host.slices = host.shape[:1]
+            continue
         elif host.kind is Kind.LINEAR:
             stacks = wrapper.lora_b_stacked
             is_packed = isinstance(stacks, tuple) and len(stacks) > 1

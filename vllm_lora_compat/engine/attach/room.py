@@ -14,20 +14,23 @@ from vllm_lora_compat.engine.attach.engine_layers import EngineLayer, allowed_ra
 from vllm_lora_compat.engine.attach.slot_layers import Builder, Holder
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
-from vllm_lora_compat.engine.model import declare
-from vllm_lora_compat.engine.model.base_weights import EngineWeights, served_model
+from vllm_lora_compat.engine.model import declare, regions, transformers_names
+from vllm_lora_compat.engine.model.base_weights import EngineWeights, checkpoint_folder, served_model
 from vllm_lora_compat.engine.model.describe import LiveModel, describe
+from vllm_lora_compat.engine.model.probe import observe
+from vllm_lora_compat.engine.model.routing import Routing
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared import reading
 from vllm_lora_compat.engine.shared.deployment import Deployment
 from vllm_lora_compat.engine.shared.obstacles import unsupported
+from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.plan import policy
 from vllm_lora_compat.plan.description import Host, Kind, ServedModel
 from vllm_lora_compat.plan.room import RANKS
 from vllm_lora_compat.refusal import printable
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRAModelManager
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager, ModelRunner
 
 # What reading a layer of an unforeseen make raises. It must not stop an engine that stock vLLM starts.
 UNUSUAL_MODEL = (AttributeError, LookupError, TypeError)
@@ -43,8 +46,14 @@ class Learnt:
 def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bool = False) -> Learnt:
     """Before the engine wraps the model. Adds to the manager's `packed_modules_mapping`."""
     declared = declare.declare_fused(manager)
-    live = describe(manager, deployment, imagines_towers)
+    expects_probe = this_process.after_loading is not None
+    live = describe(manager, deployment, Routing(manager, deployment, imagines_towers, expects_probe))
     weights = EngineWeights(live)
+    live.description.is_tied = weights.are_tied()
+    live.description.other_names = transformers_names.other_names(
+        lambda: transformers_names.empty_model(checkpoint_folder(deployment)),
+        lambda: [*live.description.sites, *weights.module_names()],
+    )
     declare.check_declared(live, weights, declared)
     return Learnt(live, served_model(live, weights), declared)
 
@@ -78,6 +87,8 @@ class LiveLayers:
         return host.kind is Kind.EXPERTS or self.live.deployment.absorbs(host.name)
 
     def build(self, host: Host, feature: Feature, size: int) -> None:
+        if (host.name, feature) in self.holders:
+            return
         try:
             self.holders[host.name, feature] = self.builder.build(host, feature, size)
         except UNUSUAL_MODEL as error:
@@ -106,3 +117,16 @@ def find_layers(
     return LiveLayers(
         live, Builder(live, journal, head_journal, device), engine_layers(live, imagined), heads
     )
+
+
+def measure(runner: ModelRunner, layers: LiveLayers, allotment: policy.Allotment, journal: Journal) -> None:
+    """Once the runner can run. Our layers get the room of those of the engine's that see other rows."""
+    live = layers.live
+    # Data-parallel engines would each wait for the others, and one may join while they serve.
+    observed = observe(runner, live) if runner.vllm_config.parallel_config.data_parallel_size == 1 else None
+    others = regions.settle(live, observed)
+    for host in others & layers.of_engine.keys():
+        allotment.needs[host, Feature.LOW_RANK] = layers.of_engine.pop(host).rank
+    wrapping.retire(live, others, journal.of("probe"))
+    if live.routing.has_own_encoders and (flag := symbols.ROUTES_TOWERS.name_on(live.manager)):
+        journal.of("probe").set(live.manager, flag, False)

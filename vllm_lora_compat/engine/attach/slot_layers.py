@@ -59,7 +59,8 @@ class Builder:
     def build(self, host: Host, feature: Feature, size: int) -> Holder:
         if host.kind in (Kind.HEAD, Kind.DIGITS):
             return self._head(host, feature, size)
-        if self.deployment.is_encoder_decoder:
+        is_known = host.name in self.live.rows_per_token or self.live.routing.expects_probe
+        if self.deployment.is_encoder_decoder and not is_known:
             raise unsupported("an encoder-decoder model takes only the engine's own low-rank layers")
         is_norm = host.kind is Kind.NORM
         if other_forwards(self.live.model, host.name) - ({"forward_native"} if is_norm else set()):
@@ -105,8 +106,10 @@ class Builder:
             if not shard.needs_sum:
                 raise unsupported("this layer is sharded in an unusual way")
             shard = replace(shard, inputs=slice(None), needs_sum=False)
-        if feature is Feature.LOW_RANK and shard.needs_sum:
-            raise unsupported("the engine has no LoRA layer for this sharded layer")
+        if feature is Feature.LOW_RANK:
+            size *= (
+                len(host.slices) or 1
+            )  # side by side, as the parts of a fused layer have factors of their own
         slots = self.live.routing.token_slots(host.name, host.region)
         stack = mixins.hook(self._called(host), mixins.Linear, Stack(slots), self._changes)
         layout = replace(self.layout, dtype=self._dtype(base))
@@ -116,7 +119,7 @@ class Builder:
         base = self.live.modules[host.name]
         if getattr(base, "tp_size", 1) > 1 and not getattr(base, "reduce_results", True):
             raise unsupported("this embedding leaves its workers' parts to be summed later")
-        stack = Stack(self.live.routing.token_slots())
+        stack = Stack(self.live.routing.token_slots(host.name, host.region))
         stack = mixins.hook(self._wrapped_embedding(host), mixins.Embedding, stack, self._changes)
         (tokens, width), dtype = host.shape, self.layout.dtype
         scale = float(torch.as_tensor(getattr(base, "embed_scale", 1.0)).to(dtype))
@@ -145,7 +148,8 @@ class Builder:
 
     def _norm(self, host: Host) -> Holder:
         norm = self.live.modules[host.name]
-        form, rows = norms.form_of(norm), norms.rows_per_token(self.live, host)
+        form = norms.form_of(norm)
+        rows = self.live.rows_per_token.get(host.name) or norms.rows_per_token(self.live, host)
         is_native = bool(other_forwards(self.live.model, host.name))
         if form is None or rows is None:
             raise unsupported("this kind of norm cannot be replaced for one adapter")
@@ -203,8 +207,9 @@ def _on_outputs(
     outputs, dtype = shard.outputs, layout.dtype
 
     def low_rank(change: LowRank) -> tuple[Tensor, Tensor]:
-        a, b = owned_factors(change.slices[0], dtype)
-        return a[:, shard.inputs], b[outputs]
+        a, b = zip(*(owned_factors(factors, dtype) for factors in change.slices), strict=True)
+        whole_a, whole_b = (a[0], b[0]) if len(a) == 1 else (torch.cat(a), torch.block_diag(*b))
+        return whole_a[:, shard.inputs], whole_b[outputs]
 
     def scale_shift(change: ScaleShift) -> tuple[Tensor, Tensor]:
         return change.scale[outputs], change.shift[outputs] * shard.adds_bias
@@ -217,13 +222,13 @@ def _on_outputs(
         bias = change.bias[picked] if change.bias is not None and shard.adds_bias else None
         return columns, owned(change.rows[picked, shard.inputs], dtype, is_ours=True), bias
 
+    summed = symbols.ALL_REDUCE.get() if shard.needs_sum else None
     if feature is Feature.LOW_RANK:
-        stack.add(factors := LinearLowRank(layout, size, inputs, len(outputs)))
+        stack.add(factors := LinearLowRank(layout, size, inputs, len(outputs), summed))
         return Holder(factors, low_rank)
     if feature is Feature.SCALE_SHIFT:
         stack.add(scales := ChannelScaleShift(layout, len(outputs)))
         return Holder(scales, scale_shift)
-    summed = symbols.ALL_REDUCE.get() if shard.needs_sum else None
     stack.add(replaced := OutputRows(layout, min(size, len(outputs)), inputs, summed))
     return Holder(replaced, rows)
 

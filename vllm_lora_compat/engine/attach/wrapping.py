@@ -1,7 +1,7 @@
 """Steers which layers the engine wraps with LoRA layers of its own."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from torch import nn
@@ -9,7 +9,7 @@ from torch import nn
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.model.describe import LiveModel
-from vllm_lora_compat.engine.patching.journal import Journal
+from vllm_lora_compat.engine.patching.journal import Changes, Journal
 from vllm_lora_compat.plan.description import Kind, Region
 
 _ENGINE_HEAD_LIMIT = 258_048  # above this many tokens, the engine's own head layer stops start-up
@@ -43,6 +43,22 @@ def hiding_unwrappable(live: LiveModel) -> Iterator[None]:
         yield
     finally:
         journal.undo()
+
+
+class _Passing(nn.Module):
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self._modules["base_layer"](*args, **kwargs)  # type: ignore[misc]
+
+
+def retire(live: LiveModel, hosts: Iterable[str], changes: Changes) -> None:
+    """Takes the engine's LoRA layers on these hosts out of use. They stay, so weights keep their names."""
+    manager = live.manager
+    changes.remember(manager.modules)
+    changes.remember(manager.packed_modules)
+    for path in (live.engine_path(path) for host in hosts for path in live.paths[host]):
+        manager.packed_modules.pop(path, None)
+        if wrapper := manager.modules.pop(path, None):
+            changes.mix_in(wrapper, _Passing)
 
 
 def can_wrap(live: LiveModel, host: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -36,6 +36,7 @@ class LiveModel:
     description: ModelDescription
     modules: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, list[str]] = field(default_factory=dict)  # every name that the module goes by
+    rows_per_token: dict[str, int] = field(default_factory=dict)  # where the probe has measured them
 
     @functools.cached_property
     def model(self) -> Any:
@@ -59,23 +60,23 @@ class LiveModel:
         return getattr(module, "base_layer", module)
 
 
-def describe(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bool = False) -> LiveModel:
+def describe(manager: LoRAModelManager, deployment: Deployment, routing: Routing) -> LiveModel:
     model = model_of(manager)
     config: Any = model.config
     text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
     description = ModelDescription(
         model_type=getattr(config, "model_type", ""),
         dtype=deployment.dtype or symbols.LORA_DTYPE.of(manager.lora_config),
-        engine_name=_engine_name(model),
         vocabulary=deployment.base_vocabulary or manager.vocab_size,
         is_tied=bool(
             getattr(config, "tie_word_embeddings", getattr(text_config, "tie_word_embeddings", False))
         ),
         gated_experts=not symbols.HAS_UNGATED_EXPERTS.of(manager),
     )
+    description.engine_name = _engine_name(model, description.sites)
     if not symbols.CONVERT_FLAG.exists():
         description.pooling_advice = _NO_POOLING
-    live = LiveModel(manager, deployment, Routing(manager, imagines_towers), description)
+    live = LiveModel(manager, deployment, routing, description)
     _Walk(live, getattr(text_config, "hidden_size", 0)).run()
     for host in description.hosts.values():
         # Prompts otherwise go through a reference to the layer from before the engine wrapped it.
@@ -84,17 +85,27 @@ def describe(manager: LoRAModelManager, deployment: Deployment, imagines_towers:
     return live
 
 
-def _engine_name(model: nn.Module) -> Callable[[str], str]:
-    mapper = getattr(model, f"hf_to_{package.NAME}_mapper", None)
-    if mapper is None:
-        return str
-    # The full mapper would also turn q_proj into qkv_proj.
-    if reduced := symbols.RENAMING_MAPPER.of(mapper):
-        mapper = reduced()
+def _engine_name(model: nn.Module, sites: Container[str]) -> Callable[[str], str]:
+    """The loader takes a name through the mapper of each module on its way down."""
+    mappers = {}
+    for path, module in model.named_modules():
+        if mapper := getattr(module, f"hf_to_{package.NAME}_mapper", None):
+            # The full mapper would also turn q_proj into qkv_proj.
+            reduced = symbols.RENAMING_MAPPER.of(mapper)
+            mappers[f"{path}." * bool(path)] = reduced() if reduced else mapper
+
+    def through(prefix: str, name: str) -> str:
+        if prefix not in mappers or not name.startswith(prefix):
+            return name
+        inner = name.removeprefix(prefix)
+        return prefix + str(mappers[prefix]._map_name(f"{inner}.weight") or inner).removesuffix(".weight")
 
     @functools.lru_cache(maxsize=1 << 16)
     def rename(module: str) -> str:
-        return str(mapper._map_name(f"{module}.weight") or module).removesuffix(".weight")
+        outer = name = through("", module)
+        for prefix in filter(None, mappers):
+            name = name if name in sites else through(prefix, name)
+        return name if name in sites else outer
 
     return rename
 
@@ -114,6 +125,7 @@ class _Walk:
                 inside = (f"{name}.",)
         self.add_head()
         self.find_classifier()
+        self.add_cut_head()
         for prefix in getattr(self.live.model, "lora_skip_prefixes", None) or ():
             self.model.absent[prefix.rstrip(".")] = "the engine does not run this module with adapters"
         is_pooling = symbols.IS_POOLING.of(self.manager)
@@ -227,6 +239,18 @@ class _Walk:
         for host in hosts:
             host.is_local = is_local
             self.register(host, path, processor)
+
+    def add_cut_head(self) -> None:
+        """The engine makes a reranker's classifier from rows of the head, and then deletes the head."""
+        config = self.live.model.config
+        text = config.get_text_config() if hasattr(config, "get_text_config") else config
+        tokens = getattr(config, "classifier_from_token", None) or getattr(
+            text, "classifier_from_token", None
+        )
+        if tokens and not self.model.table(Kind.HEAD) and any(map(is_in_head, self.model.hosts)):
+            self.model.label_tokens = tuple(tokens)
+            shape = (self.manager.vocab_size, self.hidden_size)
+            self.model.add(Host("lm_head", Kind.HEAD, shape, is_token_table=True, is_local=False))
 
     def find_classifier(self) -> None:
         """The last layer of a head may change its number of labels, where the engine lets the width vary."""

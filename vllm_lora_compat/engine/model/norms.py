@@ -1,5 +1,6 @@
 """Learns what a live norm computes, and how many of its rows belong to one token."""
 
+import copy
 import inspect
 import itertools
 import re
@@ -17,6 +18,7 @@ _HEAD_NORM = re.compile(r"(q|k|v|query|key)_?(layer)?norm")
 
 def form_of(norm: Any) -> NormForm | None:
     """Found by running the norm, since its class does not tell. None if no known form matches."""
+    norm = _with_known_weight(norm)
     forward = getattr(norm, "forward_native", norm.forward)
     names = ("variance_epsilon", "eps", "epsilon")
     epsilon = next((getattr(norm, name) for name in names if hasattr(norm, name)), None)
@@ -27,8 +29,11 @@ def form_of(norm: Any) -> NormForm | None:
     bias = torch.zeros_like(weight) if getattr(norm, "bias", None) is None else norm.bias.detach()
     x = (torch.linspace(-1, 3, 2 * len(weight)) ** 3).view(2, -1).to(weight)
     residual = x.flip(0, 1)
-    with torch.no_grad():
-        result = forward(x.clone(), *[residual.clone()] * len(extra))
+    try:
+        with torch.no_grad():
+            result = forward(x.clone(), *[residual.clone()] * len(extra))
+    except (RuntimeError, ValueError):  # it wants other axes, as a norm over an image's channels does
+        return None
     actual = result[0] if isinstance(result, tuple) else result
     # Without the bias, which could drown out the difference between the forms.
     size = (actual - bias).float().norm()
@@ -40,6 +45,16 @@ def form_of(norm: Any) -> NormForm | None:
     options = itertools.product((False, True), (0.0, 1.0), {False, isinstance(result, tuple)})
     matching = list(filter(matches, (NormForm(float(epsilon), *option) for option in options)))
     return matching[0] if len(matching) == 1 else None
+
+
+def _with_known_weight(norm: Any) -> Any:
+    """A copy. With the large weights of some trained norms, `w` and `1 + w` would give nearly the same."""
+    twin = copy.copy(norm)
+    small = torch.linspace(0.5, 1.5, len(norm.weight)).to(norm.weight)
+    vars(twin)["_parameters"] = {**norm._parameters, "weight": torch.nn.Parameter(small, requires_grad=False)}
+    if isinstance(bias := norm._parameters.get("bias"), torch.Tensor):
+        twin._parameters["bias"] = torch.nn.Parameter(small.flip(0).to(bias) / 4, requires_grad=False)
+    return twin
 
 
 def rows_per_token(live: LiveModel, norm: Host) -> int | None:

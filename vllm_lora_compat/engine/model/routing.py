@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,8 @@ from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.symbol import Symbol
 from vllm_lora_compat.engine.model.inner_model import model_of, prefix_of
 from vllm_lora_compat.engine.shared import obstacles
-from vllm_lora_compat.layers.slots import FollowingSlots, Slots
+from vllm_lora_compat.engine.shared.deployment import Deployment
+from vllm_lora_compat.layers.slots import FollowingSlots, OneSlot, Slots
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower
 from vllm_lora_compat.plan.description import Region
@@ -22,8 +24,13 @@ if TYPE_CHECKING:
 
 
 class Routing:
-    def __init__(self, manager: LoRAModelManager, imagines_towers: bool = False) -> None:
+    def __init__(
+        self, manager: LoRAModelManager, deployment: Deployment, imagines_towers: bool, expects_probe: bool
+    ) -> None:
         """`imagines_towers` answers as if tower LoRA had been switched on."""
+        self.expects_probe = expects_probe
+        self.is_encoder_decoder = deployment.is_encoder_decoder
+        self._own: dict[Region, Slots] = {}
         self.imagines_towers = imagines_towers and symbols.TOWERS_ON.of(manager.lora_config) is False
         self._manager, self._model, self._prefix = manager, model_of(manager), prefix_of(manager)
         platform = symbols.PLATFORM.get()
@@ -44,6 +51,25 @@ class Routing:
                 (prefix, region) for region, prefixes in by_region.items() for prefix in prefixes
             ]
             self._prefixes.sort(key=lambda entry: -len(entry[0]))
+
+    @property
+    def wants_encoders(self) -> bool:
+        """The engine adapts the encoder of an encoder-decoder model without being asked."""
+        is_on = symbols.TOWERS_ON.of(self._manager.lora_config)
+        return bool(is_on or self.imagines_towers or self.is_encoder_decoder)
+
+    def own_encoders(self) -> None:
+        """From now on the encoders' rows get their slots from `attach/encoders.py`, not from the engine."""
+        self._own = dict.fromkeys((Region.TOWER, Region.CONNECTOR), self.encoder_slots)
+        self._own[Region.CROSS_ATTENTION] = Slots(self.encoder_slots.slot[:0], self._manager.lora_slots, True)
+
+    @property
+    def has_own_encoders(self) -> bool:
+        return bool(self._own)
+
+    @functools.cached_property
+    def encoder_slots(self) -> OneSlot:
+        return OneSlot(self.token_slots().indices, self._manager.lora_slots)
 
     def pooler_modules(self, task: str | None = None) -> list[nn.Module]:
         """The modules that see one row for each request: those of one task's pooler, or of every task's."""
@@ -69,6 +95,8 @@ class Routing:
     def obstacle(self, name: str, region: Region) -> AdapterRefused | None:
         if region not in (Region.TOWER, Region.CONNECTOR):
             return None
+        if self.expects_probe:
+            return None if self.wants_encoders else obstacles.TOWERS_OFF
         is_on = symbols.TOWERS_ON.of(self._manager.lora_config)
         if is_on is None:
             return obstacles.NO_TOWERS
@@ -89,6 +117,8 @@ class Routing:
     def token_slots(self, name: str = "", region: Region = Region.LANGUAGE) -> Slots:
         if region is Region.POOLER:
             return self.request_slots()
+        if region in self._own:
+            return self._own[region]
         if region is Region.LANGUAGE or self.imagines_towers:
             return self._view(self._language_wrapper(), symbols.TOKEN_INDICES)
         return self._view(

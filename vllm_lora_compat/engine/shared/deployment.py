@@ -34,6 +34,7 @@ class Deployment:
     uses_mla: bool = False
     absorbs_in_prompts: bool = False  # sparse latent attention can be made to read prompts as it decodes
     has_drafter: bool = False
+    was_untied: bool = False  # the config ties the tables, but the checkpoint holds both
     workers: int = 1
 
     def read_config(self, config: VllmConfig) -> Deployment:
@@ -52,6 +53,7 @@ class Deployment:
         self.base_vocabulary = self.vocabulary = model.get_vocab_size()
         self.is_encoder_decoder = bool(symbols.IS_ENCODER_DECODER.of(model))
         self.has_drafter = config.speculative_config is not None
+        self.was_untied = bool(symbols.WAS_UNTIED.of(model))
         self.workers = parallel.world_size
         self.splits_tokens = bool(symbols.SPLITS_TOKENS.of(parallel))
         self.uses_mla = bool(symbols.USES_MLA.of(model))

@@ -34,6 +34,7 @@ class Verdict:
     answers_with_digit: bool = False
     salt: str = ""  # for the engine's caches, where other weights have gone by this adapter's name
     outcome: str = ""  # "" unless this very call loaded it
+    changes_encoders: bool = False
 
 
 @dataclass(frozen=True)

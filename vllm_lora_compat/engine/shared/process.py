@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakSet
@@ -13,6 +14,8 @@ from vllm_lora_compat.engine.shared.verdicts import Verdicts
 if TYPE_CHECKING:
     from prometheus_client import Counter, Gauge
 
+    from vllm_lora_compat.engine.compat.types import ModelRunner
+
 
 @dataclass
 class Process:
@@ -22,6 +25,8 @@ class Process:
     worker_journals: WeakSet[Journal] = field(default_factory=WeakSet)
     serves_adapters: bool = False  # it belongs to an engine that has LoRA on
     grown_tables: set[tuple[int, int]] = field(default_factory=set)  # rows in the checkpoint, and as served
+    # While a runner that can be probed loads its model: what is to be done with it afterwards.
+    after_loading: list[Callable[[ModelRunner], None]] | None = None
     metrics: tuple[Gauge, Counter] | None = None
     _verdicts: WeakKeyDictionary[object, Verdicts] = field(default_factory=WeakKeyDictionary)
 

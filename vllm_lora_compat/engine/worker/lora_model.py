@@ -12,17 +12,25 @@ from vllm_lora_compat.engine.attach.slot_layers import Writable
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.shared.obstacles import unsupported
 from vllm_lora_compat.engine.worker.state import Loaded, WorkerState
+from vllm_lora_compat.plan.description import Kind, Region
 from vllm_lora_compat.plan.planner import Plan
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel
 
+_ENCODED = (Region.TOWER, Region.CONNECTOR, Region.CROSS_ATTENTION)
+
 
 def build(state: WorkerState, plan: Plan, lora: LoRAModel) -> Loaded:
     """Adds the plan to the engine's LoRAModel, and empties it on the way so that one copy is alive."""
     model, faults, manager = state.served.description, Findings(), state.manager
     loaded = Loaded([], plan.vocabulary, plan.answers_with_digit(model), 0)
+    # Some encoders call the embedding.
+    loaded.changes_encoders = state.routes_encoders and any(
+        host.region in _ENCODED or host.kind is Kind.EMBEDDING
+        for host in map(model.hosts.__getitem__, plan.changes)
+    )
     attached: set[int] = set()
     for host in list(plan.changes):
         for change in plan.changes.pop(host) if model.hosts[host].is_local else ():

@@ -53,7 +53,8 @@ def stage(worker: WorkerBase, request: LoRARequest) -> Staged:
     if state is None or (loaded := state.part_of(lora)) is None:
         return Staged()
     outcome = "" if known else messages.PARTIAL if loaded.is_partial else messages.SERVED
-    return Staged(Verdict(loaded.vocabulary, loaded.answers_with_digit, outcome=outcome), loaded.stamp)
+    verdict = Verdict(loaded.vocabulary, loaded.answers_with_digit, "", outcome, loaded.changes_encoders)
+    return Staged(verdict, loaded.stamp)
 
 
 def settle(worker: WorkerBase, lora_id: int, accepted: bool, busy: list[int]) -> list[int]:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.engine.attach import room, wrapping
+from vllm_lora_compat.engine.attach import encoders, room, wrapping
+from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.model.probe import encoder_runner
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared.deployment import deployment_of
 from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.engine.worker import compile_cache, staging, weight_updates
 from vllm_lora_compat.engine.worker.state import ATTRIBUTE, WorkerState, state_of
 from vllm_lora_compat.plan import policy
+from vllm_lora_compat.plan.room import Room
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAConfig, LoRAModelManager, ModelRunner
@@ -53,15 +58,60 @@ def _raise_limits(config: LoRAConfig, allotment: policy.Allotment) -> None:
 def _attach(learnt: room.Learnt, allotment: policy.Allotment) -> None:
     live, journal = learnt.live, Journal()
     layers = room.find_layers(live, allotment, journal, live.routing.token_slots().indices.device)
-    reserved = policy.make_room(allotment, live.description, layers)
-    mebibytes = layers.device_bytes() / 2**20
-    logger.info("Reserved %.1f MiB of device memory for %d slot layers.", mebibytes, len(layers.holders))
-    live.modules.clear()  # or a layer that a platform swaps out later would stay in memory
-    state = WorkerState(live.manager, learnt.served, layers, reserved, journal)
+    state = WorkerState(live.manager, learnt.served, layers, Room(), journal)
+    if (later := this_process.after_loading) is None:
+        _make_room(state, allotment)
+    else:
+        # A drafter is about to take the embedding, so the tables cannot wait for the probe.
+        tables = {
+            key: size
+            for key, size in allotment.needs.items()
+            if live.description.hosts[key[0]].is_token_table
+        }
+        policy.make_room(replace(allotment, needs=tables), live.description, layers)
+        later.append(functools.partial(_finish, state, allotment))
     journal.of("layers").set(live.manager, ATTRIBUTE, state)
     journal.of("layers").on_undo(state.unload_all)
     weight_updates.watch_model(state)
     this_process.worker_journals.add(journal)
+
+
+def _make_room(state: WorkerState, allotment: policy.Allotment) -> None:
+    layers = state.layers
+    state.room = policy.make_room(allotment, layers.live.description, layers)
+    mebibytes = layers.device_bytes() / 2**20
+    logger.info("Reserved %.1f MiB of device memory for %d slot layers.", mebibytes, len(layers.holders))
+    layers.live.modules.clear()  # or a layer that a platform swaps out later would stay in memory
+
+
+def _finish(state: WorkerState, allotment: policy.Allotment, runner: ModelRunner) -> None:
+    room.measure(runner, state.layers, allotment, state.journal)
+    _make_room(state, allotment)
+    compile_cache.mark(runner, state.room)
+    routing = state.layers.live.routing
+    # Where the probe failed, the engine routes the towers itself, for a whole batch at once.
+    if encoder_runner(runner) and (routing.has_own_encoders or not routing.wants_encoders):
+        state.routes_encoders = True
+        encoders.route(runner, routing, state.encoder_slot, state.journal.of("probe"))
+
+
+def load_model(original: Function) -> Function:
+    """A runner can be probed only once it has loaded its model, and by then the engine has wrapped that."""
+
+    def load(runner: ModelRunner, *args: object, **kwargs: object) -> object:
+        waiting = this_process.after_loading = []
+        try:
+            result = original(runner, *args, **kwargs)
+        finally:
+            this_process.after_loading = None
+        for finish in waiting:
+            used = functools.partial(symbols.PLATFORM.get().get_current_memory_usage, runner.device)
+            before = used()
+            finish(runner)
+            runner.model_memory_usage += max(used() - before, 0)  # or the KV cache would take it
+        return result
+
+    return load
 
 
 def load_lora_model(original: Function) -> Function:

@@ -16,7 +16,7 @@ from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.plan.room import Room
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRAModel, LoRAModelManager
+    from vllm_lora_compat.engine.compat.types import LoRAModel, LoRAModelManager, LoRARequest
 
 ATTRIBUTE = "lora_compat"  # on the engine's model manager
 
@@ -33,6 +33,7 @@ class Loaded:
     stamp: str = ""  # differs whenever the weights may
     uses_base: bool = False  # some of it was worked out from the base model's weights
     is_partial: bool = False
+    changes_encoders: bool = False  # so what they make of an image or a sound is this adapter's own
 
 
 @dataclass
@@ -44,6 +45,7 @@ class WorkerState:
     journal: Journal  # of the changes to this worker's objects
     shelf: Shelf = field(default_factory=Shelf)
     loaded: WeakKeyDictionary[LoRAModel, Loaded] = field(default_factory=WeakKeyDictionary)
+    routes_encoders: bool = False
     _written: dict[int, list[Writable]] = field(default_factory=dict)
 
     def part_of(self, lora: LoRAModel | None) -> Loaded | None:
@@ -52,6 +54,14 @@ class WorkerState:
 
     def size_of(self, lora: LoRAModel | None) -> int:
         return loaded.size if (loaded := self.part_of(lora)) else 0
+
+    def encoder_slot(self, request: LoRARequest | None) -> int:
+        lora = self.manager.list_adapters().get(request.lora_int_id) if request else None
+        if not (lora and (loaded := self.part_of(lora)) and loaded.changes_encoders):
+            return -1
+        if lora.id not in self.manager.lora_index_to_id:  # on an instance that only encodes
+            self.manager.activate_adapter(lora.id)
+        return self.manager.lora_index_to_id.index(lora.id)
 
     def fill_slot(self, slot: int, loaded: Loaded | None) -> None:
         for layer in self._written.pop(slot, []):

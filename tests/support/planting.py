@@ -1,0 +1,51 @@
+"""Runs inside an engine's process: gives vLLM's own models the habits that some families have."""
+
+import torch
+
+
+def reorder_channels_at_loading():
+    """The rows of gate and up, and the columns of down. The model computes the same."""
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+    def reordered(name, tensor):
+        if ".mlp." in name:
+            axis = int("down_proj" in name)
+            return tensor.unflatten(axis, (-1, 2, 4)).transpose(axis + 1, axis + 2).flatten(axis, axis + 2)
+        return tensor
+
+    usual = Qwen3ForCausalLM.load_weights
+    Qwen3ForCausalLM.load_weights = lambda self, weights: usual(
+        self, ((n, reordered(n, t)) for n, t in weights)
+    )
+
+
+def use_layers_oddly():
+    """gate_up_proj gets two rows for each token, and down_proj's weight is read through a helper."""
+    from vllm.model_executor.models.qwen3 import Qwen3MLP
+
+    def forward(self, x):
+        gate_up = self.gate_up_proj(torch.stack([x, x]))[0][1]
+        return self.act_fn(gate_up) @ next(self.down_proj.parameters()).t()
+
+    Qwen3MLP.forward = forward
+
+
+def fail_when_probed():
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+    def forward(self, *args, **kwargs):
+        Qwen3ForCausalLM.forward = usual
+        raise RuntimeError("no kernel for this size")
+
+    usual, Qwen3ForCausalLM.forward = Qwen3ForCausalLM.forward, forward
+
+
+def embed_in_the_encoder():
+    """With more ids than a step can have tokens."""
+    from vllm.model_executor.models.qwen2_vl import Qwen2VLForConditionalGeneration as Model
+
+    def embed_multimodal(self, **inputs):
+        mark = self.language_model.embed_input_ids(torch.full((1000,), 17)).mean(0)
+        return [image + mark for image in usual(self, **inputs)]
+
+    usual, Model.embed_multimodal = Model.embed_multimodal, embed_multimodal

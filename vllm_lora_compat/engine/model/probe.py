@@ -1,0 +1,111 @@
+"""Runs the model eagerly on dummy input, before it is compiled or has a KV cache, to see what it calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.engine.model import calls
+from vllm_lora_compat.engine.model.calls import Call, Rows
+from vllm_lora_compat.engine.model.describe import LiveModel
+from vllm_lora_compat.engine.patching.journal import Journal
+from vllm_lora_compat.plan.description import Kind, Region
+from vllm_lora_compat.refusal import printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ModelRunner
+
+_TOKENS = (5, 7)
+_REQUESTS = 2  # fewer than the tokens, so that a row for each request is not taken for one for each token
+
+
+@dataclass
+class Observed:
+    """By host."""
+
+    watched: list[str]
+    in_step: dict[str, Rows | None] = field(default_factory=dict)  # None where the rows are not the tokens
+    in_encoder: set[str] | None = None  # None if no encoder was run
+    on_encoded: set[str] = field(default_factory=set)  # called in the step, on the encoder's outputs
+
+
+def observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
+    """None if the model could not be run."""
+    kinds = (Kind.LINEAR, Kind.NORM, Kind.EMBEDDING)
+    hosts = [h for h in live.description.hosts.values() if h.kind in kinds and h.region is not Region.POOLER]
+    modules = {host.name: live.outermost(host.name) for host in hosts if host.is_local}
+    observed = Observed(list(modules))
+    try:
+        with torch.inference_mode(), _eager(runner):
+            runs = {tokens: _step(runner, modules, tokens) for tokens in _TOKENS}
+            for name in dict.fromkeys(name for run in runs.values() for name in run):
+                observed.in_step[name] = calls.rows_per_token(
+                    {n: run.get(name, []) for n, run in runs.items()}
+                )
+            if live.routing.wants_encoders and encoder_runner(runner):
+                _observe_encoders(runner, modules, observed)
+    except Exception as error:  # the engine must start all the same
+        logger.warning(
+            "vllm-lora-compat could not run this model to see how it uses its layers (%s), and goes by their "
+            "names. Check an adapter with `vllm-lora-compat verify` before relying on it.",
+            printable(repr(error)),
+        )
+        logger.debug("The probe failed.", exc_info=True)
+        return None
+    return observed
+
+
+def encoder_runner(runner: ModelRunner) -> Any:
+    """None for a model, or a pipeline stage, that encodes nothing."""
+    return symbols.ENCODER_RUNNER.of(runner.model_state)
+
+
+@contextmanager
+def _eager(runner: ModelRunner) -> Iterator[None]:
+    journal = Journal()
+    try:
+        changes = journal.of("probe")
+        changes.set(runner, "speculator", None)
+        changes.set(runner, "max_num_reqs", min(runner.max_num_reqs, _REQUESTS))
+        for module in runner.model.modules():
+            if "do_not_compile" in vars(module):
+                changes.set(module, "do_not_compile", True)
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        journal.undo()
+
+
+def _step(runner: ModelRunner, modules: Mapping[str, nn.Module], tokens: int) -> dict[str, list[Call]]:
+    with calls.recording(modules) as seen:
+        is_embedded_apart = runner.uses_inputs_embeds and not runner.model_config.is_encoder_decoder
+        if is_embedded_apart and runner.is_first_pp_rank:
+            model: Any = runner.model  # a dummy step would leave this out
+            model.embed_input_ids(torch.zeros(tokens, dtype=torch.int32, device=runner.device))
+        runner._dummy_run(tokens, skip_attn=True, is_profile=True, num_active_loras=0)
+    return seen
+
+
+def _observe_encoders(runner: ModelRunner, modules: Mapping[str, nn.Module], observed: Observed) -> None:
+    budget = symbols.ENCODER_BUDGET.get()(runner.vllm_config, runner.mm_registry, enable_cache=False)
+    outputs: list[Tensor] = []
+    with calls.recording(modules) as seen:
+        for modality in budget.mm_max_items_per_batch:
+            item = budget.get_dummy_encoder_profile_inputs(modality, 1)
+            outputs = encoder_runner(runner).execute_mm_encoder(item)
+    observed.in_encoder = set(seen)
+    if name := symbols.ENCODER_OUTPUTS.name_on(runner.model_state):
+        setattr(runner.model_state, name, outputs)
+        try:
+            step = _step(runner, modules, _TOKENS[0])
+        finally:
+            setattr(runner.model_state, name, [])
+        frames = (sum(map(len, outputs)),)
+        observed.on_encoded = {host for host, found in step.items() if set(found) == {frames}}

@@ -1,0 +1,67 @@
+"""Asks transformers how its names for modules relate to a checkpoint's. They move between its releases."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from vllm_lora_compat.engine.compat.package import logger
+
+
+def other_names(
+    build: Callable[[], nn.Module], known: Callable[[], Iterable[str]]
+) -> Callable[[str], list[str]]:
+    """From a saved name to those of `known` that transformers loads into the same module.
+
+    `build` gives transformers' model without weights. Neither is called until a name is asked for.
+    """
+
+    @functools.cache
+    def index() -> tuple[Callable[[str], str], dict[str, list[str]]]:
+        by_current: dict[str, list[str]] = {}
+        try:
+            current = _renamer(build)
+            for name in dict.fromkeys(known()):
+                by_current.setdefault(current(name), []).append(name)
+        except Exception as error:  # transformers 4, or a model that it does not have
+            logger.debug("transformers cannot say what it calls this model's modules: %r", error)
+            return str, {}
+        by_current.pop("", None)
+        return current, by_current
+
+    def find(name: str) -> list[str]:
+        current, by_current = index()
+        return by_current.get(name) or by_current.get(current(name), [])
+
+    return find
+
+
+def empty_model(folder: Path) -> nn.Module:
+    """Never runs a model's own code."""
+    transformers = importlib.import_module("transformers")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        model: nn.Module = getattr(transformers, config.architectures[0])(config)
+    return model
+
+
+def _renamer(build: Callable[[], nn.Module]) -> Callable[[str], str]:
+    """What `from_pretrained` does to a module's name, or "" if it also converts the weight."""
+    mapping = importlib.import_module("transformers.conversion_mapping")
+    loading = importlib.import_module("transformers.core_model_loading")
+    model = build()
+    transforms, weights = mapping.get_model_conversion_mapping(model), model.state_dict()
+    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+
+    def rename(module: str) -> str:
+        arguments = (renamings, converters, model.base_model_prefix, weights)
+        key, converted = loading.rename_source_key(f"{module}.weight", *arguments)
+        return "" if converted else str(key).removesuffix(".weight")
+
+    return rename
