@@ -34,7 +34,8 @@ def actual(engine, adapter):
     [
         "llama",
         pytest.param("qwen2", marks=pytest.mark.slow),
-        pytest.param("cohere", marks=[pytest.mark.slow, pytest.mark.releases(">=0.6.1")]),  # no LoRA before
+        # vLLM has no LoRA for it before 0.6.1, and from 0.8 its head fails on the wrapped embedding.
+        pytest.param("cohere", marks=[pytest.mark.slow, pytest.mark.releases(">=0.6.1,<0.8", ">=0.13")]),
     ],
 )
 def test_check_predicts_which_new_embeddings_are_served(model):
