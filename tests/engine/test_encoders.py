@@ -9,7 +9,7 @@ from tests.support import in_engine, planting
 from tests.support.adapters import LANGUAGE, TOWER, train
 from tests.support.machine import FORK, reserve
 from tests.support.models import IMAGE_START, base_model
-from tests.support.offline import offline, planted, reference
+from tests.support.offline import EngineError, offline, planted, reference
 from tests.support.oracle import EFFECT, PROMPT, TOLERANCE, assert_matches_base, assert_matches_peft, untuned
 
 RATE = 16000
@@ -46,6 +46,16 @@ def test_one_sound_under_several_adapters_of_an_encoder_and_decoder():
     for adapter, answer in zip(adapters, answers, strict=True):
         assert gap(adapter.oracle if adapter else untuned(base), *answer) < TOLERANCE
         assert adapter is None or gap(untuned(base), *answer) > EFFECT * TOLERANCE
+
+
+@pytest.mark.releases(">=0.19")
+def test_without_the_probe_what_sees_the_encoders_rows_is_refused():
+    base = base_model("whisper")
+    with offline(base, {"VLLM_LORA_COMPAT_DISABLE": "probe"}, max_model_len=32) as engine:
+        for modules in (r".*\.encoder\..*q_proj", r".*encoder_attn\.v_proj"):
+            with pytest.raises(EngineError, match=r"lora-compat:tower.*sees the encoder's rows"):
+                engine.run(in_engine.add, reference(train(base, target_modules=modules)))
+        engine.run(in_engine.add, reference(train(base, target_modules=r".*decoder.*q_proj")))
 
 
 @pytest.mark.releases(">=0.34")

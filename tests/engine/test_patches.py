@@ -66,6 +66,13 @@ def test_the_reserved_layout_is_in_the_config_that_the_compile_cache_hashes():
     assert keys[0]["version"] == __version__ and keys[0]["layout"] != keys[1]["layout"]
 
 
+@pytest.mark.releases(">=0.34")
+def test_the_layout_is_also_in_the_configs_that_a_multimodal_models_parts_are_compiled_against():
+    with offline(base_model("qwen2_5_vl"), reserve("dora")) as engine:
+        keys = engine.run(in_engine.cache_keys_of_compiled_parts)
+        assert keys and keys == [engine.run(in_engine.cache_key)] * len(keys)
+
+
 def test_without_lora_the_plugin_does_nothing():
     base = base_model("qwen2")
     with offline(base, enable_lora=False) as engine:

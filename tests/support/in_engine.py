@@ -58,6 +58,14 @@ def start(model, options):
     llm = LLM(model, **{name: value for name, value in options.items() if value is not None})
 
 
+def text_decoders():
+    from vllm import ModelRegistry
+
+    return [
+        name for name in ModelRegistry.get_supported_archs() if name.endswith(("ForCausalLM", "LMHeadModel"))
+    ]
+
+
 def automatic_dtype(model, options):
     from vllm import EngineArgs
 
@@ -172,6 +180,11 @@ def reload(adapter):
 
 def cache_key():
     return llm.llm_engine.vllm_config.additional_config.get("lora_compat")
+
+
+def cache_keys_of_compiled_parts():
+    parts = (module for module in model_runner().model.modules() if "do_not_compile" in vars(module))
+    return [part.vllm_config.additional_config.get("lora_compat") for part in parts]
 
 
 def exercise_patches():

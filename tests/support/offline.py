@@ -50,6 +50,7 @@ def fresh_process(settings=None):
 def offline(base, settings=None, **options):
     with fresh_process(settings) as engine:
         engine.run(in_engine.start, str(base.path), machine.SMALL | options)
+        assert "could not run this model" not in engine.log(), "the probe failed"
         yield engine
 
 

@@ -6,8 +6,11 @@ import transformers
 from torch import nn
 
 from tests.support.models import DECODER
+from tests.unit.test_planning import EXPERTS, describe
+from vllm_lora_compat.engine.model.describe import beside_experts
 from vllm_lora_compat.engine.model.norms import form_of
 from vllm_lora_compat.engine.model.transformers_names import other_names
+from vllm_lora_compat.plan.description import Host, Kind
 from vllm_lora_compat.plan.row_order import order_of
 from vllm_lora_compat.refusal import AdapterRefused
 
@@ -74,3 +77,11 @@ def test_transformers_relates_the_names_of_its_releases_to_the_checkpoints():
 
 def test_a_model_that_transformers_lacks_has_no_other_names():
     assert other_names(lambda: transformers.NoSuchModel(), lambda: ["a"])("a") == []
+
+
+def test_sequence_parallelism_concerns_the_layers_beside_experts_and_the_norms():
+    model = describe()
+    router = model.add(Host("model.layers.0.mlp.gate", Kind.LINEAR, (3, 128)))
+    assert beside_experts(model) == [router, model.hosts["model.norm"]]
+    del model.hosts[EXPERTS]
+    assert beside_experts(model) == []

@@ -285,3 +285,4 @@ def test_a_layer_that_is_known_to_be_reordered_is_refused_where_that_cannot_be_m
     model.add(Host(name, Kind.LINEAR, (128, 128)))
     with pytest.raises(AdapterRefused, match="rows in another order"):
         plan(factors(name.replace("vision_encoder", "model.vision_tower"), 128), model)
+    assert list(plan(factors(name, 128), model).changes) == [name]  # under the engine's own name

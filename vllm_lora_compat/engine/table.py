@@ -11,7 +11,7 @@ from vllm_lora_compat.engine import audit
 from vllm_lora_compat.engine.admission import core, front_end, metrics, v0_engine
 from vllm_lora_compat.engine.attach import vocabulary
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.compat.releases import Range
+from vllm_lora_compat.engine.compat.releases import FIRST_PROBED, Range
 from vllm_lora_compat.engine.fixes import (
     adapter_tokenizer,
     declare_lora,
@@ -137,7 +137,7 @@ PATCHES = (
     Patch(
         "probe",
         (Target(symbols.LOAD_MODEL, start.load_model),),
-        Range("0.34.0"),  # the earlier model runner is gone
+        Range(FIRST_PROBED),
         "vLLM assumes that a layer is called on the step's tokens, or on tower rows that it can count.",
         _SOURCE + "main/vllm/v1/worker/gpu/model_runner.py",
         "Models declare whose rows each layer sees, and an encoder runs once for each adapter.",

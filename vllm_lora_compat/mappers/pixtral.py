@@ -14,5 +14,5 @@ MAPPER = Mapper(
         (_PROJECTOR + "linear_1$", "vision_language_adapter.w_in"),
         (_PROJECTOR + "linear_2$", "vision_language_adapter.w_out"),
     ),
-    reordered=r"^vision_encoder\..*\.[qk]_proj$",
+    reordered=r"vision_tower\..*\.[qk]_proj$",
 )

@@ -16,8 +16,8 @@ class Mapper:
     renames: tuple[tuple[str, str], ...] = ()
     model_types: tuple[str, ...] = ()  # the config's `model_type`; empty for every model
     transposed: str = ""  # matches the modules whose saved weight is [in, out]
-    # Matches the served modules whose rows are known to be in another order than transformers'.
-    # They are refused where the order cannot be measured.
+    # Matches the saved modules whose rows are in another order than the engine's. They are refused
+    # where that order cannot be measured, and the model's other modules are taken as they are.
     reordered: str = ""
 
     def candidates(self, module: str) -> list[str]:

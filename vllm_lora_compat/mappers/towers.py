@@ -3,6 +3,16 @@
 import re
 
 _TOWER = re.compile(r"(^|\.)(visual|(vision|audio)_\w+|\w*projector|\w*connector|resampler|mlp1|vpm)(\.|$)")
+_CROSS_ATTENTION = re.compile(r"\.(encoder_attn|cross_attn)\.(kv|k|v)_proj$")
+
+
+def is_in_encoder(module: str) -> bool:
+    """Of an encoder-decoder model."""
+    return "encoder" in module.split(".")
+
+
+def reads_encoder(module: str) -> bool:
+    return bool(_CROSS_ATTENTION.search(module))
 
 
 def is_in_tower(module: str) -> bool:

@@ -16,6 +16,7 @@ OTHER_NAMES = (
 )
 TRANSFORMERS = "transformers"  # in place of a mapper's name
 _KINDS_OF_LAYER = 8
+_MOST_MISSES = 2000  # after which the slow searches stop, so that a file of stray names is refused quickly
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,14 @@ class Absent:
 class Resolver:
     def __init__(self, model: ModelDescription, asks_transformers: bool = True) -> None:
         self._model, self._asks_transformers = model, asks_transformers
-        self._mappers = mappers_for(model.model_type)
+        self._mappers, self._misses = mappers_for(model.model_type), 0
 
     def resolve(self, name: str, fit: Callable[[Site], Site] = lambda site: site) -> Found | Absent:
         """`fit` raises a refusal for a module of the wrong shape, and the search then goes on."""
         if found := self._search(name, fit):
             return found
-        if self._is_too_deep(name):
+        self._misses += 1
+        if self._misses <= _MOST_MISSES and self._is_too_deep(name):
             raise AdapterRefused(
                 Code.NO_SUCH_MODULE, "not in the served model, which has fewer layers", WRONG_BASE
             )
@@ -85,8 +87,10 @@ class Resolver:
     def is_transposed(self, site: Site) -> bool:
         return any(m.transposed and re.search(m.transposed, site.name) for m in self._mappers)
 
-    def may_be_reordered(self, site: Site) -> bool:
-        return any(m.reordered and re.search(m.reordered, site.name) for m in self._mappers)
+    def is_reordered(self, name: str) -> bool | None:
+        """None where no mapper knows."""
+        patterns = [mapper.reordered for mapper in self._mappers if mapper.reordered]
+        return any(re.search(pattern, name) for pattern in patterns) if patterns else None
 
     def _tiers(self, name: str) -> Iterator[tuple[str, list[str]]]:
         yield "", [name]
@@ -95,7 +99,9 @@ class Resolver:
             candidates = mapper.candidates(name)
             yield mapper.name, candidates
             yield mapper.name, [self._model.engine_name(candidate) for candidate in candidates]
-        if self._asks_transformers:  # last, since the first answer takes a second
+        if (
+            self._asks_transformers and self._misses <= _MOST_MISSES
+        ):  # last, since the first answer takes a second
             candidates = self._model.other_names(name)
             yield TRANSFORMERS, candidates
             yield TRANSFORMERS, [self._model.engine_name(candidate) for candidate in candidates]

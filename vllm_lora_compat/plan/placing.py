@@ -89,14 +89,13 @@ class _Placer:
     def _in_engine_order(self, saved: SavedModule, site: Site) -> SavedModule:
         if site.host.kind not in (Kind.LINEAR, Kind.NORM) or site.host.obstacle or saved.is_untrained:
             return saved
-        order = self._job.served.row_order(site)
-        is_moved = order is not None and not torch.equal(order, torch.arange(len(order)))
-        is_in_doubt = order is None and self._resolver.may_be_reordered(site)
-        if not (is_moved or is_in_doubt):
+        if (is_reordered := self._resolver.is_reordered(saved.name)) is False:
             return saved
-        # Under another name it comes from another code base, whose order may be either.
-        if order is None or saved.name.rpartition(".")[2] != site.name.rpartition(".")[2]:
+        order = self._job.served.row_order(site)
+        if order is None and is_reordered:
             cause = "the engine keeps this layer's rows in another order, which could not be measured"
             remedy = f"Serve the base model from transformers' files, unquantised. Or: {MERGE_OR_PARTIAL}"
             raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, remedy)
+        if order is None or torch.equal(order, torch.arange(len(order))):
+            return saved
         return shapes.with_rows(saved, order)

@@ -44,9 +44,7 @@ def unify(live: LiveModel, is_wanted: Callable[[str], bool], changes: Changes) -
             del registered[name]
         registered[own] = wrapper
         is_missed = any(attributes[key] is base for attributes, key in places[id(base)])
-        if is_missed and deployment.splits_tokens:
-            host.obstacle = unsupported("under sequence parallelism this layer sees only some of the tokens")
-        elif is_missed and not is_wanted(host.name):
+        if is_missed and not is_wanted(host.name):
             del registered[own]
         else:
             for attributes, key in places[id(base)]:

@@ -18,6 +18,7 @@ TESTED = (
     "0.35.0",
 )
 OLDEST, NEWEST = Version(TESTED[0]), Version(TESTED[-1])
+FIRST_PROBED = "0.34.0"  # the earlier model runner is gone
 FIRST_WITH_TOWERS = "0.14.0"
 FIRST_WITH_EXPERTS = "0.11.1"
 

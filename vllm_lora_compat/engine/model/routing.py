@@ -15,7 +15,7 @@ from vllm_lora_compat.engine.shared import obstacles
 from vllm_lora_compat.engine.shared.deployment import Deployment
 from vllm_lora_compat.layers.slots import FollowingSlots, OneSlot, Slots
 from vllm_lora_compat.mappers.heads import is_in_head
-from vllm_lora_compat.mappers.towers import is_in_tower
+from vllm_lora_compat.mappers.towers import is_in_encoder, is_in_tower, reads_encoder
 from vllm_lora_compat.plan.description import Region
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
@@ -81,6 +81,8 @@ class Routing:
     def region_of(self, name: str, module: nn.Module) -> Region:
         if id(module) in self._pooled or (is_in_head(name) and not self._runs_in_forward(name)):
             return Region.POOLER
+        if self.is_encoder_decoder and (is_in_encoder(name) or reads_encoder(name)):
+            return Region.TOWER if is_in_encoder(name) else Region.CROSS_ATTENTION
         if not self._prefixes:
             return Region.TOWER if is_in_tower(name) else Region.LANGUAGE
         unlisted = Region.LANGUAGE if is_in_head(name) else Region.TOWER
@@ -93,10 +95,12 @@ class Routing:
         return any(root in inspect.unwrap(forward).__code__.co_names for forward in forwards if forward)
 
     def obstacle(self, name: str, region: Region) -> AdapterRefused | None:
-        if region not in (Region.TOWER, Region.CONNECTOR):
+        if region in (Region.LANGUAGE, Region.POOLER):
             return None
         if self.expects_probe:
             return None if self.wants_encoders else obstacles.TOWERS_OFF
+        if self.is_encoder_decoder:
+            return obstacles.NO_ENCODER_ROUTING
         is_on = symbols.TOWERS_ON.of(self._manager.lora_config)
         if is_on is None:
             return obstacles.NO_TOWERS

@@ -15,6 +15,11 @@ NO_TOWERS = AdapterRefused(
     f"Upgrade to vLLM {releases.FIRST_WITH_TOWERS} or later, "
     f"or set {settings.MODE}=partial to serve the language part alone.",
 )
+NO_ENCODER_ROUTING = AdapterRefused(
+    Code.TOWER,
+    "this layer sees the encoder's rows, which this engine cannot match to requests",
+    f"Serve it on vLLM {releases.FIRST_PROBED} or later, without data parallelism. Or: {MERGE_OR_PARTIAL}",
+)
 TOWERS_OFF = AdapterRefused(Code.NO_ROOM, "towers are not switched on", f"Set {settings.RESERVE}=tower.")
 NO_EXPERTS = AdapterRefused(
     Code.UNSUPPORTED_LAYER,
@@ -25,6 +30,11 @@ SHARDED_SAMPLING = AdapterRefused(
     Code.UNSUPPORTED_LAYER,
     "sampling is sharded over the workers",
     "Restart without --enable-batch-sharded-sampling.",
+)
+SPLIT_TOKENS = AdapterRefused(
+    Code.UNSUPPORTED_LAYER,
+    "under sequence parallelism this layer may see only some of the tokens",
+    f"Restart without --enable-expert-parallel. Or: {MERGE_OR_PARTIAL}",
 )
 # https://github.com/vllm-project/vllm/issues/48974
 ABSORBED = AdapterRefused(

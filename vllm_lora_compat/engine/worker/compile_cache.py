@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 from typing import TYPE_CHECKING
 
+from torch import nn
+
 from vllm_lora_compat import __version__
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.plan.room import Room
@@ -19,12 +21,15 @@ class _Hashed(dict[str, object]):
         return _digest(self)
 
 
-def mark(runner: ModelRunner, room: Room) -> None:
-    config = symbols.WHOLE_CONFIG.of(runner)
-    if isinstance(theirs := symbols.ADDITIONAL_CONFIG.of(config) or {}, dict):
-        layout = sorted((host, feature.name, size) for (host, feature), size in room.sizes.items())
-        ours = {"version": __version__, "layout": _digest(layout)}
-        config.additional_config = _Hashed(theirs, lora_compat=ours)
+def mark(runner: ModelRunner, model: nn.Module, room: Room) -> None:
+    """A multimodal model compiles its parts against copies of the config, which are marked too."""
+    layout = sorted((host, feature.name, size) for (host, feature), size in room.sizes.items())
+    ours = {"version": __version__, "layout": _digest(layout)}
+    whole = symbols.WHOLE_CONFIG.of(runner)
+    held = (value for module in model.modules() for value in vars(module).values())
+    for config in (whole, *(value for value in held if isinstance(value, type(whole)))):
+        if isinstance(theirs := symbols.ADDITIONAL_CONFIG.of(config) or {}, dict):
+            config.additional_config = _Hashed(theirs, lora_compat=ours)
 
 
 def _digest(value: object) -> str:

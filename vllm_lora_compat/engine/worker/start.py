@@ -87,7 +87,7 @@ def _make_room(state: WorkerState, allotment: policy.Allotment) -> None:
 def _finish(state: WorkerState, allotment: policy.Allotment, runner: ModelRunner) -> None:
     room.measure(runner, state.layers, allotment, state.journal)
     _make_room(state, allotment)
-    compile_cache.mark(runner, state.room)
+    compile_cache.mark(runner, state.manager.model, state.room)
     routing = state.layers.live.routing
     # Where the probe failed, the engine routes the towers itself, for a whole batch at once.
     if encoder_runner(runner) and (routing.has_own_encoders or not routing.wants_encoders):
@@ -120,7 +120,7 @@ def load_lora_model(original: Function) -> Function:
     def load(runner: ModelRunner, *args: object, **kwargs: object) -> object:
         model = original(runner, *args, **kwargs)
         if state := state_of(runner.lora_manager._adapter_manager):
-            compile_cache.mark(runner, state.room)
+            compile_cache.mark(runner, state.manager.model, state.room)
             staging.hold_adapters(runner.lora_manager, state)  # trainers hand adapters straight to the worker
             weight_updates.watch_runner(runner, state)
         return model
