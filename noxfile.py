@@ -121,6 +121,13 @@ def wheels(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def zoo(session: nox.Session) -> None:
+    """Judges the text decoders that vLLM and transformers share, and rewrites docs/models.md."""
+    with engine(session, NEWEST) as programs:
+        python(session, programs, "tests.zoo.run", *session.posargs)
+
+
+@nox.session(python=False)
 def newest(session: nox.Session) -> None:
     """Every test, on whichever vLLM and PEFT were released last."""
     unpinned = ("--upgrade", "vllm", "peft", "-r", f"{REQUIREMENTS}/common.txt", "-e", ".")

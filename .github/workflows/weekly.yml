@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [newest, wheels]
+        session: [newest, wheels, zoo]
     steps:
       - uses: actions/checkout@v4
       - name: Make room for the engine's CUDA wheels
