@@ -153,7 +153,7 @@ def scratch():
     return Path(_scratch().name)
 
 
-def make_tokenizer(length=VOCABULARY):
+def make_tokenizer(length=VOCABULARY, kind=transformers.Qwen2TokenizerFast):
     pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *SPECIAL]
     pieces += [f"<unused{index}>" for index in range(len(pieces), VOCABULARY)]
     core = tokenizers.Tokenizer(
@@ -161,7 +161,7 @@ def make_tokenizer(length=VOCABULARY):
     )
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.Qwen2TokenizerFast(tokenizer_object=core, additional_special_tokens=SPECIAL[1:])
+    tokenizer = kind(tokenizer_object=core, additional_special_tokens=SPECIAL[1:])
     tokenizer.add_tokens([f"<added{index}>" for index in range(VOCABULARY, length)])
     return tokenizer
 
@@ -195,9 +195,8 @@ def base_model(name):
 
 def _processor(architecture):
     if architecture.config is _SPEECH:
-        return transformers.WhisperProcessor(
-            transformers.WhisperFeatureExtractor(chunk_length=1), make_tokenizer()
-        )
+        tokenizer = make_tokenizer(kind=transformers.WhisperTokenizerFast)
+        return transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(chunk_length=1), tokenizer)
     if "vision_config" not in architecture.config:
         return make_tokenizer()
     sizes = {"min_pixels": 56 * 56, "max_pixels": 84 * 84}

@@ -94,6 +94,17 @@ def test_auto_follows_the_release(tmp_path, model_type, stated, release, is_pool
     assert precision.automatic(read_base(tmp_path, False), Version(release), is_pooling) is expected
 
 
+@pytest.mark.parametrize(
+    ("release", "target", "expected"),
+    [("0.19.1", "q_proj", "unsupported-layer"), ("0.19.1", "qkv_proj", None), ("0.20.0", "q_proj", None)],
+)
+def test_a_member_names_its_fused_layer_only_where_vllm_lets_it(release, target, expected):
+    adapter = train(base_model("llama"), target_modules=["k_proj"])
+    assert (
+        code(check(adapter, "--engine-version", release, *OPEN, "--lora-target-modules", target)) == expected
+    )
+
+
 def test_auto_asks_the_weights_when_the_config_names_no_dtype(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     (tmp_path / "damaged.safetensors").write_bytes(b"damaged")

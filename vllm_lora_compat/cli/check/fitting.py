@@ -25,6 +25,7 @@ from vllm_lora_compat.plan.room import RANKS, Room
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 _HIGHEST_RANK = {Range(last="0.5.4"): 64, Range(last="0.7.3"): 256}
+_TARGETS_MAY_NAME_MEMBERS = Range("0.20.0")
 
 
 def ranks_of(release: Version) -> tuple[int, ...]:
@@ -65,7 +66,7 @@ class StartUp:
         limits = policy.Limits(server.max_lora_rank, ranks_of(self._release), server.max_lora_cls_labels)
         allotment = policy.allot(self._wishes, limits, served, self._read)
         self._unmet = allotment.unmet
-        return policy.make_room(allotment, model, _Likeness(server, model, allotment.rank))
+        return policy.make_room(allotment, model, _Likeness(server, model, allotment.rank, self._release))
 
     def warnings(self) -> Iterator[str]:
         """About the server's other adapters, once the room is made."""
@@ -99,6 +100,7 @@ class _Likeness:
     server: Server
     model: ModelDescription
     rank: int
+    release: Version
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -107,12 +109,12 @@ class _Likeness:
         return {host.name: by_kind[host.kind] for host in wrapped if self.is_target(host)}
 
     def is_target(self, host: Host) -> bool:
-        """vLLM wraps a fused layer whole, for its own name or for that of any member."""
+        """vLLM wraps a fused layer whole, for its own name or, in later releases, for that of any member."""
         parent, _, leaf = host.name.rpartition(".")
-        names = {leaf, host.name}
-        for fused, members in MEMBERS.items():
-            if leaf == fused or leaf in members:
-                names |= {fused, f"{parent}.{fused}", *members}
+        layer = next((fused for fused, members in MEMBERS.items() if leaf in members), leaf)
+        names = {layer}
+        if self.release in _TARGETS_MAY_NAME_MEMBERS:
+            names |= {host.name, f"{parent}.{layer}", *MEMBERS.get(layer, ())}
         return not self.server.lora_target_modules or not names.isdisjoint(self.server.lora_target_modules)
 
     def takes_only_the_engines(self, host: Host) -> bool:
