@@ -4,12 +4,15 @@ import math
 import shlex
 import sys
 
+import numpy
 import pytest
+import soundfile
 
 from tests.support.adapters import LANGUAGE, TABLES, train, train_classifier
 from tests.support.command import launch, report, run
 from tests.support.machine import STOCK, environment, flags
 from tests.support.models import Base, base_model, make_tokenizer
+from tests.support.oracle import TOLERANCE
 from tests.support.server import API_SERVER, FORKED, RUN_TIME_LOADING, RequestFailed, serve
 
 newest = pytest.mark.releases(">=0.35")
@@ -182,3 +185,18 @@ def test_verify_starts_a_reranker_where_no_script_is_beside_the_interpreter(tmp_
         monkeypatch.setenv(name, value)
     status, data = report("verify", adapter.path, "--", *flags(max_model_len=128))
     assert (status, data.get("task")) == (0, "classify"), data
+
+
+@newest
+@pytest.mark.slow
+def test_verify_tells_an_audio_encoders_adapters_apart(tmp_path):
+    base = base_model("glmasr")
+    ours, other = (train(base, target_modules=r".*audio_tower.*(q_proj|v_proj|fc1)", seed=n) for n in (1, 2))
+    stereo = numpy.random.default_rng(0).normal(0, 0.1, (30_000, 2))
+    soundfile.write(recording := tmp_path / "recording.flac", stereo, 44_100)
+    with serve(base, static=[ours], command=FORKED) as server:
+        where = ("--url", server.url, "--model", ours.name)
+        for sound in ((), ("--audio", recording)):
+            status, data = report("verify", ours.path, *where, *sound)
+            assert (status, data["task"]) == (0, "audio") and data["error"] < TOLERANCE, data
+        assert verdict(server, other, ours.name) == "differs"

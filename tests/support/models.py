@@ -87,6 +87,18 @@ _SPEECH = {
     "decoder_start_token_id": IMAGE_START,
     "begin_suppress_tokens": None,
 }
+_LISTENING = {
+    "text_config": DECODER | {"model_type": "llama", "head_dim": 64},
+    "audio_config": {
+        "hidden_size": 64,
+        "intermediate_size": 256,  # the projector takes four frames at once
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "initializer_range": 0.08,
+    },
+    "audio_token_id": IMAGE,
+    "tie_word_embeddings": False,
+}
 ARCHITECTURES = {
     "qwen2": Architecture("Qwen2ForCausalLM"),
     "qwen2_tied": Architecture("Qwen2ForCausalLM", DECODER | {"tie_word_embeddings": True}),
@@ -124,6 +136,7 @@ ARCHITECTURES = {
     ),
     "gemma4": Architecture("Gemma4ForCausalLM", DECODER | _PER_LAYER_INPUTS),
     "whisper": Architecture("WhisperForConditionalGeneration", _SPEECH),
+    "glmasr": Architecture("GlmAsrForConditionalGeneration", _LISTENING),
     "gpt2": Architecture(
         "GPT2LMHeadModel", _SHARED | {"n_embd": 128, "n_layer": 2, "n_head": 2, "n_positions": 512}
     ),
@@ -197,6 +210,11 @@ def _processor(architecture):
     if architecture.config is _SPEECH:
         tokenizer = make_tokenizer(kind=transformers.WhisperTokenizerFast)
         return transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(chunk_length=1), tokenizer)
+    if architecture.config is _LISTENING:
+        hearing = transformers.WhisperFeatureExtractor(feature_size=128, chunk_length=2)
+        return transformers.GlmAsrProcessor(
+            hearing, make_tokenizer(), CHAT_TEMPLATE, "<|image_pad|>", max_audio_len=2
+        )
     if "vision_config" not in architecture.config:
         return make_tokenizer()
     sizes = {"min_pixels": 56 * 56, "max_pixels": 84 * 84}

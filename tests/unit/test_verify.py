@@ -1,21 +1,25 @@
 """The parts of `verify` that need no engine."""
 
+import base64
+import io
 import json
 import math
 import shutil
 import subprocess
 
 import pytest
+import soundfile
 import torch
 import transformers
 from packaging.version import Version
 
 from tests.support.adapters import train, train_classifier
+from tests.support.command import report
 from tests.support.models import base_model
 from vllm_lora_compat.adapter.saved import read_folder
 from vllm_lora_compat.cli.report import Stop
 from vllm_lora_compat.cli.task import engine_task
-from vllm_lora_compat.cli.verify import command, reference
+from vllm_lora_compat.cli.verify import command, media, reference
 from vllm_lora_compat.cli.verify.activations import Asked, on_one_scale
 from vllm_lora_compat.cli.verify.local import script_command
 from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Subject
@@ -155,7 +159,7 @@ def test_a_release_without_the_route_is_not_started():
 
 @pytest.mark.parametrize("kind", TASKS)
 def test_one_prompt_gives_enough_probes_and_repeating_it_no_more(kind):
-    base = base_model("qwen2_vl" if kind == "image" else "llama")
+    base = base_model({"image": "qwen2_vl", "audio": "glmasr"}.get(kind, "llama"))
     once, twice = (TASKS[kind](Subject(str(base.path), None, PROMPTS[:1] * n, None, False)) for n in (1, 2))
     assert len(once.probes()) == 4 and once.probes() == twice.probes()
 
@@ -209,3 +213,27 @@ def test_a_base_models_own_code_is_trusted_in_every_load(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="trust_remote_code"):
         answers(False)
     assert [len(each.peft[0]) for each in answers(True)] == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "message"), [(0, "at most 30"), (31, "at most 30"), (None, "cannot be read")]
+)
+def test_a_recording_that_cannot_be_used_is_named(tmp_path, seconds, message):
+    (path := tmp_path / "sound.wav").write_text("no sound")
+    if seconds is not None:
+        soundfile.write(path, torch.zeros(8000 * seconds).numpy(), 8000)
+    with pytest.raises(Stop, match=message):
+        media.sound(str(path), 16000)
+
+
+def test_the_server_gets_the_very_samples_that_peft_does():
+    samples = media.sound(None, 16000)
+    file = io.BytesIO(base64.b64decode(media.wav_url(samples, 16000).partition(",")[2]))
+    received, rate = soundfile.read(file, dtype="float32")
+    assert rate == 16000 and torch.equal(torch.from_numpy(received), samples) and samples.std() > 0.1
+
+
+def test_a_transcriber_is_turned_down_with_the_cause():
+    adapter = train(base_model("whisper"), target_modules=["q_proj"])
+    status, data = report("verify", adapter.path)
+    assert status == 2 and "gives no log-probabilities" in data["error"]

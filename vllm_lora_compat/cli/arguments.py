@@ -39,10 +39,13 @@ def make_parser() -> argparse.ArgumentParser:
     )
     verify.add_argument("--model", metavar="NAME", help="the adapter's name on that server")
     verify.add_argument(
-        "--task", choices=("text", "image", "classify", "digits", "embed"), help="default: by the adapter"
+        "--task",
+        choices=("text", "image", "audio", "classify", "digits", "embed"),
+        help="default: by the adapter",
     )
     verify.add_argument("--prompt", action="append", help="in place of the built-in ones; may be repeated")
     verify.add_argument("--image", metavar="FILE", help="in place of the built-in one")
+    verify.add_argument("--audio", metavar="FILE", help="in place of the built-in sound")
     verify.add_argument("--device", default="cpu", help="where PEFT runs (default: cpu)")
     for command in (check, verify):
         command.add_argument("--base", metavar="MODEL", help="default: the one in the adapter's config")

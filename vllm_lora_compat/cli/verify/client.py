@@ -73,8 +73,13 @@ class Client:
         return values if len(values) == count else []
 
     def about_image(self, model: str, question: str, image_url: str) -> list[float]:
-        content = [{"type": "image_url", "image_url": {"url": image_url}}, {"type": "text", "text": question}]
-        messages = [{"role": "user", "content": content}]
+        return self._about(model, question, {"type": "image_url", "image_url": {"url": image_url}})
+
+    def about_sound(self, model: str, question: str, audio_url: str) -> list[float]:
+        return self._about(model, question, {"type": "audio_url", "audio_url": {"url": audio_url}})
+
+    def _about(self, model: str, question: str, medium: dict[str, object]) -> list[float]:
+        messages = [{"role": "user", "content": [medium, {"type": "text", "text": question}]}]
         reply = self.call(
             "/v1/chat/completions", model=model, messages=messages, logprobs=True, top_logprobs=TOP, **_GREEDY
         )

@@ -39,6 +39,7 @@ _MEANINGS = {
 }
 # The first releases with these tasks' routes, for the models that take adapters.
 _FIRST_RELEASE = {CLASSIFY: "0.9.0", EMBED: "0.6.5"}
+_FIELDS_FOR_SOUND = ("audio_config", "audio_token_id", "num_mel_bins")
 
 
 def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
@@ -53,8 +54,11 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         ) from None
     release = releases.NEWEST if options.url else _installed_release()
     kind, name = options.task or usual_task(adapter, config, release), options.model or "adapter"
+    if kind == "audio" and config.is_encoder_decoder:
+        raise Stop("vLLM serves this model only for transcription, whose route gives no log-probabilities.")
+    prompts = options.prompt or PROMPTS
     subject = Subject(
-        base, labels_of(adapter), options.prompt or PROMPTS, options.image, options.trust_remote_code
+        base, labels_of(adapter), prompts, options.image, options.trust_remote_code, options.audio
     )
     with contextlib.ExitStack() as running:
         if options.url:
@@ -81,6 +85,10 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         tuned, untuned, activation = activations.on_one_scale(tuned, untuned, is_multi_label)
     origin = " (assumed)" if untuned.peft is None else " (scaled to the adapter)" * bool(tuned.rounded)
     report = _report(compare(tuned, untuned), kind, len(probes), origin, activation)
+    if kind != "audio" and any("audio" in module.name for module in adapter.modules):
+        report.blocks.append(
+            "These probes do not reach the audio encoder, which it changes: also run --task audio."
+        )
     report.data["repairs"] = findings.notes
     if findings.notes and report.status != FINE:
         repairs = "; ".join(findings.notes)
@@ -125,7 +133,9 @@ def usual_task(adapter: Adapter, config: object, release: Version) -> str:
         return task
     if has_head(adapter):
         return "digits"
-    return "image" if hasattr(config, "vision_config") else "text"
+    if hasattr(config, "vision_config"):
+        return "image"
+    return "audio" if any(hasattr(config, field) for field in _FIELDS_FOR_SOUND) else "text"
 
 
 def labels_of(adapter: Adapter) -> int | None:
@@ -157,7 +167,7 @@ def _task_on_server(usual: str, client: Client, base_name: str) -> str:
         return usual
     if _succeeds(lambda: client.next_token(base_name, [0])):
         return "digits" if usual == CLASSIFY else usual
-    if usual in ("text", "image") and _succeeds(lambda: client.embed(base_name, PROMPTS[0])):
+    if usual in ("text", "image", "audio") and _succeeds(lambda: client.embed(base_name, PROMPTS[0])):
         return EMBED
     return usual
 

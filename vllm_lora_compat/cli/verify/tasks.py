@@ -1,7 +1,5 @@
 """Each way to question a model: the probes, and how the server and PEFT answer one."""
 
-import base64
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from vllm_lora_compat.cli.report import Stop, first_line
+from vllm_lora_compat.cli.verify import media
 from vllm_lora_compat.cli.verify.client import TOP, Client
 from vllm_lora_compat.cli.verify.judging import LEAST_PROBES, Answers, distance
 
@@ -33,6 +31,7 @@ class Subject:
     prompts: Sequence[str]
     image: str | None
     trust_remote_code: bool
+    audio: str | None = None
 
 
 class Task:
@@ -112,53 +111,65 @@ class Digits(Text):
         return super().ask_server(client, model, probe)
 
 
-class Image(Task):
-    model_class = next(
-        n for n in ("AutoModelForImageTextToText", "AutoModelForVision2Seq") if hasattr(transformers, n)
-    )
+class _WithMedium(Task):
+    """A question about a picture or a sound, through the chat route."""
+
+    medium: str
 
     def __init__(self, subject: Subject) -> None:
-        import PIL.Image
-
         self.subject = subject
         self.processor = transformers.AutoProcessor.from_pretrained(  # type: ignore[no-untyped-call]
             subject.base, trust_remote_code=subject.trust_remote_code
         )
-        try:
-            picture = PIL.Image.open(subject.image) if subject.image else _drawn()
-            self.image = picture.convert("RGB")
-        except OSError as error:
-            raise Stop(f"--image cannot be read: {first_line(error)}") from None
-        self.image.save(png := io.BytesIO(), "png")
-        self.url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
     def probes(self) -> list[Any]:
-        """Each one runs the vision tower, so prompts are cut only where there are too few."""
+        """Each one runs the encoder, so prompts are cut only where there are too few."""
         return super().probes()[: max(len(self.subject.prompts), LEAST_PROBES)]
 
-    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
-        return client.about_image(model, probe, self.url)
-
-    def ask_model(self, model: Any, probe: Any) -> list[float]:
-        messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": probe}]}]
+    def _ask_about(self, model: Any, probe: str, **given: object) -> list[float]:
+        messages = [{"role": "user", "content": [{"type": self.medium}, {"type": "text", "text": probe}]}]
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        inputs = self.processor(
-            text=[text], images=[self.image], add_special_tokens=False, return_tensors="pt"
-        )
+        inputs = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **given)
         for module in (module for module in model.modules() if "rope_deltas" in vars(module)):
             module.rope_deltas = None  # Qwen2-VL would reuse the last call's positions
         return _top(model(**inputs.to(model.device)).logits[0, -1])
 
 
-def _drawn() -> Any:
-    import PIL.Image
+def _first_known(*model_classes: str) -> str:
+    return next(name for name in model_classes if hasattr(transformers, name))
 
-    ramps = (
-        PIL.Image.linear_gradient("L"),
-        PIL.Image.radial_gradient("L"),
-        PIL.Image.linear_gradient("L").rotate(90),
-    )
-    return PIL.Image.merge("RGB", ramps).resize((224, 224))
+
+class Image(_WithMedium):
+    medium, model_class = "image", _first_known("AutoModelForImageTextToText", "AutoModelForVision2Seq")
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self.image = media.picture(subject.image)
+        self.url = media.png_url(self.image)
+
+    def ask_server(self, client: Client, model: str, probe: str) -> list[float]:
+        return client.about_image(model, probe, self.url)
+
+    def ask_model(self, model: Any, probe: Any) -> list[float]:
+        return self._ask_about(model, probe, images=[self.image])
+
+
+class Audio(_WithMedium):
+    medium, model_class = "audio", _first_known("AutoModelForMultimodalLM", "AutoModelForSeq2SeqLM")
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        if not hasattr(self.processor, "feature_extractor"):
+            raise ValueError("it has no feature extractor for sound.")
+        self.rate = self.processor.feature_extractor.sampling_rate
+        self.sound = media.sound(subject.audio, self.rate)
+        self.url = media.wav_url(self.sound, self.rate)
+
+    def ask_server(self, client: Client, model: str, probe: str) -> list[float]:
+        return client.about_sound(model, probe, self.url)
+
+    def ask_model(self, model: Any, probe: Any) -> list[float]:
+        return self._ask_about(model, probe, audio=[self.sound.numpy()], sampling_rate=self.rate)
 
 
 class Classification(Task):
@@ -198,6 +209,7 @@ class Embedding(Task):
 TASKS: dict[str, type[Task]] = {
     "text": Text,
     "image": Image,
+    "audio": Audio,
     "classify": Classification,
     "digits": Digits,
     "embed": Embedding,
