@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.aphrodite import spellings
 from vllm_lora_compat.engine.compat.releases import Range
 from vllm_lora_compat.engine.compat.symbol import at
 from vllm_lora_compat.engine.patching.gate import decide
@@ -100,3 +101,8 @@ def test_every_symbol_names_patches_that_exist_and_is_used():
 def test_the_entry_point_and_the_command_import_neither_torch_nor_vllm():
     code = "import sys, vllm_lora_compat.cli; print({'torch', 'vllm'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_no_symbol_keeps_vllms_name_on_aphrodite():
+    places = {home.place for symbol in symbols.ALL.values() for home in symbol.homes if home.place[0] == "."}
+    assert [found for place in places for found in spellings(place) if "vllm" in found.lower()] == []

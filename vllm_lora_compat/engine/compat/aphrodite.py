@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import re
 
 NAME = "aphrodite"
 # The vLLM release whose patches each tested release takes. Any other is probed.
@@ -21,7 +22,7 @@ _MOVED = {
 
 def spellings(place: str) -> list[str]:
     """Where Aphrodite may keep what vLLM has at this place."""
-    place = place.replace("vllm", NAME).replace("VLLM", NAME.title())
+    place = re.sub("VLLM|Vllm", NAME.title(), place.replace("vllm", NAME))
     return [place, *(new + place.removeprefix(old) for old, new in _MOVED.items() if place.startswith(old))]
 
 
