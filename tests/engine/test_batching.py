@@ -40,8 +40,12 @@ def test_chunked_prefill():
         pytest.param("qwen2", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         ("qwen2", {"tensor_parallel_size": 2, "fully_sharded_loras": True}),
         pytest.param("qwen2_tied", {"pipeline_parallel_size": 2}, marks=pytest.mark.releases(">=0.9")),
+        # Each stage holds the embedding and the last norm, and only one calls each.
+        pytest.param(
+            "gemma2", {"pipeline_parallel_size": 2}, marks=[pytest.mark.releases(">=0.34"), pytest.mark.slow]
+        ),
     ],
-    ids=["tensor", "fully_sharded", "pipeline"],
+    ids=["tensor", "fully_sharded", "pipeline", "pipeline_with_idle_layers"],
 )
 def test_two_workers_survive_a_refusal_and_match_peft(name, options):
     base = base_model(name)

@@ -91,10 +91,12 @@ def test_a_tower_adapter_at_start_up_when_no_image_is_allowed():
 
 @pytest.mark.slow
 @pytest.mark.releases(">=0.34")
-def test_a_tower_that_is_sharded_over_two_workers():
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_tower_on_two_workers(split):
     base = base_model("qwen2_5_vl")
     adapter = train(base, target_modules=TOWER)
-    with offline(base, reserve(adapter) | FORK, tensor_parallel_size=2) as engine:
+    settings = reserve(adapter) | FORK | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with offline(base, settings, **{split: 2}) as engine:
         tuned, plain = engine.complete([adapter, None], [None, None])
     assert_matches_peft(adapter, tuned)
     assert_matches_base(base, plain)

@@ -11,6 +11,7 @@ import torch
 from vllm_lora_compat.engine.attach import room, wrapping
 from vllm_lora_compat.engine.compat import package, symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.model.probe import Probe
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared import reading
 from vllm_lora_compat.engine.shared.deployment import deployment_of
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import (
         LoRAModelManager,
         LoRARequest,
-        ModelRunner,
         WorkerLoRAManager,
     )
 
@@ -62,9 +62,9 @@ def create_lora_modules(original: Function) -> Function:
     return create
 
 
-def _begin(learnt: room.Learnt, runner: ModelRunner | None) -> None:
+def _begin(learnt: room.Learnt, probe: Probe | None) -> None:
     try:
-        audit = _Audit(learnt.served, _rehearse(learnt, runner), Journal())
+        audit = _Audit(learnt.served, _rehearse(learnt, probe), Journal())
     except Exception:  # as above
         logger.exception(_CANNOT_READ)
         return
@@ -72,7 +72,7 @@ def _begin(learnt: room.Learnt, runner: ModelRunner | None) -> None:
     this_process.worker_journals.add(audit.journal)
 
 
-def _rehearse(learnt: room.Learnt, runner: ModelRunner | None) -> Room:
+def _rehearse(learnt: room.Learnt, probe: Probe | None) -> Room:
     """Builds what exact mode would, without memory, and takes it off again."""
     live, journal = learnt.live, Journal()
     for table in (host for host in live.description.hosts.values() if host.is_token_table):
@@ -84,8 +84,8 @@ def _rehearse(learnt: room.Learnt, runner: ModelRunner | None) -> Room:
         for host, layer in layers.of_engine.items():
             if layer.rank == allotment.limits.rank:
                 layers.of_engine[host] = replace(layer, rank=allotment.rank)
-        if runner:
-            room.measure(runner, layers, allotment, journal)
+        if probe:
+            room.measure(probe, layers, allotment, journal)
         return policy.make_room(allotment, live.description, layers)
     finally:
         journal.undo()

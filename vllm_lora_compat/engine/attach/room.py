@@ -17,7 +17,7 @@ from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.model import declare, regions, transformers_names
 from vllm_lora_compat.engine.model.base_weights import EngineWeights, checkpoint_folder, served_model
 from vllm_lora_compat.engine.model.describe import LiveModel, describe
-from vllm_lora_compat.engine.model.probe import observe
+from vllm_lora_compat.engine.model.probe import Probe
 from vllm_lora_compat.engine.model.routing import Routing
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared import reading
@@ -30,7 +30,7 @@ from vllm_lora_compat.plan.room import RANKS
 from vllm_lora_compat.refusal import printable
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRAModelManager, ModelRunner
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager
 
 # What reading a layer of an unforeseen make raises. It must not stop an engine that stock vLLM starts.
 UNUSUAL_MODEL = (AttributeError, LookupError, TypeError)
@@ -119,12 +119,10 @@ def find_layers(
     )
 
 
-def measure(runner: ModelRunner, layers: LiveLayers, allotment: policy.Allotment, journal: Journal) -> None:
+def measure(probe: Probe, layers: LiveLayers, allotment: policy.Allotment, journal: Journal) -> None:
     """Once the runner can run. Our layers get the room of those of the engine's that see other rows."""
     live = layers.live
-    # Data-parallel engines would each wait for the others, and one may join while they serve.
-    observed = observe(runner, live) if runner.vllm_config.parallel_config.data_parallel_size == 1 else None
-    others = regions.settle(live, observed)
+    others = regions.settle(live, probe.observe(live))
     for host in others & layers.of_engine.keys():
         allotment.needs[host, Feature.LOW_RANK] = layers.of_engine.pop(host).rank
     wrapping.retire(live, others, journal.of("probe"))

@@ -34,10 +34,44 @@ class Observed:
     in_step: dict[str, Rows | None] = field(default_factory=dict)  # None where the rows are not the tokens
     in_encoder: set[str] | None = None  # None if no encoder was run
     on_encoded: set[str] = field(default_factory=set)  # called in the step, on the encoder's outputs
+    on_any_stage: set[str] = field(default_factory=set)  # of a pipeline
+
+    @property
+    def called(self) -> set[str]:
+        return {*self.in_step, *(self.in_encoder or ())}
 
 
-def observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
-    """None if the model could not be run."""
+class Probe:
+    """One for each loaded model. The stages of a pipeline each compare their findings exactly once."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
+        # Data-parallel engines would each wait for the others, and one may join while they serve.
+        self._is_due = bool(runner.lora_config) and runner.parallel_config.data_parallel_size == 1
+
+    def observe(self, live: LiveModel) -> Observed | None:
+        """None if the model could not be run, on this stage or another."""
+        observed = _observe(self.runner, live) if self._is_due else None
+        by_stage = self._compare(observed.called if observed else None)
+        if observed is None or None in by_stage:
+            return None
+        observed.on_any_stage = {host for called in by_stage for host in called or ()}
+        return observed
+
+    def close(self) -> None:
+        """A stage that never got to observe must not leave the others waiting."""
+        self._compare(None)
+
+    def _compare(self, called: set[str] | None) -> list[set[str] | None]:
+        was_due, self._is_due = self._is_due, False
+        if not was_due or (stages := symbols.PIPELINE_GROUP.get()()).world_size == 1:
+            return [called]
+        by_stage = [called] * stages.world_size
+        torch.distributed.all_gather_object(by_stage, called, group=stages.cpu_group)
+        return by_stage
+
+
+def _observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
     kinds = (Kind.LINEAR, Kind.NORM, Kind.EMBEDDING)
     hosts = [h for h in live.description.hosts.values() if h.kind in kinds and h.region is not Region.POOLER]
     modules = {host.name: live.outermost(host.name) for host in hosts if host.is_local}

@@ -23,16 +23,32 @@ def settle(live: LiveModel, observed: Observed | None) -> set[str]:
         return set()
     if observed.in_encoder is not None:
         routing.own_encoders()
+    watched = []
     for host in map(hosts.__getitem__, observed.watched):
+        if host.name in observed.on_any_stage - observed.called:
+            _leave_to_another_stage(live, host)
+            continue
+        watched.append(host.name)
         # Latent attention works with this layer only when it has a cache.
         if not live.deployment.absorbs(host.name):
             _settle_one(live, host, observed)
     return {
         name
-        for name in observed.watched
+        for name in watched
         if hosts[name].obstacle is _OTHER_ROWS
         or (observed.in_encoder is not None and hosts[name].region is not Region.LANGUAGE)
     }
+
+
+def _leave_to_another_stage(live: LiveModel, host: Host) -> None:
+    """Many models build the embedding, the last norm or a tower on every stage, and run it on one."""
+    model = live.description
+    if host.is_token_table:  # every stage plans both tables
+        return
+    del model.hosts[host.name]
+    for name in [name for name, site in model.sites.items() if site.host is host]:
+        del model.sites[name]
+        model.absent[name] = ""
 
 
 def _settle_one(live: LiveModel, host: Host, observed: Observed) -> None:

@@ -14,8 +14,6 @@ from vllm_lora_compat.engine.shared.verdicts import Verdicts
 if TYPE_CHECKING:
     from prometheus_client import Counter, Gauge
 
-    from vllm_lora_compat.engine.compat.types import ModelRunner
-
 
 @dataclass
 class Process:
@@ -25,8 +23,8 @@ class Process:
     worker_journals: WeakSet[Journal] = field(default_factory=WeakSet)
     serves_adapters: bool = False  # it belongs to an engine that has LoRA on
     grown_tables: set[tuple[int, int]] = field(default_factory=set)  # rows in the checkpoint, and as served
-    # While a runner that can be probed loads its model: what is to be done with it afterwards.
-    after_loading: list[Callable[[ModelRunner], None]] | None = None
+    # While a runner that can be probed loads its model: what is to be done with its `Probe`.
+    after_loading: list[Callable[..., None]] | None = None
     metrics: tuple[Gauge, Counter] | None = None
     _verdicts: WeakKeyDictionary[object, Verdicts] = field(default_factory=WeakKeyDictionary)
 

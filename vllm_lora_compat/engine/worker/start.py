@@ -10,7 +10,7 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.engine.attach import encoders, room, wrapping
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
-from vllm_lora_compat.engine.model.probe import encoder_runner
+from vllm_lora_compat.engine.model.probe import Probe, encoder_runner
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared.deployment import deployment_of
 from vllm_lora_compat.engine.shared.process import this_process
@@ -84,8 +84,9 @@ def _make_room(state: WorkerState, allotment: policy.Allotment) -> None:
     layers.live.modules.clear()  # or a layer that a platform swaps out later would stay in memory
 
 
-def _finish(state: WorkerState, allotment: policy.Allotment, runner: ModelRunner) -> None:
-    room.measure(runner, state.layers, allotment, state.journal)
+def _finish(state: WorkerState, allotment: policy.Allotment, probe: Probe) -> None:
+    runner = probe.runner
+    room.measure(probe, state.layers, allotment, state.journal)
     _make_room(state, allotment)
     compile_cache.mark(runner, state.manager.model, state.room)
     routing = state.layers.live.routing
@@ -104,11 +105,13 @@ def load_model(original: Function) -> Function:
             result = original(runner, *args, **kwargs)
         finally:
             this_process.after_loading = None
+        probe = Probe(runner)
         for finish in waiting:
             used = functools.partial(symbols.PLATFORM.get().get_current_memory_usage, runner.device)
             before = used()
-            finish(runner)
+            finish(probe)
             runner.model_memory_usage += max(used() - before, 0)  # or the KV cache would take it
+        probe.close()
         return result
 
     return load
