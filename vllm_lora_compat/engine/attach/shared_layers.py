@@ -46,6 +46,7 @@ def unify(live: LiveModel, is_wanted: Callable[[str], bool], changes: Changes) -
         is_missed = any(attributes[key] is base for attributes, key in places[id(base)])
         if is_missed and not is_wanted(host.name):
             del registered[own]
+            live.left_as_stock.add(host.name)
         else:
             for attributes, key in places[id(base)]:
                 changes.set_item(attributes, key, wrapper)

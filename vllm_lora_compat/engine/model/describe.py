@@ -37,6 +37,7 @@ class LiveModel:
     modules: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, list[str]] = field(default_factory=dict)  # every name that the module goes by
     rows_per_token: dict[str, int] = field(default_factory=dict)  # where the probe has measured them
+    left_as_stock: set[str] = field(default_factory=set)  # hosts whose LoRA wrapper the model goes around
 
     @functools.cached_property
     def model(self) -> Any:

@@ -74,7 +74,9 @@ class Probe:
 def _observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
     kinds = (Kind.LINEAR, Kind.NORM, Kind.EMBEDDING)
     hosts = [h for h in live.description.hosts.values() if h.kind in kinds and h.region is not Region.POOLER]
-    modules = {host.name: live.outermost(host.name) for host in hosts if host.is_local}
+    # One that is left as on stock has no room, and would look idle only for that reason.
+    names = (host.name for host in hosts if host.is_local and host.name not in live.left_as_stock)
+    modules = {name: live.outermost(name) for name in names}
     observed = Observed(list(modules))
     try:
         with torch.inference_mode(), _eager(runner):
