@@ -25,6 +25,10 @@ def removed(symbol):
 def _remove(holder, name, restore):
     if name in vars(holder):
         restore.callback(setattr, holder, name, vars(holder)[name])
+        if isinstance(holder, type):  # renamed, so that the attributes which a method assigns remain
+            restore.enter_context(
+                mock.patch.object(holder, f"{name}_renamed", vars(holder)[name], create=True)
+            )
         delattr(holder, name)
     if isinstance(holder, types.ModuleType):
         if lazy := vars(holder).get("__getattr__"):
