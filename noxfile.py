@@ -5,6 +5,7 @@ import runpy
 import shutil
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
@@ -75,9 +76,10 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The newest release, and the founding failures on the releases where they were reported."""
     pytest(session, NEWEST, "-m", "not slow", *TWO_AT_ONCE, *session.posargs)
-    for release in FOUNDING if not session.posargs else []:
-        # One at a time: two 0.5.4 servers that start together pick the same port for their engines.
-        pytest(session, release, "tests/engine/test_founding.py")
+    if not session.posargs:
+        # By release, not by test: two 0.5.4 servers that start together pick the same port for their engines.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda old: pytest(session, old, "tests/engine/test_founding.py"), FOUNDING))
 
 
 @nox.session(python=False)

@@ -65,6 +65,7 @@ def test_two_workers_survive_a_refusal_and_match_peft(name, options):
         kinds.assert_mixed_batch(engine, base, adapters, prompt_logprobs=None if is_garbled else 1)
 
 
+@pytest.mark.slow
 @pytest.mark.releases(">=0.35")
 def test_the_gpu_lora_kernels_in_float16():
     base = base_model("qwen2")
@@ -74,6 +75,7 @@ def test_the_gpu_lora_kernels_in_float16():
             assert_matches_peft(adapter, completion, HALF_TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.releases(">=0.35")
 def test_a_drafter_does_not_change_the_answers():
     base = base_model("qwen2")

@@ -72,6 +72,7 @@ def test_check_chooses_the_dtype_that_vllm_does(tmp_path):
     assert ours == theirs
 
 
+@pytest.mark.slow
 @pytest.mark.releases(">=0.35")
 def test_check_predicts_what_a_float16_server_refuses(monkeypatch):
     cases = overflowing_cases(base_model("qwen2"))

@@ -48,6 +48,7 @@ def test_one_sound_under_several_adapters_of_an_encoder_and_decoder():
         assert adapter is None or gap(untuned(base), *answer) > EFFECT * TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.releases(">=0.19")
 def test_without_the_probe_what_sees_the_encoders_rows_is_refused():
     base = base_model("whisper")
@@ -58,6 +59,7 @@ def test_without_the_probe_what_sees_the_encoders_rows_is_refused():
         engine.run(in_engine.add, reference(train(base, target_modules=r".*decoder.*q_proj")))
 
 
+@pytest.mark.slow
 @pytest.mark.releases(">=0.34")
 def test_an_encoder_that_calls_the_embedding_gets_each_adapters_own():
     base = base_model("qwen2_vl")
@@ -78,6 +80,7 @@ def test_an_encoder_that_calls_the_embedding_gets_each_adapters_own():
         assert_matches_base(base, again)
 
 
+@pytest.mark.slow
 @pytest.mark.releases(">=0.15")
 def test_a_tower_adapter_at_start_up_when_no_image_is_allowed():
     base = base_model("qwen2_vl")

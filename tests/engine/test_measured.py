@@ -43,6 +43,7 @@ def test_plain_lora_is_refused_on_a_layer_that_is_not_called_or_gets_other_rows(
         assert_exact(engine, [train(base, target_modules=ATTENTION)])
 
 
+@pytest.mark.slow
 @pytest.mark.releases(">=0.34")
 def test_a_probe_that_fails_is_a_warning():
     base = base_model("qwen3")
@@ -78,6 +79,7 @@ def test_tables_are_tied_though_the_checkpoint_holds_both(tmp_path):
         assert_exact(engine, [adapter])
 
 
+@pytest.mark.slow
 @pytest.mark.releases(">=0.10.2")
 def test_a_classifier_that_was_cut_from_the_head_follows_the_head():
     base, no, yes = base_model("qwen3_tied"), 300, 310

@@ -19,6 +19,7 @@ def test_each_symbol_is_where_the_table_says_and_nowhere_else(process):
     assert process.run(removing.misplaced) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [str(RELEASE), *["99.0.0"] * (RELEASE >= NEWEST)])
 def test_without_any_one_symbol_the_plugin_stays_off_or_drops_only_its_patches(process, version):
     (whole, complaints), outcomes = process.run(removing.decisions_without_each, version)
