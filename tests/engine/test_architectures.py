@@ -76,9 +76,9 @@ def test_the_layer_that_latent_attention_absorbs_is_refused_and_the_remedy_works
 
 
 @pytest.mark.releases(">=0.11")  # before 0.18, PEFT left the embedding's scale off its factors
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "implementation",
-    ["auto", pytest.param("transformers", marks=[pytest.mark.slow, pytest.mark.releases(">=0.35")])],
+    "implementation", ["auto", pytest.param("transformers", marks=pytest.mark.releases(">=0.35"))]
 )
 def test_gemma_3_with_262144_tokens(implementation):
     base = base_model("gemma3_large_vocabulary")

@@ -84,6 +84,7 @@ def test_check_predicts_what_stock_makes_of_other_models(model, target):
 
 
 @pytest.mark.releases(">=0.35", "==0.6.5")
+@pytest.mark.slow
 def test_layers_shows_where_keys_land_and_which_do_not():
     base = base_model("qwen2")
     adapter = train(base, target_modules=[*LINEAR, "lm_head"], use_dora=True).renamed(

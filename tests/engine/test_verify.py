@@ -43,6 +43,7 @@ def tuned_encoder(base, labels, seed, headless_task=None):
 
 
 @newest
+@pytest.mark.slow
 def test_verify_on_a_bfloat16_stock_server_with_a_key(monkeypatch):
     base = base_model("qwen2")
     plain, partly = train(base), train(base, target_modules=["q_proj", "o_proj", *TABLES])
