@@ -63,6 +63,26 @@ def operators(prompts: list[list[int]], adapter: Reference) -> Counter[str]:
     return Counter({event.key: event.count for event in profile.key_averages() if "::" in event.key})
 
 
+def clock_the_probe() -> None:
+    from vllm_lora_compat.engine.model.probe import Probe
+
+    observe = Probe.observe
+
+    def timed(*args: Any) -> Any:
+        started = time.perf_counter()
+        observed = observe(*args)
+        if observed:
+            _seconds.append(time.perf_counter() - started)
+        return observed
+
+    Probe.observe = timed
+
+
+def probe_seconds() -> float:
+    (seconds,) = _seconds  # none if the probe failed
+    return seconds
+
+
 def skip_weights() -> None:
     """Loading an adapter reads no base weight, so a large model's can stay untouched pages."""
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader

@@ -18,6 +18,8 @@ from tests.support.models import make_tokenizer, scratch
 from tests.support.offline import fresh_process
 
 ROUNDS = 7
+# These models are never run: they have no weights, and their experts take minutes in Triton's interpreter.
+UNPROBED = {"VLLM_LORA_COMPAT_DISABLE": "probe"}
 Shapes = dict[str, tuple[int, int]]  # outputs and inputs, by module
 
 
@@ -98,7 +100,7 @@ def _costs(
     make_tokenizer().save_pretrained(model)
     options = SMALL | {"dtype": "float16", "load_format": "dummy", "max_loras": 1, "max_lora_rank": rank}
     with contextlib.ExitStack() as running:
-        engines = [running.enter_context(fresh_process(settings | kernels)) for settings in (STOCK, {})]
+        engines = [running.enter_context(fresh_process(side | kernels)) for side in (STOCK, UNPROBED)]
         for engine in engines:
             engine.run(in_engine.skip_weights)
             engine.run(starting.start, str(model), options)

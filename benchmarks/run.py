@@ -1,6 +1,6 @@
 """Runs stock vLLM and the plugin side by side on the CPU, and prints ratios.
 
-python -m benchmarks.run [steps] [loads] [refusals] [import]
+python -m benchmarks.run [steps] [start-up] [loads] [refusals] [import]
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchmarks import loads, refusals, steps
+from benchmarks import loads, refusals, start_up, steps
 
 _IMPORT = """
 import sys, time
@@ -28,7 +28,13 @@ def import_time() -> Iterator[tuple[str, str]]:
     )
 
 
-PARTS = {"steps": steps.measure, "loads": loads.measure, "refusals": refusals.measure, "import": import_time}
+PARTS = {
+    "steps": steps.measure,
+    "start-up": start_up.measure,
+    "loads": loads.measure,
+    "refusals": refusals.measure,
+    "import": import_time,
+}
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
