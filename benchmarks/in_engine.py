@@ -2,8 +2,10 @@
 
 import ctypes
 import gc
+import itertools
 import re
 import time
+import uuid
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -61,6 +63,33 @@ def operators(prompts: list[list[int]], adapter: Reference) -> Counter[str]:
     with torch.profiler.profile() as profile:
         step_seconds(prompts, adapter, 2)
     return Counter({event.key: event.count for event in profile.key_averages() if "::" in event.key})
+
+
+def wall_seconds(prompts: list[list[int]], adapter: Reference, steps: int) -> list[float]:
+    """Of each whole step of the engine, with its scheduling and sampling."""
+    from vllm import SamplingParams
+
+    engine, request = in_engine.llm.llm_engine, in_engine.lora_request(adapter)
+    sampling = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
+    for prompt in prompts:
+        engine.add_request(str(uuid.uuid4()), {"prompt_token_ids": prompt}, sampling, lora_request=request)
+    moments = [time.perf_counter()]
+    while engine.has_unfinished_requests():
+        engine.step()
+        moments.append(time.perf_counter())
+    return [later - earlier for earlier, later in itertools.pairwise(moments)]
+
+
+def kernels(prompts: list[list[int]], adapter: Reference) -> dict[str, tuple[float, float]]:
+    """The launches and microseconds of each GPU kernel in one decoding step."""
+    more, totals = 10, {}
+    for sign, steps in ((1, 4 + more), (-1, 4)):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            wall_seconds(prompts, adapter, steps)
+        for event in (event for event in profile.key_averages() if event.device_time_total):
+            count, spent = totals.get(event.key, (0, 0))
+            totals[event.key] = count + sign * event.count, spent + sign * event.device_time_total
+    return {name: (count / more, spent / more) for name, (count, spent) in totals.items() if count}
 
 
 def clock_the_probe() -> None:

@@ -17,12 +17,13 @@ SLOW_IMPORTS = [
     "transformers.modeling_utils",
 ]
 llm = None
+_replays = 0
 
 
 def serve(connection, settings, log):
     os.setsid()
     os.environ.update(settings)
-    sys.path.append(os.environ["PYTHONPATH"])  # multiprocessing replaced the path with the tests' own
+    sys.path += os.environ.get("PYTHONPATH", "").split(os.pathsep)  # multiprocessing replaced the path
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     if activation := sys.modules.get("vllm_lora_compat.engine.activation"):  # 0.5.4 loads it on import
@@ -256,3 +257,20 @@ def deactivate_live():
     activation.deactivate()
     gc.collect()
     return changed, before, traces()
+
+
+def count_replays():
+    import torch
+
+    usual = torch.cuda.CUDAGraph.replay
+
+    def replay(graph):
+        global _replays
+        _replays += 1
+        usual(graph)
+
+    torch.cuda.CUDAGraph.replay = replay
+
+
+def replays():
+    return _replays

@@ -1,4 +1,8 @@
-"""How engines are started here: on the CPU, on the loopback interface, with small buffers."""
+"""How engines are started here: on the loopback interface, with small buffers.
+
+They run on the CPU with stand-ins, unless TEST_GPU names a dtype. Then they are compiled and replay graphs,
+and TEST_GPU_OPTIONS may hold more engine arguments as JSON.
+"""
 
 import contextlib
 import json
@@ -10,12 +14,13 @@ from packaging.version import Version
 
 from tests.cpu_engine.installed import VLLM_VERSION
 
+GPU_DTYPE = os.environ.get("TEST_GPU")
 RELEASE = Version(VLLM_VERSION)
 IS_OLD = Version("0.9") > RELEASE
 STOCK = {"VLLM_LORA_COMPAT_DISABLE": "all"}
 TRITON = {"CPU_ENGINE_LORA_KERNELS": "triton"}
 # Those kernels take half precision, and the interpreter is slow on long batches.
-FOR_TRITON = {"dtype": "float16", "max_num_batched_tokens": 32, "max_model_len": 32}
+FOR_TRITON = {"dtype": GPU_DTYPE or "float16", "max_num_batched_tokens": 32, "max_model_len": 32}
 FORK = {"CPU_ENGINE_FORK": "1"}
 
 SMALL = {
@@ -33,13 +38,17 @@ if RELEASE.release >= (0, 20):
     SMALL |= {"gpu_memory_utilization": 0.1}
 if RELEASE.release >= (0, 34):
     SMALL |= {"kv_cache_memory_bytes": 2**25, "kernel_config": {"enable_jit_warmup": False}}
+if GPU_DTYPE:
+    # With a fixed cache, engines that share the card do not disturb each other's memory profile.
+    SMALL |= {"dtype": GPU_DTYPE, "enforce_eager": None, "kv_cache_memory_bytes": 2**26}
+    SMALL |= json.loads(os.environ.get("TEST_GPU_OPTIONS", "{}"))
 
 
 def environment():
-    root = Path(__file__).parents[2]
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("VLLM_", "PYTHONDONTWRITEBYTECODE"))}
+    dropped = ("VLLM_LORA_COMPAT" if GPU_DTYPE else "VLLM_", "PYTHONDONTWRITEBYTECODE")
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(dropped)}
+    kept |= {} if GPU_DTYPE else {"PYTHONPATH": str(Path(__file__).parents[1] / "cpu_engine")}
     return kept | {
-        "PYTHONPATH": str(root / "tests" / "cpu_engine"),
         "OMP_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
         "VLLM_NO_USAGE_STATS": "1",

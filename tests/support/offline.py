@@ -24,7 +24,8 @@ class EngineError(Exception):
 @functools.cache
 def _context():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(in_engine.SLOW_IMPORTS)
+    # An import that touched CUDA would leave it unusable in every fork.
+    context.set_forkserver_preload(["torch"] if machine.GPU_DTYPE else in_engine.SLOW_IMPORTS)
     with mock.patch.dict(os.environ, machine.environment(), clear=True):
         multiprocessing.forkserver.ensure_running()
     return context

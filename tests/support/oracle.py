@@ -8,11 +8,16 @@ import PIL.Image
 import torch
 import transformers
 
+from tests.support.machine import GPU_DTYPE
 from tests.support.models import IMAGE_PROMPT
 
 TOLERANCE = 1e-3  # float32 agrees to about 1e-5
 HALF_TOLERANCE = 3e-2
 EFFECT = 10  # how many times the tolerance an adapter must move the answer for a match to mean something
+if GPU_DTYPE == "bfloat16":  # eight times as coarse as float16
+    TOLERANCE, HALF_TOLERANCE, EFFECT = 0.15, 0.15, 3
+elif GPU_DTYPE:
+    TOLERANCE = HALF_TOLERANCE = 0.015
 PROMPT = [17, 301, 45, 302, 120, 9, 377, 64, 300, 88]
 IMAGE = PIL.Image.fromarray(numpy.random.default_rng(1).integers(0, 255, (56, 84, 3), dtype="uint8"))
 

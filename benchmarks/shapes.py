@@ -1,0 +1,62 @@
+"""Models and adapters of real sizes, with random values and without building the model."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from tests.support.adapters import CONFIG, LINEAR, NORMS, TABLES, WEIGHTS, Adapter
+from tests.support.models import Base, scratch
+
+RANK = 16
+_LLAMA = {"vocab_size": 128_256, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+SHAPES = {
+    "8B": _LLAMA
+    | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32, "num_attention_heads": 32},
+    "70B": _LLAMA
+    | {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64},
+}
+
+
+def config_alone(shape: str) -> Base:
+    """For `load_format="dummy"`."""
+    base = Base(scratch() / shape, "LlamaForCausalLM")
+    transformers.LlamaConfig(architectures=[base.model_class], **SHAPES[shape]).save_pretrained(base.path)
+    return base
+
+
+def random_adapter(base: Base, number: int, is_dora: bool = False, saves: tuple[str, ...] = ()) -> Adapter:
+    """LoRA on every linear layer. `saves` is for `modules_to_save`."""
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(base.path))
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, module in model.named_modules():
+        if (leaf := name.rpartition(".")[2]) in LINEAR:
+            shapes[f"{name}.lora_A.weight"] = (RANK, module.in_features)
+            shapes[f"{name}.lora_B.weight"] = (module.out_features, RANK)
+            shapes |= {f"{name}.lora_magnitude_vector": (module.out_features,)} if is_dora else {}
+        elif leaf in saves:
+            shapes[f"{name}.weight"] = module.weight.shape
+    path = Path(f"{base.path}-adapter-{number}")
+    path.mkdir()
+    tensors = {f"base_model.model.{name}": _noise(shape) for name, shape in shapes.items()}
+    save_file(tensors, path / WEIGHTS)
+    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": LINEAR}
+    (path / CONFIG).write_text(json.dumps(config | {"use_dora": is_dora, "modules_to_save": saves or None}))
+    return Adapter(base, path, number, path)
+
+
+def plain_dora_and_saved(base: Base) -> tuple[Adapter, Adapter, Adapter]:
+    return (
+        random_adapter(base, 1),
+        random_adapter(base, 2, is_dora=True),
+        random_adapter(base, 3, saves=(*TABLES, *NORMS)),
+    )
+
+
+def _noise(shape: tuple[int, ...]) -> torch.Tensor:
+    """A table repeats a block, since drawing all of it takes longer than the benchmark."""
+    block = (0.01 + 0.01 * torch.rand(min(shape[0], 1024), *shape[1:])).bfloat16()
+    return block[torch.arange(shape[0]) % len(block)]
