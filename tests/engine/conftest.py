@@ -1,10 +1,19 @@
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from tests.support.machine import RELEASE
+from tests.support.machine import GPU_DTYPE, RELEASE
 
 
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("releases"):
         if not any(RELEASE in SpecifierSet(specifier) for specifier in mark.args):
             pytest.skip(f"only for vLLM {' or '.join(mark.args)}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `--dist loadgroup`, tests that share an engine stay together and the others spread out."""
+    for item in items if GPU_DTYPE else ():
+        if shared := {"served", "server", "engine", "generating"} & set(item.fixturenames):
+            params = item.callspec.params if hasattr(item, "callspec") else {}
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{params.get(min(shared))}"))
