@@ -12,7 +12,7 @@ from vllm_lora_compat.engine.attach.mixins import Stack
 from vllm_lora_compat.layers.classifier import IMPOSSIBLE, Classifier, DigitClassifier
 from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
 from vllm_lora_compat.layers.norm import NormForm, NormWeights
-from vllm_lora_compat.layers.rows import EmbeddingRows, OutputRows
+from vllm_lora_compat.layers.rows import EmbeddingRows, HeadRows, OutputRows
 from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
 from vllm_lora_compat.layers.slots import Layout, SlotLayer, Slots
 from vllm_lora_compat.layers.vocabulary import VocabularyMask
@@ -51,6 +51,11 @@ CASES = {
     OutputRows: (
         lambda layout: OutputRows(layout, 5, IN),
         lambda count: (torch.randperm(OUT)[: count + 1], rand(count + 1, IN), rand(count + 1)),
+        lambda x, base, ids, rows, bias: with_columns(base, ids, rows @ x + bias),
+    ),
+    HeadRows: (
+        lambda layout: HeadRows(layout, 5, IN),
+        lambda count: (torch.randperm(OUT if count else 1)[: count + 1], rand(count + 1, IN), rand(count + 1)),
         lambda x, base, ids, rows, bias: with_columns(base, ids, rows @ x + bias),
     ),
     NormWeights: (
@@ -107,10 +112,10 @@ class Rig:
         ]
         for sizes, indices in steps:
             for slot, size in sizes.items():
-                self.layer.clear(slot)
+                self.layer.empty(slot)
                 self.written[slot] = None if size is None else self.draw(size)
                 if self.written[slot]:
-                    self.layer.write(slot, *self.written[slot])
+                    self.layer.fill(slot, *self.written[slot])
             self.indices[:ROWS] = torch.tensor(indices)
             rows = zip(self.x.cpu(), self.base.cpu(), map(self.written.get, indices), strict=True)
             expected = torch.stack(

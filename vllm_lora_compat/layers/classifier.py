@@ -19,12 +19,18 @@ class _Heads(SlotLayer):
         self.reserve("weight", labels, width, idle_entry=False)
         self.reserve("bias", labels)
         self.reserve("labels", 1, dtype=torch.long)
+        self.labels_by_slot: dict[int, int] = {}  # the host's copy
+
+    def clear(self, slot: int) -> None:
+        super().clear(slot)
+        self.labels_by_slot.pop(slot, None)
 
     def _write_head(self, slot: int, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight[slot, : len(weight)].copy_(weight)
+        self.weight[slot, : len(weight)].copy_(self.here(weight))
         if bias is not None:
-            self.bias[slot, : len(weight)].copy_(bias)
+            self.bias[slot, : len(weight)].copy_(self.here(bias))
         self.labels[slot].fill_(len(weight))
+        self.labels_by_slot[slot] = len(weight)
 
     def scores(self, x: Tensor, slots: Tensor) -> Tensor:
         return self.project(x, self.weight, slots) + self.bias[slots]
@@ -52,7 +58,7 @@ class DigitClassifier(_Heads):
 
     def write(self, slot: int, weight: Tensor, bias: Tensor | None, tokens: Tensor) -> None:
         self._write_head(slot, weight, bias)
-        self.tokens[slot, : len(tokens)].copy_(tokens)
+        self.tokens[slot, : len(tokens)].copy_(self.here(tokens))
 
     def forward(self, x: Tensor, logits: Tensor, slots: Tensor) -> Tensor:
         labels = self.labels[slots]

@@ -42,8 +42,8 @@ class LinearLowRank(_Expanding):
         self.reserve("a", rank, inputs, idle_entry=False)
 
     def write(self, slot: int, a: Tensor, b: Tensor) -> None:
-        self.a[slot, : len(a)].copy_(a)
-        self.b[slot, : len(a)].copy_(b.t())
+        self.a[slot, : len(a)].copy_(self.here(a))
+        self.b[slot, : len(a)].copy_(self.here(b).t())
 
     def forward(self, x: Tensor, output: Tensor, slots: Tensor) -> Tensor:
         shrunk = x.to(self.dtype) @ self.a.flatten(0, 1).t()
@@ -61,8 +61,8 @@ class EmbeddingLowRank(_Expanding):
         self.reserve("a", tokens, rank, idle_entry=False)
 
     def write(self, slot: int, a: Tensor, b: Tensor) -> None:
-        self.a[slot, :, : len(a)].copy_(a.t())
-        self.b[slot, : len(a)].copy_(b.t() * self.scale)
+        self.a[slot, :, : len(a)].copy_(self.here(a).t())
+        self.b[slot, : len(a)].copy_(self.here(b).t() * self.scale)
 
     def forward(self, ids: Tensor, output: Tensor, slots: Tensor) -> Tensor:
         tokens = self.a.shape[1]

@@ -1,10 +1,13 @@
 """A norm's weight and bias, replaced for each slot."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from vllm_lora_compat.layers.batch import entries
+from vllm_lora_compat.layers.kernels import Kernel
 from vllm_lora_compat.layers.slots import Layout, SlotLayer
 
 
@@ -23,10 +26,23 @@ class NormForm:
         return torch.addcmul(bias, wide, weight.float() + self.offset).to(x.dtype)
 
 
+_Buffers = tuple[Tensor, Tensor, Tensor]
+
+
+def _replace(x: Tensor, output: Tensor, form: NormForm, buffers: _Buffers, slots: Tensor) -> Tensor:
+    weight, bias, used = (buffer.index_select(0, slots) for buffer in buffers)
+    return torch.where(used, form.apply(x, weight, bias).to(output.dtype), output)
+
+
+def replace_norm(x: Tensor, output: Tensor, form: NormForm, buffers: _Buffers, indices: Tensor) -> Tensor:
+    return _replace(x, output, form, buffers, entries(indices, len(buffers[0]) - 1))
+
+
 class NormWeights(SlotLayer):
     weight: Tensor
     bias: Tensor
     used: Tensor
+    kernel = Kernel(replace_norm)
 
     def __init__(self, layout: Layout, width: int, form: NormForm, rows_per_token: int = 1) -> None:
         """`rows_per_token` is the number of heads for a q or k norm."""
@@ -37,22 +53,27 @@ class NormWeights(SlotLayer):
         self.reserve("used", 1, 1, dtype=torch.bool)
 
     def write(self, slot: int, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight[slot, 0].copy_(weight)
+        self.weight[slot, 0].copy_(self.here(weight))
         if bias is not None:
-            self.bias[slot, 0].copy_(bias)
+            self.bias[slot, 0].copy_(self.here(bias))
         self.used[slot].fill_(True)
 
     def tokens(self, x: Tensor) -> int:
         return x.numel() // (self.rows_per_token * x.shape[-1])
 
     def forward(self, x: Tensor, output: Tensor, slots: Tensor) -> Tensor:
+        return self._by_token(_replace, x, output, slots)
+
+    def fused(self, x: Tensor, output: Tensor, indices: Tensor) -> Tensor:
+        return self._by_token(self.kernel, x, output, indices)
+
+    def _by_token(self, function: Callable[..., Tensor], x: Tensor, output: Tensor, slots: Tensor) -> Tensor:
         # Some models put the heads before the tokens. The memory still runs token by token.
         heads_first = x.ndim == 4 and x.shape[1] == self.rows_per_token and x.stride(2) > x.stride(1)
         if heads_first:
             x, output = x.transpose(1, 2), output.transpose(1, 2)
         by_token = (-1, self.rows_per_token, x.shape[-1])
-        own = self.form.apply(x.reshape(by_token), self.weight[slots], self.bias[slots])
-        result = torch.where(self.used[slots], own.to(output.dtype), output.reshape(by_token)).view(
-            output.shape
-        )
+        buffers = (self.weight, self.bias, self.used)
+        result = function(x.reshape(by_token), output.reshape(by_token), self.form, buffers, slots)
+        result = result.view(output.shape)
         return result.transpose(1, 2) if heads_first else result

@@ -3,12 +3,23 @@
 import torch
 from torch import Tensor
 
+from vllm_lora_compat.layers.batch import entries
+from vllm_lora_compat.layers.kernels import Kernel
 from vllm_lora_compat.layers.slots import Layout, SlotLayer
+
+
+def _change(output: Tensor, gain: Tensor, shift: Tensor, slots: Tensor) -> Tensor:
+    return torch.addcmul(shift.index_select(0, slots), output, gain.index_select(0, slots))
+
+
+def scale_and_shift(output: Tensor, gain: Tensor, shift: Tensor, indices: Tensor) -> Tensor:
+    return output + _change(output, gain, shift, entries(indices, len(gain) - 1)).to(output.dtype)
 
 
 class ChannelScaleShift(SlotLayer):
     gain: Tensor
     shift: Tensor
+    kernel = Kernel(scale_and_shift)
 
     def __init__(self, layout: Layout, outputs: int) -> None:
         super().__init__(layout)
@@ -17,9 +28,12 @@ class ChannelScaleShift(SlotLayer):
         self.reserve("shift", outputs)
 
     def write(self, slot: int, scale: Tensor, shift: Tensor) -> None:
-        self.gain[slot].copy_(scale - 1)
-        self.shift[slot].copy_(shift)
+        self.gain[slot].copy_(self.here(scale) - 1)
+        self.shift[slot].copy_(self.here(shift))
 
     def forward(self, _input: Tensor, output: Tensor, slots: Tensor) -> Tensor:
-        change = torch.addcmul(self.shift.index_select(0, slots), output, self.gain.index_select(0, slots))
+        change = _change(output, self.gain, self.shift, slots)
         return output.add_(change) if self.in_place else output + change.to(output.dtype)
+
+    def fused(self, x: Tensor, output: Tensor, indices: Tensor) -> Tensor:
+        return self.kernel(output, self.gain, self.shift, indices)

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from vllm_lora_compat.layers.batch import Batch, Schedule, entries
 
 
 @dataclass(frozen=True)
@@ -20,25 +23,51 @@ class Slots:
     """A view of one of the engine's index buffers, where -1 means no adapter."""
 
     updates_in_place = True
+    schedule: Schedule | None = None  # the host's copy of the buffer, where one is kept
 
     def __init__(self, indices: Tensor, count: int, may_overflow: bool = False) -> None:
         self.indices, self.count, self.may_overflow = indices, count, may_overflow
 
-    def of(self, rows: int) -> Tensor:
-        """An entry of the slot layers' buffers for each row. Padding rows hold stale values."""
+    def first(self, rows: int) -> Tensor:
+        """As the engine wrote them. Padding rows hold stale values."""
         indices = self.indices[:rows]
         if self.may_overflow:  # a tower's profiling input can be longer than its buffer
             indices = nn.functional.pad(indices, (0, rows - len(indices)), value=-1)
-        return torch.where((indices >= 0) & (indices < self.count), indices, self.count)
+        return indices
+
+    def of(self, rows: int) -> Tensor:
+        return entries(self.first(rows), self.count)
+
+    def host_may_decide(self) -> bool:
+        """A branch that is taken while a graph is traced or captured would be taken at every step."""
+        if self.schedule is None or torch.compiler.is_compiling():
+            return False
+        return not (self.indices.is_cuda and torch.cuda.is_current_stream_capturing())
+
+    def batch(self, rows: int) -> Batch | None:
+        """None if the host does not know all of these rows."""
+        known = self.schedule.slots(rows) if self.schedule else []
+        return Batch(known, self.first(rows), self.count) if len(known) == rows else None
 
     @contextmanager
-    def using(self, indices: Tensor) -> Iterator[None]:
+    def starting_at(self, row: int, source: "Slots | None" = None) -> Iterator[None]:
         """For eager code that passes other rows than the ones that the buffer describes."""
-        usual, self.indices = self.indices, indices
+        source = source or self
+        with self._using(source.indices[row:], source.schedule and source.schedule.starting_at(row)):
+            yield
+
+    @contextmanager
+    def repeating(self, row: int, times: int) -> Iterator[None]:
+        with self._using(self.indices[row].expand(times), self.schedule and self.schedule.repeat(row, times)):
+            yield
+
+    @contextmanager
+    def _using(self, indices: Tensor, schedule: Schedule | None) -> Iterator[None]:
+        usual, self.indices, self.schedule = (self.indices, self.schedule), indices, schedule
         try:
             yield
         finally:
-            self.indices = usual
+            self.indices, self.schedule = usual
 
 
 class OneSlot(Slots):
@@ -64,7 +93,7 @@ class FollowingSlots(Slots):
         return getattr(self._owner, self._attribute) if self._instead is None else self._instead
 
     @contextmanager
-    def using(self, indices: Tensor) -> Iterator[None]:
+    def _using(self, indices: Tensor, schedule: Schedule | None) -> Iterator[None]:
         usual, self._instead = self._instead, indices
         try:
             yield
@@ -73,10 +102,35 @@ class FollowingSlots(Slots):
 
 
 class SlotLayer(nn.Module):
+    changes_idle_rows = False
+
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self.slots, self.dtype, self.device = layout.slots, layout.dtype, layout.device
         self.in_place = layout.in_place
+        self.filled: set[int] = set()  # for the host alone; `forward` must not read it
+
+    def fill(self, slot: int, *values: object) -> None:
+        write: Any = self.write
+        write(slot, *values)
+        self.filled.add(slot)
+
+    def empty(self, slot: int) -> None:
+        self.clear(slot)
+        self.filled.discard(slot)
+
+    def here(self, values: Tensor) -> Tensor:
+        """On the device. Transposing or casting on the host would leave pinned memory, and wait."""
+        return values.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def on_batch(self, x: Tensor, output: Tensor, batch: Batch) -> Tensor:
+        """`forward`, where the host may choose what runs."""
+        is_needed = self.changes_idle_rows or not self.filled.isdisjoint(batch.counts)
+        return self.forward(x, output, batch.entries) if is_needed else output  # type: ignore[no-any-return]
+
+    def fused(self, x: Tensor, output: Tensor, indices: Tensor) -> Tensor:
+        """`forward`, on the engine's own indices, in as few launches as the layer has a way to."""
+        return self.forward(x, output, entries(indices, self.slots))  # type: ignore[no-any-return]
 
     def reserve(
         self, name: str, *shape: int, dtype: torch.dtype | None = None, idle_entry: bool = True

@@ -12,6 +12,7 @@ class VocabularyMask(SlotLayer):
     def __init__(self, layout: Layout, base: int, fewest: int, most: int) -> None:
         super().__init__(layout)
         self.base, self.fewest, self.most = base, fewest, most
+        self.changes_idle_rows = most > base
         self.reserve("added", 1, dtype=torch.long)
 
     def write(self, slot: int, tokens: int) -> None:

@@ -56,7 +56,7 @@ class _Router:
         for slot in dict.fromkeys(slots):
             places = [place for place, own in enumerate(slots) if own == slot]
             one.slot.fill_(slot)
-            with self._routing.token_slots().using(one.indices):  # some encoders call the embedding
+            with self._routing.token_slots().starting_at(0, one):  # some encoders call the embedding
                 outputs.update(zip(places, self._encode([items[place] for place in places]), strict=True))
         in_order = [outputs[place] for place in range(len(items))]
         if self._routing.is_encoder_decoder and self._routing.has_own_encoders:

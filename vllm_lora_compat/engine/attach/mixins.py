@@ -4,13 +4,14 @@ The instance's class is swapped for a subclass. Torch's hooks would be skipped b
 wrappers, and a new wrapper would miss the references that poolers keep and would rename weights.
 """
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.patching.journal import Changes, subclass
+from vllm_lora_compat.layers.rows import HeadRows
 from vllm_lora_compat.layers.slots import SlotLayer, Slots
 
 
@@ -21,14 +22,39 @@ class Stack(nn.Module):
         super().__init__()
         self.slots = slots
         self.layers = nn.ModuleList()
+        self.is_fused = False
 
     def add(self, layer: SlotLayer) -> None:
         self.layers.append(layer)
 
+    def each(self) -> list[SlotLayer]:
+        return cast(list[SlotLayer], list(self.layers))
+
     def forward(self, x: Tensor, output: Tensor, rows: int | None = None) -> Tensor:
-        slots = self.slots.of(x.shape[0] if rows is None else rows)
+        rows = x.shape[0] if rows is None else rows
+        if not torch.compiler.is_compiling() and self.is_fused:
+            indices = self.slots.first(rows)
+            for each in self.each():
+                output = each.fused(x, output, indices)
+            return output
+        slots = self.slots.of(rows)
         for layer in self.layers:
             output = layer(x, output, slots)
+        return output
+
+
+class SkippingStack(Stack):
+    """For what the engine runs outside its graphs. Layers that no row of the batch uses cost nothing."""
+
+    def forward(self, x: Tensor, output: Tensor, rows: int | None = None) -> Tensor:
+        if not self.slots.host_may_decide():
+            return super().forward(x, output)
+        if not any(layer.filled or layer.changes_idle_rows for layer in self.each()):
+            return output
+        if (batch := self.slots.batch(len(x))) is None:
+            return super().forward(x, output)
+        for layer in self.each():
+            output = layer.on_batch(x, output, batch)
         return output
 
 
@@ -39,13 +65,25 @@ class NormStack(Stack):
         self.gather, self.rank = symbols.ALL_GATHER.get(), symbols.TENSOR_RANK.get()
 
 
-class HeadStack(Stack):
+class HeadStack(SkippingStack):
     """Changes to the head come before the model's scale and soft cap; masks and classifiers `after`."""
 
-    def __init__(self, slots: Slots, tokens: int) -> None:
+    def __init__(self, slots: Slots, tokens: int, is_on_every_worker: bool) -> None:
         super().__init__(slots)
-        self.after, self.tokens = Stack(slots), tokens
+        self.after, self.tokens = SkippingStack(slots), tokens
+        self.is_on_every_worker = is_on_every_worker  # the first generation gives the logits to one
         self.rows: list[Tensor] = []  # the hidden states, which old engines pick inside `forward`
+        self.usual: tuple[int, torch.dtype] | None = None  # the width and dtype of the base's logits
+
+    def blank_logits(self, x: Tensor) -> Tensor | None:
+        """In place of the base's, where a saved head is about to replace them all."""
+        saved = next((layer for layer in self.layers if isinstance(layer, HeadRows) and layer.filled), None)
+        if not (saved and self.is_on_every_worker and self.usual and self.usual[0] == self.tokens):
+            return None
+        batch = self.slots.batch(len(x)) if self.slots.host_may_decide() else None
+        if batch is None or not saved.replaces(self.tokens, batch):
+            return None
+        return x.new_empty(len(x), self.tokens, dtype=self.usual[1])
 
 
 _Stack = TypeVar("_Stack", bound=Stack)
@@ -111,10 +149,14 @@ class Logits(Hooked):
 
     def _get_logits(self, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor | None:
         stack = self.lora_compat
-        logits: Tensor | None = super()._get_logits(hidden_states, *args, **kwargs)  # type: ignore[misc]
+        logits = stack.blank_logits(hidden_states) if stack.slots.updates_in_place else None
+        if logits is None:
+            logits = super()._get_logits(hidden_states, *args, **kwargs)  # type: ignore[misc]
         if logits is not None:  # None on a worker that does not sample
             changed = stack(hidden_states, logits[:, : stack.tokens])
-            if not stack.slots.updates_in_place:
+            if stack.slots.updates_in_place:
+                stack.usual = stack.usual or (logits.shape[1], logits.dtype)
+            else:
                 logits = torch.cat([changed, logits[:, stack.tokens :]], 1)
             stack.rows[:] = [hidden_states]
         return logits

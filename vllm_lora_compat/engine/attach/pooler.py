@@ -24,8 +24,10 @@ class PooledClassifier(mixins.Hooked):
         base = result[0] if isinstance(result, tuple) else result
         scores = self.lora_compat(x, base)
         layer: Any = self.lora_compat.layers[0]
-        own = layer.labels[self.lora_compat.slots.of(len(x)), 0].tolist()
-        labels = [count or base.shape[1] for count in own]
+        slots = self.lora_compat.slots
+        batch = slots.batch(len(x))
+        own = batch.slots if batch else slots.first(len(x)).tolist()  # which waits for the device
+        labels = [layer.labels_by_slot.get(slot, base.shape[1]) for slot in own]
         if len(set(labels)) > 1:
             scores = [row[:count] for row, count in zip(scores, labels, strict=True)]
         else:
@@ -44,8 +46,8 @@ class _Progress:
     def for_one_request(
         self, call: package.Function, tokens: Tensor | None, /, *args: object, **kwargs: object
     ) -> object:
-        slot, self.request = self.slots.indices[self.request], self.request + 1
-        with self.slots.using(slot.expand(0 if tokens is None else len(tokens))):
+        row, self.request = self.request, self.request + 1
+        with self.slots.repeating(row, 0 if tokens is None else len(tokens)):
             return call(tokens, *args, **kwargs)
 
 
@@ -64,7 +66,7 @@ class _TaskPooler(_Following):
         progress = self.lora_compat
         first, progress.request = progress.group, 0
         progress.group += len(pooling_metadata.prompt_lens)
-        with progress.slots.using(progress.slots.indices[first:]):
+        with progress.slots.starting_at(first):
             return super().forward(hidden_states, pooling_metadata)
 
 

@@ -21,25 +21,26 @@ from vllm_lora_compat.engine.shared.obstacles import SHARDED_SAMPLING, unsupport
 from vllm_lora_compat.layers.classifier import Classifier, DigitClassifier
 from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
 from vllm_lora_compat.layers.norm import NormWeights
-from vllm_lora_compat.layers.rows import EmbeddingRows, OutputRows
+from vllm_lora_compat.layers.rows import WHOLE, EmbeddingRows, HeadRows, OutputRows, Share
 from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
 from vllm_lora_compat.layers.slots import Layout
 from vllm_lora_compat.layers.vocabulary import VocabularyMask
 from vllm_lora_compat.plan.description import Host, Kind, Region
+from vllm_lora_compat.plan.room import TOKEN_ROWS
 from vllm_lora_compat.plan.vocabulary import MAX_PADDING
 
 
 class Writable(Protocol):
     @property
-    def write(self) -> Callable[..., None]: ...
+    def fill(self) -> Callable[..., None]: ...
 
-    def clear(self, slot: int) -> None: ...
+    def empty(self, slot: int) -> None: ...
 
 
 @dataclass(frozen=True)
 class Holder:
     layer: Writable
-    # Runs when the adapter loads, and gives what `layer.write` takes after the slot.
+    # Runs when the adapter loads, and gives what `layer.fill` takes after the slot.
     prepare: Callable[[Any], tuple[object, ...]]
 
 
@@ -83,7 +84,9 @@ class Builder:
             raise unsupported("this model computes its logits in its own way")
         head = self.live.description.table(Kind.HEAD) or host
         tokens, width = head.shape[0], host.shape[1]
-        stack = HeadStack(self.live.routing.request_slots(), tokens)
+        self.live.routing.follow_schedule(self._head_changes)
+        is_on_every_worker = symbols.TENSOR_WORKERS.get()() == 1 or symbols.GATHERS_TO_ALL.of(processor)
+        stack = HeadStack(self.live.routing.request_slots(), tokens, bool(is_on_every_worker))
         before = mixins.hook(self.live.outermost(host.name), mixins.Logits, stack, self._head_changes)
         after = before.after
         if host.kind is Kind.DIGITS:
@@ -94,8 +97,21 @@ class Builder:
             base = self.live.description.vocabulary
             after.add(mask := VocabularyMask(self.layout, base, int(base * (1 - MAX_PADDING)), tokens))
             return Holder(mask, lambda change: (change.tokens,))
+        if feature is Feature.ROWS:
+            return self._head_rows(before, min(size, tokens), width)
         every = torch.arange(tokens)
         return _on_outputs(before, self.layout, Shard(every, every, slice(None)), width, feature, size)
+
+    def _head_rows(self, stack: HeadStack, size: int, width: int) -> Holder:
+        share, gather = _share(size) if stack.is_on_every_worker else WHOLE, symbols.ALL_GATHER.get()
+        combine = None if share == WHOLE else lambda part: share.in_order(gather(part))
+        stack.add(rows := HeadRows(self.layout, size, width, combine, share))
+
+        def prepare(change: ReplacedRows) -> tuple[Tensor | None, ...]:
+            bias = None if change.bias is None else owned(change.bias, rows.dtype)
+            return change.ids, owned(share.of(change.rows), rows.dtype), bias
+
+        return Holder(rows, prepare)
 
     def _linear(self, host: Host, feature: Feature, size: int) -> Holder:
         base = self.live.modules[host.name]
@@ -124,8 +140,11 @@ class Builder:
         (tokens, width), dtype = host.shape, self.layout.dtype
         scale = float(torch.as_tensor(getattr(base, "embed_scale", 1.0)).to(dtype))
         if feature is Feature.ROWS:
-            stack.add(rows := EmbeddingRows(self.layout, size, tokens, width, scale))
-            return Holder(rows, lambda change: (change.ids, owned(change.rows, dtype)))
+            # Every worker calls an embedding that the engine shards over them all.
+            share = _share(size) if getattr(base, "tp_size", 1) == symbols.TENSOR_WORKERS.get()() else WHOLE
+            reduce = None if share == WHOLE else symbols.ALL_REDUCE.get()
+            stack.add(rows := EmbeddingRows(self.layout, size, tokens, width, scale, share, reduce))
+            return Holder(rows, lambda change: (change.ids, owned(share.of(change.rows), dtype)))
         if feature is Feature.LOW_RANK:
             stack.add(low_rank := EmbeddingLowRank(self.layout, size, tokens, width, scale))
             return Holder(low_rank, lambda change: owned_factors(change.slices[0], dtype))
@@ -177,6 +196,7 @@ class Builder:
             return Holder(_EngineHead(write), _weight_and_bias)
         layout = replace(self.layout, dtype=self._dtype(self.live.modules[host.name]))
         layer = Classifier(layout, max(labels, host.shape[0]), host.shape[1])
+        self.live.routing.follow_schedule(self._pooler_changes)
         stack = Stack(self.live.routing.request_slots())
         mixins.hook(module, pooler.PooledClassifier, stack, self._changes).add(layer)
         return Holder(layer, _weight_and_bias)
@@ -198,6 +218,11 @@ class Builder:
             getattr(linear, "weight", None), "dtype", None
         )
         return stated if isinstance(stated, torch.dtype) and stated.is_floating_point else self.layout.dtype
+
+
+def _share(rows: int) -> Share:
+    """A few rows are not worth a collective."""
+    return Share(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()()) if rows > TOKEN_ROWS else WHOLE
 
 
 def _on_outputs(
@@ -242,7 +267,7 @@ class _EngineHead:
     """The engine's own token-level head, which it clears itself on every activation."""
 
     def __init__(self, write: Callable[..., None]) -> None:
-        self.write = write
+        self.fill = write
 
-    def clear(self, slot: int) -> None:
+    def empty(self, slot: int) -> None:
         pass

@@ -117,6 +117,10 @@ _PUNICA = at(".lora.punica_wrapper.punica_base:PunicaWrapperBase", "0.6.5") | at
 )
 TOKEN_INDICES = _PUNICA.member("_token_lora_indices", "slot-layers")
 SAMPLER_INDICES = _PUNICA.member("_sampler_indices", "slot-layers")
+UPDATE_INDICES = _PUNICA.member("update_metadata", "slot-layers")
+_MAPPING = at(".lora.layers:LoRAMapping")
+TOKEN_ADAPTERS = _MAPPING.member("index_mapping", "slot-layers")
+REQUEST_ADAPTERS = _MAPPING.member("prompt_mapping", "slot-layers")
 
 # The engine's LoRA layers.
 LORA_LAYER = at(".lora.layers:BaseLayerWithLoRA", needed_by="slot-layers")
@@ -139,6 +143,7 @@ HEAD = at(f"{_LAYERS}.vocab_parallel_embedding:ParallelLMHead", needed_by="layer
 LOGITS_PROCESSOR = at(f"{_LAYERS}.logits_processor:LogitsProcessor", needed_by="layers")
 GET_LOGITS = LOGITS_PROCESSOR.member("_get_logits", "slot-layers")
 LOGITS_AS_INPUT = LOGITS_PROCESSOR.member("logits_as_input", "slot-layers")
+GATHERS_TO_ALL = LOGITS_PROCESSOR.member("use_all_gather", "slot-layers", "0.7.0").optional()
 EXPERTS = at(f"{_LAYERS}.fused_moe.layer:FusedMoE", until="0.26.0", needed_by="layers").optional()
 EXPERTS_RUNNER = at(
     f"{_LAYERS}.fused_moe.runner.moe_runner:MoERunner", "0.17.0", needed_by="layers"
@@ -163,12 +168,16 @@ RENAMING_MAPPER = _MAPPER.member("get_rename_mapper", "layers", "0.29.0") | _MAP
 
 # Workers and their model runners.
 TENSOR_RANK = at(".distributed:get_tensor_model_parallel_rank", needed_by="load layers")
+TENSOR_WORKERS = at(".distributed:get_tensor_model_parallel_world_size", needed_by="slot-layers")
 ALL_REDUCE = at(".distributed:tensor_model_parallel_all_reduce", needed_by="slot-layers")
 ALL_GATHER = at(".distributed:tensor_model_parallel_all_gather", needed_by="slot-layers")
 PIPELINE_GROUP = at(".distributed:get_pp_group", needed_by="layers")
 PLATFORM = at(".platforms:current_platform", needed_by="slot-layers")
 UPDATES_IN_PLACE = (
     at(".platforms.interface:Platform").member("can_update_inplace", "slot-layers", "0.9.0").optional()
+)
+MAY_PIN = (
+    at(".platforms.interface:Platform").member("is_pin_memory_available", "slot-layers", "0.6.5").optional()
 )
 V0_WORKER = at(".worker.worker_base:WorkerBase", until="0.11.0", needed_by="admission-v0")
 V1_WORKER = at(".v1.worker.worker_base:WorkerBase", "0.7.3", needed_by="admission-v1")

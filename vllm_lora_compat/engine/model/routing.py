@@ -11,8 +11,10 @@ from torch import nn
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.symbol import Symbol
 from vllm_lora_compat.engine.model.inner_model import model_of, prefix_of
+from vllm_lora_compat.engine.patching.journal import Changes
 from vllm_lora_compat.engine.shared import obstacles
 from vllm_lora_compat.engine.shared.deployment import Deployment
+from vllm_lora_compat.layers.batch import Schedule
 from vllm_lora_compat.layers.slots import FollowingSlots, OneSlot, Slots
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_encoder, is_in_tower, reads_encoder
@@ -132,6 +134,22 @@ class Routing:
     def request_slots(self) -> Slots:
         """For the rows that are sampled from, or pooled."""
         return self._view(self._language_wrapper(), symbols.SAMPLER_INDICES)
+
+    def follow_schedule(self, changes: Changes) -> None:
+        """Keeps the host's copy of the language model's indices, on devices whose graphs we can detect."""
+        wrapper, tokens, requests = self._language_wrapper(), self.token_slots(), self.request_slots()
+        if requests.schedule or not self.updates_in_place or tokens.indices.device.type not in ("cpu", "cuda"):
+            return
+        usual = symbols.UPDATE_INDICES.of(wrapper)
+
+        def update(mapping: object, residents: list[int | None], *args: object, **kwargs: object) -> object:
+            tokens.schedule = Schedule(symbols.TOKEN_ADAPTERS.of(mapping), tuple(residents))
+            requests.schedule = Schedule(symbols.REQUEST_ADAPTERS.of(mapping), tuple(residents))
+            return usual(mapping, residents, *args, **kwargs)
+
+        for slots in (tokens, requests):
+            changes.set(slots, "schedule", Schedule())
+        changes.set(wrapper, symbols.UPDATE_INDICES.name_on(wrapper), update)
 
     def _language_wrapper(self) -> object:
         wrappers = symbols.PUNICA_WRAPPERS.of(self._manager)

@@ -32,6 +32,8 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel) -> Loaded:
         for host in map(model.hosts.__getitem__, plan.changes)
     )
     attached: set[int] = set()
+    may_pin = symbols.MAY_PIN.of(symbols.PLATFORM.get())
+    pins = state.layers.builder.layout.device.type == "cuda" and may_pin and may_pin()
     for host in list(plan.changes):
         for change in plan.changes.pop(host) if model.hosts[host].is_local else ():
             try:
@@ -42,7 +44,8 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel) -> Loaded:
                 holder = state.layers.holders[host, change.feature]
                 attached = attached or set(map(id, manager.model.modules()))
                 _check_usable(holder.layer, attached)
-                loaded.writes.append((holder.layer, holder.prepare(change)))
+                values = holder.prepare(change)
+                loaded.writes.append((holder.layer, tuple(map(_pinned, values)) if pins else values))
             except AdapterRefused as refusal:
                 faults.fault(host, refusal)
     if refused := faults.refusal():
@@ -64,6 +67,11 @@ def _check_usable(layer: Writable, attached: set[int]) -> None:
         next(layer.buffers())[:0].zero_()
     except Exception:  # each runtime has errors of its own, and inside the step they stop the engine
         raise unsupported("this platform does not let the plugin write to its slot layers") from None
+
+
+def _pinned(value: object) -> object:
+    """So that swapping the adapter into a slot does not make the step wait."""
+    return value.contiguous().pin_memory() if isinstance(value, Tensor) else value
 
 
 def _bytes(value: object) -> int:

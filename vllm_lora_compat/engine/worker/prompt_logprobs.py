@@ -56,8 +56,7 @@ def _with_token_slots(compute_logits: Function, hidden_states: Tensor) -> Functi
     def compute(rows: Tensor, *args: object) -> object:
         # The rows are a view of the step's hidden states, so their place in memory is their offset.
         first = (rows.storage_offset() - hidden_states.storage_offset()) // hidden_states.stride(0)
-        slots = routing.token_slots().indices[first:]
-        with routing.request_slots().using(slots), engine_head.avoided(heads):
+        with routing.request_slots().starting_at(first, routing.token_slots()), engine_head.avoided(heads):
             return compute_logits(rows, *args)
 
     return compute

@@ -65,11 +65,11 @@ class WorkerState:
 
     def fill_slot(self, slot: int, loaded: Loaded | None) -> None:
         for layer in self._written.pop(slot, []):
-            layer.clear(slot)
+            layer.empty(slot)
         if loaded:
             self._written[slot] = [layer for layer, _ in loaded.writes]
             for layer, values in loaded.writes:
-                layer.write(slot, *values)
+                layer.fill(slot, *values)
 
     @torch.inference_mode()
     def unload_all(self) -> None:
