@@ -1,28 +1,139 @@
-"""The model under vLLM's own torch.compile integration, with its cache and the GPU's LoRA kernels."""
+"""The path that GPUs take: vLLM's piecewise compiler, its cache, and graphs that are padded and replayed."""
 
 import re
 
 import pytest
 
-from tests.support import in_engine, kinds
-from tests.support.machine import FOR_TRITON, SMALL, TRITON, reserve
-from tests.support.models import base_model
-from tests.support.offline import fresh_process
-from tests.support.oracle import HALF_TOLERANCE, assert_matches_peft
+from tests.support import in_engine, kinds, planting
+from tests.support.adapters import LANGUAGE, NORMS, TABLES, train, train_classifier
+from tests.support.compiling import compiled
+from tests.support.experts import EXPERTS
+from tests.support.machine import GPU_DTYPE, reserve
+from tests.support.models import VOCABULARY, base_model, make_tokenizer
+from tests.support.offline import EngineError
+from tests.support.oracle import HALF_TOLERANCE, PROMPT, assert_matches_base, assert_matches_peft, logits
 
-pytestmark = pytest.mark.releases(">=0.35")
-OPTIONS = SMALL | FOR_TRITON | {"enforce_eager": False}
+pytestmark = pytest.mark.releases(">=0.26" if GPU_DTYPE else ">=0.35")
+TEXT_ONLY = {"limit_mm_per_prompt": {"image": 0, "video": 0}}
+NO_CHECK = {"VLLM_LORA_COMPAT_DISABLE": "self-check"}
 
 
-def test_a_warm_cache_does_not_bring_back_a_graph_without_the_slot_layers(tmp_path):
-    base = base_model("qwen3")
-    plain, *others = kinds.train_all(base, ["plain", "embedding_lora", "dora", "norms", "tables"]).values()
-    for served in ([plain], others):
-        with fresh_process(reserve("none", *served) | TRITON | {"VLLM_CACHE_ROOT": str(tmp_path)}) as engine:
-            engine.run(in_engine.allow_compiling)
-            engine.run(in_engine.start, str(base.path), OPTIONS)
-            for adapter, answer in zip(served, engine.complete(served, max_tokens=2), strict=True):
+def every_kind(base, **options):
+    """Between them, the two need each slot layer that runs in a graph."""
+    attention = r".*layers\.\d+\.self_attn\.(q|o)_proj"
+    saved = [*TABLES, *NORMS[:2], "q_norm", "layers.0.mlp.down_proj"]
+    return [
+        train(base, target_modules=f"{attention}|.*({'|'.join(TABLES)})", use_dora=True),
+        train(base, target_modules=attention, modules_to_save=saved, seed=1, **options),
+    ]
+
+
+def assert_exact(engine, base, *batches):
+    """Three prompts of five tokens are padded to 16 rows, and their decoding to 4."""
+    for batch in batches:
+        answers = engine.complete(batch, [PROMPT[:5]] * len(batch), max_tokens=2, prompt_logprobs=1)
+        for adapter, answer in zip(batch, answers, strict=True):
+            if adapter:
                 assert_matches_peft(adapter, answer, HALF_TOLERANCE)
-            assert "saved AOT compiled function" in engine.log()
-            assert not re.search("Directly load|load failure", engine.log())  # either means a cache hit
-            assert ("for 0 slot layers" in engine.log()) == (served == [plain])
+            else:
+                assert_matches_base(base, answer, HALF_TOLERANCE)
+
+
+def checked(engine):
+    """The kinds that work, and all of them."""
+    assert "could not check" not in engine.log()
+    return tuple(map(int, re.findall(r"Self-check: (\d+) of (\d+) .*replayed", engine.log())[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        pytest.param("qwen3_shallow", {}, id="native"),
+        pytest.param("qwen3_shallow", {"model_impl": "transformers"}, id="transformers", marks=pytest.mark.slow),
+        pytest.param("qwen2_5_vl", {}, id="multimodal", marks=pytest.mark.slow),
+    ],
+)
+def test_every_kind_of_slot_layer_is_exact_when_replayed(name, options, tmp_path):
+    base = base_model(name)
+    first, second = every_kind(base)
+    rows = train(base, target_modules=LANGUAGE, trainable_token_indices=[17, 45], seed=2)
+    with compiled(base, reserve(first, second, rows), tmp_path, **options) as engine:
+        assert_exact(engine, base, [first, None, second], [None], [rows, first])
+        assert engine.run(in_engine.replays) > 0
+        working, every = checked(engine)
+        assert every - working == (3 if name == "qwen2_5_vl" else 0)  # its embedding is outside the step
+
+
+@pytest.mark.slow
+def test_added_tokens_and_a_classifier_when_replayed(tmp_path):
+    base = base_model("llama")
+    grown, classifier = train(base, vocabulary=VOCABULARY + 70, modules_to_save=TABLES), train_classifier(base, 3)
+    with compiled(base, reserve(grown), tmp_path, tokenizer=str(grown.path)) as engine:
+        assert_exact(engine, base, [None, grown, None])
+        (step,) = engine.complete([classifier, None])[0].logprobs
+        assert len(set(checked(engine))) == 1
+    scores = [step[digit] for digit in make_tokenizer().convert_tokens_to_ids(list("012"))]
+    assert scores == pytest.approx(logits(classifier.oracle).log_softmax(0).tolist(), abs=HALF_TOLERANCE)
+
+
+@pytest.mark.slow
+def test_experts_beside_slot_layers_when_replayed(tmp_path):
+    base = base_model("qwen3_moe")
+    experts = train(base, target_modules=[], target_parameters=EXPERTS, lora_alpha=16)
+    dora = train(base, target_modules=["o_proj"], use_dora=True, modules_to_save=NORMS, seed=1)
+    with compiled(base, reserve(dora), tmp_path) as engine:
+        assert_exact(engine, base, [experts, None, dora])
+        assert engine.run(in_engine.replays) > 0
+
+
+@pytest.mark.slow
+def test_a_python_branch_and_a_rebound_buffer_are_wrong_and_the_self_check_refuses_them(tmp_path):
+    base = base_model("qwen3_shallow")
+    *broken, sound = kinds.train_all(base, ["dora", "norms", "embedding_lora"]).values()
+    with compiled(base, reserve(*broken) | NO_CHECK, tmp_path, planting.branch_and_rebind) as engine:
+        for adapter in broken:
+            with pytest.raises(AssertionError):
+                assert_exact(engine, base, [adapter])
+    with compiled(base, reserve(*broken), tmp_path, planting.branch_and_rebind) as engine:
+        for adapter, way in zip(broken, ("compiled", "replayed"), strict=True):
+            with pytest.raises(EngineError, match=f"unsupported-layer.*no effect when the model is {way}"):
+                engine.complete([adapter])
+        assert_exact(engine, base, [sound, None])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "options"), [("qwen3_shallow", {}), ("qwen2_5_vl", TEXT_ONLY)], ids=["text", "vision"])
+def test_a_restart_with_other_adapters_gets_no_graph_without_their_layers(name, options, tmp_path):
+    base = base_model(name)
+    plain, dora = (train(base, target_modules=LANGUAGE, use_dora=is_dora) for is_dora in (False, True))
+    for adapter, is_cached in ((plain, False), (dora, False), (dora, True)):
+        with compiled(base, reserve("none", adapter), tmp_path, backend="inductor", **options) as engine:
+            assert_exact(engine, base, [adapter, None])
+            assert ("Directly load" in engine.log()) == is_cached
+            assert ("Self-check" in engine.log()) == (adapter is dora)
+
+
+@pytest.mark.slow
+def test_the_self_check_catches_a_stale_cache(tmp_path):
+    base = base_model("qwen2_5_vl")
+    plain, dora = (train(base, target_modules=LANGUAGE, use_dora=is_dora) for is_dora in (False, True))
+    options = {"habit": planting.leave_the_cache_unmarked, "backend": "inductor", **TEXT_ONLY}
+    with compiled(base, reserve("none", plain), tmp_path, **options):
+        pass
+    with compiled(base, reserve("none", dora), tmp_path, **options) as engine:
+        assert "Directly load" in engine.log()
+        with pytest.raises(EngineError, match=r"no effect when the model is compiled.*DISABLE_COMPILE_CACHE"):
+            engine.complete([dora])
+        assert_exact(engine, base, [plain, None])
+    remedy = {"VLLM_DISABLE_COMPILE_CACHE": "1"}
+    with compiled(base, reserve("none", dora) | remedy, tmp_path, **options) as engine:
+        assert_exact(engine, base, [dora, None])
+
+
+@pytest.mark.slow
+def test_a_self_check_that_fails_is_a_warning_and_leaves_no_trace(tmp_path):
+    base = base_model("qwen3_shallow")
+    dora = train(base, use_dora=True)
+    with compiled(base, reserve("none", dora), tmp_path, planting.fail_when_checked) as engine:
+        assert re.search("could not check its layers.*no kernel for this size", engine.log())
+        assert_exact(engine, base, [train(base), None, dora])

@@ -81,20 +81,6 @@ def declare_stacked_experts():
     Qwen3MoeForCausalLM.is_3d_moe_weight = True
 
 
-def allow_compiling():
-    """vLLM's CPU platform turns compilation off when it sees that LoRA is on."""
-    from vllm.platforms.cpu import CpuPlatform
-
-    usual = CpuPlatform.check_and_update_config
-
-    def update(config):
-        lora_config, config.lora_config = config.lora_config, None
-        usual(config)
-        config.lora_config = lora_config
-
-    CpuPlatform.check_and_update_config = staticmethod(update)
-
-
 def lora_request(reference, **options):
     from vllm.lora.request import LoRARequest
 

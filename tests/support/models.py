@@ -103,6 +103,7 @@ ARCHITECTURES = {
     "qwen2": Architecture("Qwen2ForCausalLM"),
     "qwen2_tied": Architecture("Qwen2ForCausalLM", DECODER | {"tie_word_embeddings": True}),
     "qwen3": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64}),
+    "qwen3_shallow": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64, "num_hidden_layers": 1}),
     "qwen3_tied": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64, "tie_word_embeddings": True}),
     "qwen3_moe": Architecture("Qwen3MoeForCausalLM", DECODER | _MOE),
     "qwen2_moe": Architecture(

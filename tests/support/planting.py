@@ -49,3 +49,36 @@ def embed_in_the_encoder():
         return [image + mark for image in usual(self, **inputs)]
 
     usual, Model.embed_multimodal = Model.embed_multimodal, embed_multimodal
+
+
+def branch_and_rebind():
+    """The two ways to break a slot layer that eager tests do not see."""
+    from vllm_lora_compat.layers.norm import NormWeights
+    from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
+
+    scale, write = ChannelScaleShift.forward, NormWeights.write
+
+    def rebinding(self, *args):
+        self.used = self.used.clone()
+        write(self, *args)
+
+    ChannelScaleShift.forward = lambda self, x, y, slots: scale(self, x, y, slots) if self.filled else y
+    NormWeights.write = rebinding
+
+
+def leave_the_cache_unmarked():
+    from vllm_lora_compat.engine.worker import compile_cache
+
+    compile_cache.mark = lambda *_: None
+
+
+def fail_when_checked():
+    from vllm_lora_compat.engine.worker.rehearsal import Rehearsal
+
+    def step(*_):
+        if any(seen):
+            raise RuntimeError("no kernel for this size")
+        seen.append(True)
+        return {}
+
+    seen, Rehearsal.step = [], step

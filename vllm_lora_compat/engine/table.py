@@ -11,7 +11,7 @@ from vllm_lora_compat.engine import audit
 from vllm_lora_compat.engine.admission import core, front_end, metrics, v0_engine
 from vllm_lora_compat.engine.attach import vocabulary
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.compat.releases import FIRST_PROBED, Range
+from vllm_lora_compat.engine.compat.releases import FIRST_PROBED, FIRST_SELF_CHECKED, Range
 from vllm_lora_compat.engine.fixes import (
     adapter_tokenizer,
     declare_lora,
@@ -26,7 +26,7 @@ from vllm_lora_compat.engine.fixes import (
 from vllm_lora_compat.engine.patching.journal import Changes
 from vllm_lora_compat.engine.patching.patch import Patch, Target
 from vllm_lora_compat.engine.startup import engine_args
-from vllm_lora_compat.engine.worker import loader, model_manager, prompt_logprobs, staging, start
+from vllm_lora_compat.engine.worker import loader, model_manager, prompt_logprobs, self_check, staging, start
 
 _SOURCE = "https://github.com/vllm-project/vllm/blob/"
 _V1 = Range("0.8.0")
@@ -141,6 +141,17 @@ PATCHES = (
         "vLLM assumes that a layer is called on the step's tokens, or on tower rows that it can count.",
         _SOURCE + "main/vllm/v1/worker/gpu/model_runner.py",
         "Models declare whose rows each layer sees, and an encoder runs once for each adapter.",
+    ),
+    Patch(
+        "self-check",
+        tuple(
+            Target(symbol, self_check.warm_up, if_present=True)
+            for symbol in (symbols.GPU_WARM_UP, symbols.CPU_WARM_UP)
+        ),
+        Range(FIRST_SELF_CHECKED),
+        "A compile cache, a fusion or a captured graph could leave a slot layer out, and nothing would tell.",
+        _SOURCE + "main/vllm/v1/worker/gpu_worker.py",
+        "vLLM has the slot layers itself.",
     ),
     Patch(
         "start-up",

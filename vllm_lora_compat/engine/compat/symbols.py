@@ -227,6 +227,23 @@ _ENCODER_RUNNER = at(".v1.worker.gpu.mm.encoder_runner:EncoderRunner", "0.15.0")
 PREPARE_ENCODER = _ENCODER_RUNNER.member("prepare_mm_inputs", "probe")
 RUN_ENCODER = _ENCODER_RUNNER.member("execute_mm_encoder", "probe")
 
+# What the self-check runs.
+_WARM_UP = "compile_or_warm_up_model"
+GPU_WARM_UP = at(".v1.worker.gpu_worker:Worker", "0.26.0").member(_WARM_UP, "self-check")
+CPU_WARM_UP = at(".v1.worker.cpu_worker:CPUWorker", "0.26.0").member(_WARM_UP, "self-check")
+DECODE_LENGTH = _RUNNER.member("decode_query_len", "self-check", "0.26.0")
+EXECUTE_MODEL = _RUNNER.member("execute_model", "self-check")
+GRAPH_MANAGER = _RUNNER.member("cudagraph_manager", "self-check")
+KV_CONNECTOR = _RUNNER.member("kv_connector", "self-check", "0.26.0")
+IS_LAST_STAGE = _RUNNER.member("is_last_pp_rank", "self-check", "0.26.0")
+STAGE_INPUTS = _RUNNER.member("intermediate_tensors", "self-check", "0.26.0")
+ADD_DUMMY_ADAPTERS = _RUNNER_MIXIN.member("maybe_setup_dummy_loras", "self-check", "0.26.0")
+WITH_DUMMY_ADAPTERS = _RUNNER_MIXIN.member("maybe_dummy_run_with_lora", "self-check", "0.26.0")
+SELECT_ADAPTERS = _RUNNER_MIXIN.member("_set_active_loras", "self-check", "0.26.0")
+HAS_GRAPHS = at(".v1.worker.gpu.cudagraph_utils:CudaGraphManager", "0.26.0").member(
+    "_graphs_captured", "self-check"
+)
+
 # The first engine generation.
 ENGINE = at(".engine.llm_engine:LLMEngine", needed_by="start-up")
 V0_ADD_REQUEST = ENGINE.member("_add_processed_request", "admission-v0", until="0.10.2")

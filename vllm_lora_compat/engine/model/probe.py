@@ -104,16 +104,25 @@ def encoder_runner(runner: ModelRunner) -> Any:
 
 
 @contextmanager
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    journal = Journal()
+    try:
+        for module in model.modules():
+            if "do_not_compile" in vars(module):
+                journal.of("probe").set(module, "do_not_compile", True)
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        journal.undo()
+
+
+@contextmanager
 def _eager(runner: ModelRunner) -> Iterator[None]:
     journal = Journal()
     try:
-        changes = journal.of("probe")
-        changes.set(runner, "speculator", None)
-        changes.set(runner, "max_num_reqs", min(runner.max_num_reqs, _REQUESTS))
-        for module in runner.model.modules():
-            if "do_not_compile" in vars(module):
-                changes.set(module, "do_not_compile", True)
-        with torch.compiler.set_stance("force_eager"):
+        journal.of("probe").set(runner, "speculator", None)
+        journal.of("probe").set(runner, "max_num_reqs", min(runner.max_num_reqs, _REQUESTS))
+        with uncompiled(runner.model):
             yield
     finally:
         journal.undo()

@@ -46,6 +46,7 @@ class WorkerState:
     shelf: Shelf = field(default_factory=Shelf)
     loaded: WeakKeyDictionary[LoRAModel, Loaded] = field(default_factory=WeakKeyDictionary)
     routes_encoders: bool = False
+    is_warm: bool = False
     _written: dict[int, list[Writable]] = field(default_factory=dict)
 
     def part_of(self, lora: LoRAModel | None) -> Loaded | None:

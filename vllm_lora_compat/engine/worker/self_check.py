@@ -1,0 +1,176 @@
+"""After warm-up, shows that the slot layers are in the code that requests run, and refuses those that are not.
+
+A compile cache, a fusion or a captured graph could each leave one out, and nothing else would tell.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.worker import fusing
+from vllm_lora_compat.engine.worker.rehearsal import Rehearsal, Seen, Way
+from vllm_lora_compat.engine.worker.state import WorkerState, state_of
+from vllm_lora_compat.layers.samples import noise, sample_for
+from vllm_lora_compat.layers.slots import SlotLayer
+from vllm_lora_compat.plan.description import Kind, Region
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ModelRunner, WorkerBase
+
+_REMEDY = "Restart with VLLM_DISABLE_COMPILE_CACHE=1. If it is refused again, add --enforce-eager."
+_PLAIN = 0.05  # a change is plain to see at this share of a typical value
+_Group = tuple[str, Feature]  # the same module in every layer, since a compiler treats those alike
+_Groups = dict[_Group, dict[str, SlotLayer]]
+
+
+@dataclass(frozen=True)
+class Change:
+    """The largest, beyond what differs between two equal steps, as a share of a typical value."""
+
+    own: float
+    others: float
+
+    @property
+    def leaks(self) -> bool:
+        # Not zero: a quantised layer may take one scale from all of its rows.
+        return self.others > max(_PLAIN, self.own / 2)
+
+
+def fault_of(reference: dict[str, Change], actual: dict[str, Change]) -> str:
+    """Compared where both were seen. "" if there is none."""
+    both = reference.keys() & actual.keys()
+    expected, found = (_largest([changes[name] for name in both]) for changes in (reference, actual))
+    if expected.own > _PLAIN and found.own < expected.own / 10:
+        return "has no effect"
+    return "changes other requests" if found.leaks and not expected.leaks else ""
+
+
+def _largest(changes: list[Change]) -> Change:
+    return Change(max((c.own for c in changes), default=0), max((c.others for c in changes), default=0))
+
+
+def warm_up(original: Function) -> Function:
+    def run(worker: WorkerBase, *args: object, **kwargs: object) -> object:
+        runner = worker.model_runner
+        state = state_of(symbols.ADAPTER_MANAGER.of(symbols.RUNNER_MANAGER.of(runner)))
+        if state is None or state.is_warm or state.loaded or not state.layers.holders:
+            return original(worker, *args, **kwargs)
+        state.is_warm = True
+        if state.layers.builder.layout.device.type == "cuda":
+            fusing.fuse(state.manager.model, state.journal.of("self-check"))
+        result = original(worker, *args, **kwargs)
+        try:
+            _check(state, runner)
+        except Exception as error:  # the engine must start all the same
+            _warn(printable(repr(error)))
+            logger.debug("The self-check failed.", exc_info=True)
+        return result
+
+    return run
+
+
+def _warn(cause: str) -> None:
+    logger.warning(
+        "vllm-lora-compat could not check its layers in the compiled model (%s). "
+        "Check an adapter with `vllm-lora-compat verify` before relying on it.",
+        cause,
+    )
+
+
+@torch.inference_mode()
+def _check(state: WorkerState, runner: ModelRunner) -> None:
+    # Data-parallel engines would each wait for the others, and one may join while they serve.
+    if not symbols.DECODE_LENGTH.name_on(runner) or runner.parallel_config.data_parallel_size > 1:
+        logger.info("The self-check needs vLLM's V2 model runner, without data parallelism, and is left out.")
+        return
+    rehearsal, started = Rehearsal(runner, state.manager), time.perf_counter()
+    if len(ways := rehearsal.ways()) == 1:
+        return
+    in_model = _groups(state, (Kind.EMBEDDING, Kind.LINEAR, Kind.NORM))
+    at_head = _groups(state, (Kind.HEAD, Kind.DIGITS)) if runner.is_last_pp_rank else {}
+    if not in_model and not at_head:
+        return
+    with rehearsal.set_up() as slot:
+        by_way = {way: _measure(in_model, slot, functools.partial(rehearsal.step, way)) for way in ways}
+        faults = dict(_faults_in_model(by_way))
+        if at_head:
+            layout, width = state.layers.builder.layout, _head_width(state, at_head)
+            hidden = noise(2, width).to(layout.device, layout.dtype)
+            for group, changes in _measure(at_head, slot, functools.partial(rehearsal.logits, hidden)).items():
+                if fault := fault_of({"logits": Change(10 * _PLAIN, 0)}, changes):
+                    faults[group] = f"{fault} in the logits"
+    groups = in_model | at_head
+    for (name, feature), fault in faults.items():
+        logger.warning("The slot layer for %s on %s %s, so adapters that need it are refused.", feature.value, name, fault)
+        refusal = AdapterRefused(Code.UNSUPPORTED_LAYER, f"the plugin's layer for it {fault}", _REMEDY)
+        state.room.obstacles |= {(host, feature): refusal for host in groups[name, feature]}
+    unseen = [g for g, changes in by_way[Way.EAGER].items() if _largest([*changes.values()]).own <= _PLAIN]
+    logger.info(
+        "Self-check: %d of %d kinds of slot layer work (%s), in %.2f s.%s",
+        len(groups.keys() - faults.keys() - set(unseen)),
+        len(groups),
+        ", ".join(way.value for way in ways),
+        time.perf_counter() - started,
+        f" A dummy step does not reach {', '.join(dict.fromkeys(name for name, _ in unseen))}." * bool(unseen),
+    )
+
+
+def _groups(state: WorkerState, kinds: tuple[Kind, ...]) -> _Groups:
+    groups: _Groups = {}
+    for (name, feature), holder in state.layers.holders.items():
+        host = state.served.description.hosts[name]
+        if host.kind in kinds and host.region is Region.LANGUAGE and isinstance(holder.layer, SlotLayer):
+            groups.setdefault((re.sub(r"\.\d+\.", ".*.", name), feature), {})[name] = holder.layer
+    return groups
+
+
+def _head_width(state: WorkerState, at_head: _Groups) -> int:
+    host = next(host for hosts in at_head.values() for host in hosts)
+    return state.served.description.hosts[host].shape[1]
+
+
+def _faults_in_model(by_way: dict[Way, dict[_Group, dict[str, Change]]]) -> Iterator[tuple[_Group, str]]:
+    for earlier, later in itertools.pairwise(by_way):
+        for group, changes in by_way[later].items():
+            if fault := fault_of(by_way[earlier][group], changes):
+                yield group, f"{fault} when the model is {later.value}"
+
+
+def _measure(groups: _Groups, slot: int, run: Callable[[], Seen]) -> dict[_Group, dict[str, Change]]:
+    """Every worker makes the same runs, whatever it sees, since a step holds collectives."""
+    if not groups:
+        return {}
+    before, changed = run(), {}
+    for group, layers in groups.items():
+        try:
+            for layer in layers.values():
+                layer.fill(slot, *sample_for(layer))
+            changed[group] = run()
+        finally:
+            for layer in layers.values():
+                layer.empty(slot)
+    after = run()
+    return {group: _changes(before, seen, after) for group, seen in changed.items()}
+
+
+def _changes(before: Seen, seen: Seen, after: Seen) -> dict[str, Change]:
+    rows = {}
+    for name, usual in before.items():
+        drift, typical = (after[name] - usual).abs().max(), usual.abs().median().clamp(min=0.01)
+        moved = ((seen[name] - usual).abs().amax(1) - 4 * drift).clamp(min=0) / typical
+        rows[name] = torch.stack([moved[0], moved[1:].sum()])
+    table = torch.stack(list(rows.values())).cpu() if rows else []
+    # A dummy step may read memory that nothing wrote.
+    return {name: Change(*row.tolist()) for name, row in zip(rows, table, strict=True) if row.isfinite().all()}
