@@ -3,6 +3,7 @@
 import contextlib
 import runpy
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,10 @@ FOUNDING = ["0.5.4", "0.6.5", "0.7.2"]
 WITHOUT_ENGINE = ("numpy", "-e", ".", "--constraint", f"{REQUIREMENTS}/newest-peft.txt")
 TWO_AT_ONCE = ("--numprocesses", "2", "--dist", "loadfile")
 ALSO_ON_V1 = ("features", "fleet", "gates", "refusals", "reloading", "trainers", "vocabulary")
+ON_GPU = (
+    *("traffic", "compile", "features", "architectures", "towers", "encoders", "experts", "aliases"),
+    *("quantised", "vocabulary", "classifiers", "batching", "reloading", "fleet"),
+)
 # Without bytecode files, every engine process would compile torch and vLLM again.
 ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -52,6 +57,11 @@ def engine(session: nox.Session, release: str, *extra: str) -> Iterator[Path]:
 
 def python(session: nox.Session, programs: Path, *arguments: str | Path, **settings: str | None) -> None:
     session.run(programs / "python", "-m", *arguments, env=ENVIRONMENT | settings, external=True)
+
+
+def has_gpu(programs: Path) -> bool:
+    question = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([programs / "python", "-c", question], check=False).returncode == 0
 
 
 def pytest(session: nox.Session, release: str, *arguments: str, **settings: str) -> None:
@@ -97,6 +107,20 @@ def matrix(session: nox.Session, release: str) -> None:
 
 
 @nox.session(python=False)
+def gpu(session: nox.Session) -> None:
+    """The parity tests on a GPU, in bfloat16, compiled and replayed, with no stand-ins."""
+    with engine(session, NEWEST) as programs:
+        if not has_gpu(programs):
+            session.error("This session needs an NVIDIA GPU, and torch finds none.")
+        tests = session.posargs or [
+            "tests/unit/test_layers.py",
+            *(f"tests/engine/test_{n}.py" for n in ON_GPU),
+        ]
+        at_once = ("--numprocesses", "auto", "--maxprocesses", "8", "--dist", "loadgroup")
+        python(session, programs, "pytest", "-q", *at_once, *tests, TEST_GPU="bfloat16")
+
+
+@nox.session(python=False)
 def table(session: nox.Session) -> None:
     """Rewrites the table in docs/releases.md from the outcomes that `matrix` recorded."""
     python(session, Path(sys.executable).parent, "tests.comparison.table")
@@ -139,9 +163,12 @@ def newest(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def benchmarks(session: nox.Session) -> None:
-    """Times stock vLLM and the plugin side by side."""
+    """Times stock vLLM and the plugin side by side. The steps run on a GPU if there is one."""
+    parts = session.posargs or ["steps", "costs", "start-up", "loads", "refusals", "import"]
     with engine(session, NEWEST) as programs:
-        python(session, programs, "benchmarks.run", *session.posargs)
+        for part in parts:
+            on_gpu = part == "steps" and has_gpu(programs)
+            python(session, programs, "benchmarks.run", part, TEST_GPU="bfloat16" if on_gpu else None)
 
 
 @nox.session(python=False)

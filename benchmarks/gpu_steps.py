@@ -46,8 +46,12 @@ def measure() -> Iterator[tuple[str, str]]:
         Deployment("Stock vLLM", plain, STOCK),
         Deployment("Plain LoRA, open", plain, {}),
         Deployment("DoRA", dora, reserve("none", dora)),
-        Deployment("Saved embedding, head and norms", saved, reserve("none", saved), ENGINE_BYTES + TABLES_BYTES),
-        Deployment("Plain LoRA, idle `tables`", plain, reserve("none", "tables"), ENGINE_BYTES + TABLES_BYTES),
+        Deployment(
+            "Saved embedding, head and norms", saved, reserve("none", saved), ENGINE_BYTES + TABLES_BYTES
+        ),
+        Deployment(
+            "Plain LoRA, idle `tables`", plain, reserve("none", "tables"), ENGINE_BYTES + TABLES_BYTES
+        ),
     ]
     yield "Card", torch.cuda.get_device_name()
     for wave in _waves(others, torch.cuda.mem_get_info()[0] - closed.size):

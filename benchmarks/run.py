@@ -1,6 +1,8 @@
-"""Runs stock vLLM and the plugin side by side on the CPU, and prints ratios.
+"""Runs stock vLLM and the plugin side by side, and prints ratios.
 
-python -m benchmarks.run [steps] [start-up] [loads] [refusals] [import]
+python -m benchmarks.run [steps] [costs] [start-up] [loads] [refusals] [import]
+
+With TEST_GPU set to a dtype, `steps` runs on the GPU.
 """
 
 import contextlib
@@ -9,7 +11,8 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchmarks import loads, refusals, start_up, steps
+from benchmarks import costs, gpu_steps, loads, refusals, start_up, steps
+from tests.support.machine import GPU_DTYPE
 
 _IMPORT = """
 import sys, time
@@ -29,7 +32,8 @@ def import_time() -> Iterator[tuple[str, str]]:
 
 
 PARTS = {
-    "steps": steps.measure,
+    "steps": gpu_steps.measure if GPU_DTYPE else steps.measure,
+    "costs": costs.measure,
     "start-up": start_up.measure,
     "loads": loads.measure,
     "refusals": refusals.measure,
@@ -41,4 +45,4 @@ if __name__ == "__main__":
         with contextlib.redirect_stdout(io.StringIO()):  # the engines' logs
             rows = list(PARTS[part]())
         for measure, result in rows:
-            print(f"{measure:45} {result}", flush=True)
+            print(f"{measure:55} {result}", flush=True)

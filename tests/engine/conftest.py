@@ -1,10 +1,13 @@
 import pytest
+import torch
 from packaging.specifiers import SpecifierSet
 
 from tests.support.machine import GPU_DTYPE, RELEASE
 
 
 def pytest_runtest_setup(item):
+    if GPU_DTYPE and item.get_closest_marker("two_workers") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     for mark in item.iter_markers("releases"):
         if not any(RELEASE in SpecifierSet(specifier) for specifier in mark.args):
             pytest.skip(f"only for vLLM {' or '.join(mark.args)}")

@@ -11,7 +11,16 @@ from tests.support.models import VOCABULARY, base_model
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import HALF_TOLERANCE, assert_matches_peft
 
-SHARDED = ["embedding_lora", "shrunk_tables", "norms", "linear_layers", "dora", "bias", "trainable_tokens"]
+SHARDED = [
+    "embedding_lora",
+    "tables",
+    "shrunk_tables",
+    "norms",
+    "linear_layers",
+    "dora",
+    "bias",
+    "trainable_tokens",
+]
 
 
 def long_prompt(length):
@@ -47,6 +56,7 @@ def test_chunked_prefill():
     ],
     ids=["tensor", "fully_sharded", "pipeline", "pipeline_with_idle_layers"],
 )
+@pytest.mark.two_workers
 def test_two_workers_survive_a_refusal_and_match_peft(name, options):
     base = base_model(name)
     adapters = list(kinds.train_all(base, SHARDED).values())

@@ -49,7 +49,9 @@ def checked(engine):
     ("name", "options"),
     [
         pytest.param("qwen3_shallow", {}, id="native"),
-        pytest.param("qwen3_shallow", {"model_impl": "transformers"}, id="transformers", marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3_shallow", {"model_impl": "transformers"}, id="transformers", marks=pytest.mark.slow
+        ),
         pytest.param("qwen2_5_vl", {}, id="multimodal", marks=pytest.mark.slow),
     ],
 )
@@ -67,7 +69,10 @@ def test_every_kind_of_slot_layer_is_exact_when_replayed(name, options, tmp_path
 @pytest.mark.slow
 def test_added_tokens_and_a_classifier_when_replayed(tmp_path):
     base = base_model("llama")
-    grown, classifier = train(base, vocabulary=VOCABULARY + 70, modules_to_save=TABLES), train_classifier(base, 3)
+    grown, classifier = (
+        train(base, vocabulary=VOCABULARY + 70, modules_to_save=TABLES),
+        train_classifier(base, 3),
+    )
     with compiled(base, reserve(grown), tmp_path, tokenizer=str(grown.path)) as engine:
         assert_exact(engine, base, [None, grown, None])
         (step,) = engine.complete([classifier, None])[0].logprobs
@@ -102,7 +107,9 @@ def test_a_python_branch_and_a_rebound_buffer_are_wrong_and_the_self_check_refus
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "options"), [("qwen3_shallow", {}), ("qwen2_5_vl", TEXT_ONLY)], ids=["text", "vision"])
+@pytest.mark.parametrize(
+    ("name", "options"), [("qwen3_shallow", {}), ("qwen2_5_vl", TEXT_ONLY)], ids=["text", "vision"]
+)
 def test_a_restart_with_other_adapters_gets_no_graph_without_their_layers(name, options, tmp_path):
     base = base_model(name)
     plain, dora = (train(base, target_modules=LANGUAGE, use_dora=is_dora) for is_dora in (False, True))

@@ -95,6 +95,7 @@ def test_a_tower_adapter_at_start_up_when_no_image_is_allowed():
 @pytest.mark.slow
 @pytest.mark.releases(">=0.34")
 @pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.two_workers
 def test_a_tower_on_two_workers(split):
     base = base_model("qwen2_5_vl")
     adapter = train(base, target_modules=TOWER)

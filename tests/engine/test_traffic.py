@@ -1,6 +1,7 @@
 """Drawn batches of every kind of adapter, compiled and replayed, with fewer slots than adapters."""
 
 import random
+import re
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support.offline import offline
 from tests.support.oracle import assert_matches_base, assert_matches_peft
 
 pytestmark = pytest.mark.skipif(not GPU_DTYPE, reason="needs a GPU")
+UNCOMPILED = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 
 
 @pytest.mark.parametrize(
@@ -19,6 +21,7 @@ pytestmark = pytest.mark.skipif(not GPU_DTYPE, reason="needs a GPU")
         pytest.param("qwen3", {}, {}, id="native"),
         pytest.param("qwen2_tied", {}, {"specialize_active_lora": True}, id="tied"),
         pytest.param("llama", {}, {"model_impl": "transformers"}, id="transformers"),
+        pytest.param("qwen3", {}, {"compilation_config": UNCOMPILED}, id="graphs_alone"),
         pytest.param(
             "qwen2",
             {"VLLM_USE_V2_MODEL_RUNNER": "0"},
@@ -41,3 +44,4 @@ def test_every_answer_matches_peft(name, settings, options):
             for adapter, answer in zip(batch, answers, strict=True):
                 assert_matches_peft(adapter, answer) if adapter else assert_matches_base(base, answer)
         assert engine.run(in_engine.replays) > 50
+        assert not re.search("could not check|are refused|unfused", engine.log())

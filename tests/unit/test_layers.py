@@ -1,18 +1,24 @@
 """Every slot layer against the rules that keep it right under torch.compile and CUDA graphs."""
 
+import functools
 import importlib
 import pkgutil
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_lora_compat import layers
-from vllm_lora_compat.engine.attach.mixins import Stack
+from vllm_lora_compat.engine.attach.mixins import SkippingStack, Stack
+from vllm_lora_compat.engine.patching.journal import Journal
+from vllm_lora_compat.engine.worker import fusing
+from vllm_lora_compat.layers import rows as replaced_rows
+from vllm_lora_compat.layers.batch import Schedule
 from vllm_lora_compat.layers.classifier import IMPOSSIBLE, Classifier, DigitClassifier
 from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
 from vllm_lora_compat.layers.norm import NormForm, NormWeights
-from vllm_lora_compat.layers.rows import EmbeddingRows, HeadRows, OutputRows
+from vllm_lora_compat.layers.rows import EmbeddingRows, HeadRows, OutputRows, Share
 from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
 from vllm_lora_compat.layers.slots import Layout, SlotLayer, Slots
 from vllm_lora_compat.layers.vocabulary import VocabularyMask
@@ -55,7 +61,11 @@ CASES = {
     ),
     HeadRows: (
         lambda layout: HeadRows(layout, 5, IN),
-        lambda count: (torch.randperm(OUT if count else 1)[: count + 1], rand(count + 1, IN), rand(count + 1)),
+        lambda count: (
+            torch.randperm(OUT if count else 1)[: count + 1],
+            rand(count + 1, IN),
+            rand(count + 1),
+        ),
         lambda x, base, ids, rows, bias: with_columns(base, ids, rows @ x + bias),
     ),
     NormWeights: (
@@ -86,12 +96,12 @@ CASES = {
 class Rig:
     """A layer behind the same index buffer and stack as in the engine."""
 
-    def __init__(self, cls, device="cpu", in_place=True):
+    def __init__(self, cls, device="cpu", in_place=True, stack=Stack):
         torch.manual_seed(0)
         build, self.draw, self.answer = CASES[cls]
         self.layer = build(Layout(SLOTS, torch.float32, torch.device(device), in_place))
         self.indices = torch.full((32,), -1, device=device)
-        self.stack = Stack(Slots(self.indices, SLOTS))
+        self.stack = stack(Slots(self.indices, SLOTS))
         self.stack.add(self.layer)
         self.written = {}
         takes_tokens = cls in (EmbeddingLowRank, EmbeddingRows)
@@ -102,6 +112,10 @@ class Rig:
 
     def forward(self, x, base):
         return self.stack(x, base.clone())
+
+    def schedule(self, slots):
+        """The host's copy. An adapter's id is ten more than its slot."""
+        self.stack.slots.schedule = Schedule([10 + slot for slot in slots], range(10, 10 + SLOTS))
 
     def check_through_swaps(self, run):
         """Larger adapters come first, so that what a slot held before would show."""
@@ -117,6 +131,7 @@ class Rig:
                 if self.written[slot]:
                     self.layer.fill(slot, *self.written[slot])
             self.indices[:ROWS] = torch.tensor(indices)
+            self.schedule(indices)
             rows = zip(self.x.cpu(), self.base.cpu(), map(self.written.get, indices), strict=True)
             expected = torch.stack(
                 [self.answer(x, base, *values) if values else base for x, base, values in rows]
@@ -126,6 +141,18 @@ class Rig:
 
 
 every_layer = pytest.mark.parametrize("cls", CASES, ids=lambda cls: cls.__name__)
+fusable = pytest.mark.parametrize("cls", [ChannelScaleShift, NormWeights], ids=lambda cls: cls.__name__)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        self.calls.append((operator.name(), args))
+        return operator(*args, **kwargs or {})
 
 
 def test_no_layer_is_left_out():
@@ -168,11 +195,120 @@ def test_a_graph_traced_with_no_adapter_is_right_after_swaps(cls):
     rig.check_through_swaps(lambda: traced(rig.x, rig.base))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @every_layer
-def test_a_cuda_graph_captured_with_no_adapter_is_right_after_swaps(cls):
-    rig, graph = Rig(cls, "cuda"), torch.cuda.CUDAGraph()
-    rig.forward(rig.x, rig.base)
+@pytest.mark.parametrize("at_once", [2, 256])
+def test_outside_the_graphs_the_host_gives_each_row_its_own_slot(cls, at_once, monkeypatch):
+    monkeypatch.setattr(replaced_rows, "AT_ONCE", at_once)
+    rig = Rig(cls, stack=SkippingStack)
+    rig.check_through_swaps(lambda: rig.forward(rig.x, rig.base))
+
+
+@every_layer
+def test_outside_the_graphs_a_slot_that_is_not_in_the_batch_costs_nothing(cls):
+    rig = Rig(cls, stack=SkippingStack)
+    rig.layer.fill(1, *rig.draw(2))
+    rig.schedule([0, -1] * 3)
+    with Operators() as seen:
+        rig.stack(rig.x, rig.base)
+    assert {name for name, _ in seen.calls} <= {"aten::slice.Tensor"}  # a view
+
+
+def test_a_saved_head_is_one_product_on_its_own_rows():
+    rig = Rig(HeadRows, stack=SkippingStack)
+    for slot in range(SLOTS):
+        rig.layer.fill(slot, *rig.draw(2))
+    rig.indices[:ROWS] = torch.tensor(slots := [1, -1, 1, -1, -1, -1])
+    rig.schedule(slots)
+    with Operators() as seen:
+        rig.stack(rig.x, rig.base)
+    ((own, weight),) = (args for name, args in seen.calls if "mm" in name)
+    assert (own.shape, weight.shape) == ((2, IN), (IN, 3))
+
+
+def test_rows_that_the_host_does_not_know_get_the_devices_slots():
+    rig = Rig(HeadRows, stack=SkippingStack)
+    rig.schedule = lambda slots, usual=rig.schedule: usual(slots[:2])
+    rig.check_through_swaps(lambda: rig.forward(rig.x, rig.base))
+
+
+@pytest.mark.parametrize("stack", [Stack, SkippingStack])
+@pytest.mark.parametrize("count", [1, 5, 7])
+def test_three_workers_share_a_saved_head(count, stack):
+    """The others' parts come from their weights, in place of a collective."""
+    ids, rows, x, base = torch.randperm(OUT)[:count], rand(count, IN), rand(2, IN), rand(2, OUT)
+    share = Share(rank=1, workers=3)
+
+    def gather(own):
+        parts = [x[: len(own)] @ rows[rank::3].t() for rank in range(3)]
+        parts = [torch.nn.functional.pad(part, (0, own.shape[1] - part.shape[1])) for part in parts]
+        return share.in_order(torch.cat([parts[0], own, parts[2]], 1))
+
+    layer = HeadRows(Layout(SLOTS, torch.float32, torch.device("cpu")), 7, IN, gather, share)
+    layer.fill(1, ids, share.of(rows))
+    head = stack(Slots(torch.tensor([1, -1]), SLOTS))
+    head.add(layer)
+    head.slots.schedule = Schedule([5, 0], [None, 5])
+    assert layer.rows.shape == (SLOTS, 3, IN)
+    expected = torch.stack([with_columns(base[0], ids, rows @ x[0]), base[1]])
+    torch.testing.assert_close(head(x, base.clone()), expected)
+
+
+@fusable
+@pytest.mark.parametrize("fault", ["none", "wrong", "fails"])
+def test_a_fused_kernel_gives_way_to_the_plain_form_unless_it_agrees(cls, fault, monkeypatch):
+    def backend(graph, _inputs):
+        if fault == "fails":
+            raise RuntimeError("no compiler here")
+        return lambda *inputs: [result + (fault == "wrong") for result in graph(*inputs)]
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    rig, journal = Rig(cls), Journal()
+    fusing.fuse(rig.stack, journal.of("self-check"))
+    assert rig.layer.kernel.is_fused == (fault == "none") and not rig.layer.filled
+    rig.check_through_swaps(lambda: rig.forward(rig.x, rig.base))
+    journal.undo()
+    assert not rig.layer.kernel.is_fused
+
+
+@needs_gpu
+@fusable
+def test_on_a_gpu_a_fused_layer_is_one_launch(cls):
+    torch._dynamo.reset()
+    rig, journal = Rig(cls, "cuda"), Journal()
+    fusing.fuse(rig.stack, journal.of("self-check"))
+    rig.check_through_swaps(lambda: rig.forward(rig.x, rig.base))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        rig.stack(rig.x, rig.base)
+        torch.cuda.synchronize()
+    journal.undo()
+    assert sum(event.count for event in profile.key_averages() if event.device_time_total) == 1
+
+
+@needs_gpu
+@every_layer
+def test_on_a_gpu_neither_a_swap_nor_a_step_waits_for_the_device(cls):
+    rig = Rig(cls, "cuda", stack=SkippingStack)
+    values = [each.pin_memory() if isinstance(each, torch.Tensor) else each for each in rig.draw(2)]
+    rig.indices[:ROWS] = torch.tensor(slots := [1, -1] * 3)
+    rig.schedule(slots)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        rig.layer.empty(1)
+        rig.layer.fill(1, *values)
+        output = rig.forward(rig.x, rig.base)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not torch.equal(output, rig.base)
+
+
+@needs_gpu
+@every_layer
+@pytest.mark.parametrize("stack", [Stack, SkippingStack])
+def test_on_a_gpu_a_graph_captured_with_no_adapter_is_right_after_swaps(cls, stack):
+    rig, graph = Rig(cls, "cuda", stack=stack), torch.cuda.CUDAGraph()
+    rig.schedule([-1] * ROWS)
+    Stack.forward(rig.stack, rig.x, rig.base.clone())  # so that the libraries are set up before the capture
     torch.cuda.synchronize()
     with torch.cuda.graph(graph):
         output = rig.forward(rig.x, rig.base)

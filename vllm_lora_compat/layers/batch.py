@@ -44,14 +44,14 @@ class Batch:
 
     @functools.cached_property
     def _by_slot(self) -> Tensor:
-        return self._indices.argsort(stable=True)
+        return self.entries.argsort(stable=True)
 
     def rows_of(self, slot: int, most: int) -> Iterator[slice | Tensor]:
         """A slot's rows, up to `most` at a time."""
         count, first = self.counts[slot], self.slots.index(slot)
         is_one_run = self.slots[first : first + count].count(slot) == count
         if not is_one_run:
-            first = sum(rows for other, rows in self.counts.items() if other < slot)
+            first = sum(rows for other, rows in self.counts.items() if 0 <= other < slot)
         for start in range(first, first + count, most):
             part = slice(start, min(start + most, first + count))
             yield part if is_one_run else self._by_slot[part]

@@ -48,6 +48,7 @@ class NormWeights(SlotLayer):
         """`rows_per_token` is the number of heads for a q or k norm."""
         super().__init__(layout)
         self.form, self.rows_per_token = form, rows_per_token
+        self.token_shape = (rows_per_token, width)
         self.reserve("weight", 1, width)
         self.reserve("bias", 1, width)
         self.reserve("used", 1, 1, dtype=torch.bool)

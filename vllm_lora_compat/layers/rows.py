@@ -27,7 +27,7 @@ class Share:
 
     def in_order(self, gathered: Tensor) -> Tensor:
         """From each worker's columns, side by side."""
-        return gathered.unflatten(1, (self.workers, -1)).transpose(1, 2).flatten(1)
+        return gathered.reshape(len(gathered), self.workers, -1).transpose(1, 2).flatten(1)
 
 
 WHOLE = Share()

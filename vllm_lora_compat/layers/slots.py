@@ -126,7 +126,7 @@ class SlotLayer(nn.Module):
     def on_batch(self, x: Tensor, output: Tensor, batch: Batch) -> Tensor:
         """`forward`, where the host may choose what runs."""
         is_needed = self.changes_idle_rows or not self.filled.isdisjoint(batch.counts)
-        return self.forward(x, output, batch.entries) if is_needed else output  # type: ignore[no-any-return]
+        return self.forward(x, output, batch.entries) if is_needed else output
 
     def fused(self, x: Tensor, output: Tensor, indices: Tensor) -> Tensor:
         """`forward`, on the engine's own indices, in as few launches as the layer has a way to."""

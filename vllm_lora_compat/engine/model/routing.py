@@ -138,7 +138,11 @@ class Routing:
     def follow_schedule(self, changes: Changes) -> None:
         """Keeps the host's copy of the language model's indices, on devices whose graphs we can detect."""
         wrapper, tokens, requests = self._language_wrapper(), self.token_slots(), self.request_slots()
-        if requests.schedule or not self.updates_in_place or tokens.indices.device.type not in ("cpu", "cuda"):
+        if (
+            requests.schedule
+            or not self.updates_in_place
+            or tokens.indices.device.type not in ("cpu", "cuda")
+        ):
             return
         usual = symbols.UPDATE_INDICES.of(wrapper)
 

@@ -1,4 +1,4 @@
-"""Gives a slot layer one launch where the engine leaves it uncompiled, once that agrees with the plain form."""
+"""Fuses the slot layers that the engine leaves uncompiled, if the result agrees with the plain form."""
 
 from collections.abc import Iterator
 
@@ -44,8 +44,7 @@ def _uncompiled_stacks(module: nn.Module) -> Iterator[Stack]:
 
 def _compare(layer: Fusable) -> None:
     """One row is compiled apart from several."""
-    is_norm = isinstance(layer, NormWeights)
-    shape = (layer.rows_per_token, layer.weight.shape[-1]) if is_norm else (layer.gain.shape[1],)
+    shape = layer.gain.shape[1:] if isinstance(layer, ChannelScaleShift) else layer.token_shape
     layer.fill(0, *sample_for(layer))
     try:
         for slots in ([0, -1, 0, layer.slots + 9, -1], [0]):

@@ -55,7 +55,7 @@ def _with_token_slots(compute_logits: Function, hidden_states: Tensor) -> Functi
 
     def compute(rows: Tensor, *args: object) -> object:
         # The rows are a view of the step's hidden states, so their place in memory is their offset.
-        first = (rows.storage_offset() - hidden_states.storage_offset()) // hidden_states.stride(0)
+        first = int(rows.storage_offset() - hidden_states.storage_offset()) // hidden_states.stride(0)
         with routing.request_slots().starting_at(first, routing.token_slots()), engine_head.avoided(heads):
             return compute_logits(rows, *args)
 

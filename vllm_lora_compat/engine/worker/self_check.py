@@ -1,4 +1,4 @@
-"""After warm-up, shows that the slot layers are in the code that requests run, and refuses those that are not.
+"""After warm-up, shows that each slot layer is in the code that requests run, or refuses what needs it.
 
 A compile cache, a fusion or a captured graph could each leave one out, and nothing else would tell.
 """
@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -63,7 +63,7 @@ def _largest(changes: list[Change]) -> Change:
 
 def warm_up(original: Function) -> Function:
     def run(worker: WorkerBase, *args: object, **kwargs: object) -> object:
-        runner = worker.model_runner
+        runner: Any = worker.model_runner
         state = state_of(symbols.ADAPTER_MANAGER.of(symbols.RUNNER_MANAGER.of(runner)))
         if state is None or state.is_warm or state.loaded or not state.layers.holders:
             return original(worker, *args, **kwargs)
@@ -108,12 +108,19 @@ def _check(state: WorkerState, runner: ModelRunner) -> None:
         if at_head:
             layout, width = state.layers.builder.layout, _head_width(state, at_head)
             hidden = noise(2, width).to(layout.device, layout.dtype)
-            for group, changes in _measure(at_head, slot, functools.partial(rehearsal.logits, hidden)).items():
+            for group, changes in _measure(
+                at_head, slot, functools.partial(rehearsal.logits, hidden)
+            ).items():
                 if fault := fault_of({"logits": Change(10 * _PLAIN, 0)}, changes):
                     faults[group] = f"{fault} in the logits"
     groups = in_model | at_head
     for (name, feature), fault in faults.items():
-        logger.warning("The slot layer for %s on %s %s, so adapters that need it are refused.", feature.value, name, fault)
+        logger.warning(
+            "The slot layer for %s on %s %s, so adapters that need it are refused.",
+            feature.value,
+            name,
+            fault,
+        )
         refusal = AdapterRefused(Code.UNSUPPORTED_LAYER, f"the plugin's layer for it {fault}", _REMEDY)
         state.room.obstacles |= {(host, feature): refusal for host in groups[name, feature]}
     unseen = [g for g, changes in by_way[Way.EAGER].items() if _largest([*changes.values()]).own <= _PLAIN]
@@ -123,7 +130,8 @@ def _check(state: WorkerState, runner: ModelRunner) -> None:
         len(groups),
         ", ".join(way.value for way in ways),
         time.perf_counter() - started,
-        f" A dummy step does not reach {', '.join(dict.fromkeys(name for name, _ in unseen))}." * bool(unseen),
+        f" A dummy step does not reach {', '.join(dict.fromkeys(name for name, _ in unseen))}."
+        * bool(unseen),
     )
 
 
@@ -162,15 +170,17 @@ def _measure(groups: _Groups, slot: int, run: Callable[[], Seen]) -> dict[_Group
             for layer in layers.values():
                 layer.empty(slot)
     after = run()
-    return {group: _changes(before, seen, after) for group, seen in changed.items()}
+    return {group: changes_of(before, seen, after) for group, seen in changed.items()}
 
 
-def _changes(before: Seen, seen: Seen, after: Seen) -> dict[str, Change]:
+def changes_of(before: Seen, seen: Seen, after: Seen) -> dict[str, Change]:
     rows = {}
     for name, usual in before.items():
         drift, typical = (after[name] - usual).abs().max(), usual.abs().median().clamp(min=0.01)
         moved = ((seen[name] - usual).abs().amax(1) - 4 * drift).clamp(min=0) / typical
         rows[name] = torch.stack([moved[0], moved[1:].sum()])
-    table = torch.stack(list(rows.values())).cpu() if rows else []
+    table = torch.stack(list(rows.values())).cpu() if rows else torch.zeros(0)
     # A dummy step may read memory that nothing wrote.
-    return {name: Change(*row.tolist()) for name, row in zip(rows, table, strict=True) if row.isfinite().all()}
+    return {
+        name: Change(*row.tolist()) for name, row in zip(rows, table, strict=True) if row.isfinite().all()
+    }
