@@ -2,7 +2,7 @@
 
 A stand-in graph notes each operator together with the very tensors and Python values that it was given, and
 a replay calls just those. So a Python branch, a rebound buffer or a stale padding row is as wrong here as on
-a GPU. Streams, the shared memory pool and full graphs have no stand-in.
+a GPU. Streams, the shared memory pool and full graphs have no stand-in, and Inductor's kernels go unseen.
 """
 
 import contextlib
@@ -43,6 +43,7 @@ def install():
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.config import CompilationMode
     from vllm.distributed.parallel_state import GroupCoordinator
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.worker.cpu_worker import CPUWorker
     from vllm.v1.worker.workspace import init_workspace_manager
@@ -62,7 +63,8 @@ def install():
     def warm_up(worker):
         init_workspace_manager(torch.device("cpu"))
         times = usual_warm_up(worker)
-        worker.model_runner.capture_model()
+        if worker.compilation_config.cudagraph_mode:
+            worker.model_runner.capture_model()
         return times
 
     for name, function in {
@@ -75,6 +77,9 @@ def install():
     CPUWorker.compile_or_warm_up_model = warm_up
     GroupCoordinator.graph_capture = lambda _group, context=None: contextlib.nullcontext(context)
     FixFunctionalizationPass.__call__ = lambda _pass, _graph: None  # it looks up CUDA's operators
+    MoERunner._select_forward = lambda runner: (  # opaque to the compiler
+        torch.ops.vllm.moe_forward_shared if runner._shared_experts else torch.ops.vllm.moe_forward
+    )
     torch.cuda.CUDAGraph = RecordedGraph
     torch.cuda.graph = lambda graph, *_, **__: graph
     torch.ops._C.weak_ref_tensor = lambda tensor: tensor

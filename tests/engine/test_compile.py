@@ -114,7 +114,7 @@ def test_a_restart_with_other_adapters_gets_no_graph_without_their_layers(name, 
     base = base_model(name)
     plain, dora = (train(base, target_modules=LANGUAGE, use_dora=is_dora) for is_dora in (False, True))
     for adapter, is_cached in ((plain, False), (dora, False), (dora, True)):
-        with compiled(base, reserve("none", adapter), tmp_path, backend="inductor", **options) as engine:
+        with compiled(base, {}, tmp_path, static=[adapter], **options) as engine:
             assert_exact(engine, base, [adapter, None])
             assert ("Directly load" in engine.log()) == is_cached
             assert ("Self-check" in engine.log()) == (adapter is dora)
@@ -124,16 +124,16 @@ def test_a_restart_with_other_adapters_gets_no_graph_without_their_layers(name, 
 def test_the_self_check_catches_a_stale_cache(tmp_path):
     base = base_model("qwen2_5_vl")
     plain, dora = (train(base, target_modules=LANGUAGE, use_dora=is_dora) for is_dora in (False, True))
-    options = {"habit": planting.leave_the_cache_unmarked, "backend": "inductor", **TEXT_ONLY}
-    with compiled(base, reserve("none", plain), tmp_path, **options):
+    options = {"habit": planting.leave_the_cache_unmarked, **TEXT_ONLY}
+    with compiled(base, {}, tmp_path, static=[plain], **options):
         pass
-    with compiled(base, reserve("none", dora), tmp_path, **options) as engine:
+    with compiled(base, {}, tmp_path, static=[dora], **options) as engine:
         assert "Directly load" in engine.log()
         with pytest.raises(EngineError, match=r"no effect when the model is compiled.*DISABLE_COMPILE_CACHE"):
             engine.complete([dora])
         assert_exact(engine, base, [plain, None])
     remedy = {"VLLM_DISABLE_COMPILE_CACHE": "1"}
-    with compiled(base, reserve("none", dora) | remedy, tmp_path, **options) as engine:
+    with compiled(base, remedy, tmp_path, static=[dora], **options) as engine:
         assert_exact(engine, base, [dora, None])
 
 
