@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks import in_engine, shapes
+from benchmarks.ratios import summary
 from tests.support.adapters import Adapter
 from tests.support.machine import STOCK, reserve
 from tests.support.offline import Engine, offline, reference
@@ -83,10 +84,7 @@ def _compare(closed: Deployment, wave: list[Deployment]) -> Iterator[tuple[str, 
         kernels = [e.run(in_engine.kernels, _prompts(8, 16), reference(d.adapter)) for e, d in engines]
     for index, deployment in enumerate(deployments):
         for step in rounds[0][0]:
-            ratios = [each[index][step] / each[0][step] for each in rounds]
-            seconds = statistics.median(each[index][step] for each in rounds)
-            spread = f"{statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
-            yield f"{deployment.name}: {step}", f"{seconds * 1000:.2f} ms" + f", {spread}" * bool(index)
+            yield f"{deployment.name}: {step}", summary([[t[step] for t in turn] for turn in rounds], index)
         yield f"{deployment.name}: launches", f"{sum(count for count, _ in kernels[index].values()):.0f}"
 
 

@@ -49,35 +49,43 @@ def install_clock() -> None:
     kernels.cpu_attention_with_kv_cache = timed(kernels.cpu_attention_with_kv_cache, -1)
 
 
-def step_seconds(prompts: list[list[int]], adapter: Reference, steps: int) -> list[float]:
+def add_requests(prompts: list[list[int]], adapter: Reference, steps: int) -> None:
     """The first step reads the prompts. The others decode."""
-    _seconds.clear()
-    sampling = {"temperature": 0, "max_tokens": steps, "ignore_eos": True}
-    in_engine.generate(
-        [{"prompt_token_ids": prompt} for prompt in prompts], [adapter] * len(prompts), sampling
-    )
-    return list(_seconds)
-
-
-def operators(prompts: list[list[int]], adapter: Reference) -> Counter[str]:
-    with torch.profiler.profile() as profile:
-        step_seconds(prompts, adapter, 2)
-    return Counter({event.key: event.count for event in profile.key_averages() if "::" in event.key})
-
-
-def wall_seconds(prompts: list[list[int]], adapter: Reference, steps: int) -> list[float]:
-    """Of each whole step of the engine, with its scheduling and sampling."""
     from vllm import SamplingParams
 
     engine, request = in_engine.llm.llm_engine, in_engine.lora_request(adapter)
     sampling = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
     for prompt in prompts:
         engine.add_request(str(uuid.uuid4()), {"prompt_token_ids": prompt}, sampling, lora_request=request)
-    moments = [time.perf_counter()]
+
+
+def next_step_seconds() -> float:
+    """By the clock of `install_clock`."""
+    _seconds.clear()
+    while not _seconds:
+        assert in_engine.llm.llm_engine.has_unfinished_requests()
+        in_engine.llm.llm_engine.step()
+    return _seconds[0]
+
+
+def finish() -> list[float]:
+    """The wall time of each whole step that was left, with its scheduling and sampling."""
+    engine, moments = in_engine.llm.llm_engine, [time.perf_counter()]
     while engine.has_unfinished_requests():
         engine.step()
         moments.append(time.perf_counter())
     return [later - earlier for earlier, later in itertools.pairwise(moments)]
+
+
+def wall_seconds(prompts: list[list[int]], adapter: Reference, steps: int) -> list[float]:
+    add_requests(prompts, adapter, steps)
+    return finish()
+
+
+def operators(prompts: list[list[int]], adapter: Reference) -> Counter[str]:
+    with torch.profiler.profile() as profile:
+        wall_seconds(prompts, adapter, 2)
+    return Counter({event.key: event.count for event in profile.key_averages() if "::" in event.key})
 
 
 def kernels(prompts: list[list[int]], adapter: Reference) -> dict[str, tuple[float, float]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,58 +10,59 @@ from pathlib import Path
 import torch
 
 from benchmarks import in_engine
+from benchmarks.ratios import summary
 from tests.support.adapters import NORMS, TABLES, Adapter, train
 from tests.support.machine import STOCK, reserve
 from tests.support.models import Base
-from tests.support.offline import offline, reference
+from tests.support.offline import Engine, offline, reference
 
 BASE = Base(Path("HuggingFaceTB/SmolLM2-135M"), "LlamaForCausalLM")
 PROMPTS = [random.Random(seed).choices(range(1000, 40_000), k=16) for seed in range(8)]
-ROUNDS, STEPS = 5, 3
+ROUNDS, STEPS = 7, 6
 OPTIONS = {"max_loras": 1, "enable_prefix_caching": False, "kv_cache_memory_bytes": 2**27}
-Times = tuple[float, float]  # reading the prompts, and decoding
 
 
 def measure() -> Iterator[tuple[str, str]]:
     plain, dora = train(BASE, r=16), train(BASE, r=16, use_dora=True)
     saved = train(BASE, r=16, modules_to_save=[*TABLES, *NORMS])
     deployments = {
-        "stock": (plain, STOCK),
-        "closed": (plain, reserve("none", plain)),
-        "open": (plain, {}),
-        "dora": (dora, reserve("none", dora)),
-        "saved": (saved, reserve("none", saved)),
+        "Plain LoRA, closed": (plain, reserve("none", plain), {}),
+        "Stock vLLM": (plain, STOCK, {}),
+        "Plain LoRA, open": (plain, {}, {}),
+        "DoRA": (dora, reserve("none", dora), {}),
+        "Saved embedding, head and norms": (saved, reserve("none", saved), {}),
+        "Plain LoRA, idle `tables`, 8 slots": (plain, reserve("none", "tables"), {"max_loras": 8}),
     }
-    rounds: dict[str, list[list[float]]] = {name: [] for name in deployments}
     with contextlib.ExitStack() as running:
-        engines = {
-            name: running.enter_context(offline(BASE, settings, **OPTIONS))
-            for name, (_, settings) in deployments.items()
-        }
-        for engine in engines.values():
+        engines = [
+            (running.enter_context(offline(BASE, settings, **OPTIONS | options)), reference(adapter))
+            for adapter, settings, options in deployments.values()
+        ]
+        for engine, _ in engines:
             engine.run(in_engine.keep_freed_memory)
             engine.run(in_engine.install_clock)
-        for _ in range(ROUNDS):  # in turns, so that a slow spell of the machine reaches them all
-            for name, (adapter, _) in deployments.items():
-                rounds[name].append(
-                    engines[name].run(in_engine.step_seconds, PROMPTS, reference(adapter), STEPS)
-                )
-        stock, closed = (
-            engines[n].run(in_engine.operators, PROMPTS, reference(plain)) for n in ("stock", "closed")
-        )
-    times = {name: _fastest(each) for name, each in rounds.items()}
-    in_engine.keep_freed_memory()
-    times["peft"] = _fastest([_peft_seconds(dora) for _ in range(3)])
+        # The first round loads the adapters.
+        rounds = [_round(engines) for _ in range(ROUNDS + 1)][1:]
+        closed, stock = (engine.run(in_engine.operators, PROMPTS, adapter) for engine, adapter in engines[:2])
     different = (stock - closed) + (closed - stock)
-    yield (
-        "Step, plain adapters, closed",
-        f"{different.total()} of {stock.total()} operator calls differ from stock",
-    )
-    yield "Step, plain adapters, open", _ratio(times, "open", "stock", "stock")
-    yield "Step with DoRA", _ratio(times, "dora", "closed", "plain LoRA")
-    yield "Step with DoRA", _ratio(times, "dora", "peft", "PEFT's DoRA")
-    yield "Step with a saved embedding, head and norms", _ratio(times, "saved", "closed", "plain LoRA")
-    yield "Noise: the closed deployment", _ratio(times, "closed", "stock", "stock")
+    yield "Plain LoRA, closed: operator calls", f"{different.total()} of {stock.total()} differ from stock"
+    for index, name in enumerate(deployments):
+        yield f"{name}: decode", summary([step for steps in rounds for step in steps[1:]], index)
+        yield f"{name}: prefill", summary([steps[0] for steps in rounds], index)
+    in_engine.keep_freed_memory()
+    theirs = [_peft_seconds(dora) for _ in range(3)]
+    decode, prefill = (statistics.median(seconds[step] for seconds in theirs) * 1000 for step in (-1, 0))
+    yield "PEFT's DoRA", f"{decode:.0f} ms (decode) and {prefill:.0f} ms (prefill)"
+
+
+def _round(engines: list[tuple[Engine, in_engine.Reference]]) -> list[list[float]]:
+    """The engines take turns at every step, so that a slow spell of the machine reaches them all."""
+    for engine, adapter in engines:
+        engine.run(in_engine.add_requests, PROMPTS, adapter, STEPS)
+    steps = [[engine.run(in_engine.next_step_seconds) for engine, _ in engines] for _ in range(STEPS)]
+    for engine, _ in engines:
+        engine.run(in_engine.finish)
+    return steps
 
 
 @torch.no_grad()
@@ -72,15 +74,3 @@ def _peft_seconds(adapter: Adapter) -> list[float]:
         seconds.append(time.thread_time() - started)
         tokens, cache = output.logits.argmax(-1), output.past_key_values
     return seconds
-
-
-def _fastest(rounds: list[list[float]]) -> Times:
-    return min(steps[0] for steps in rounds), min(step for steps in rounds for step in steps[1:STEPS])
-
-
-def _ratio(times: dict[str, Times], ours: str, theirs: str, name: str) -> str:
-    (prefill, decode), (their_prefill, their_decode) = times[ours], times[theirs]
-    return (
-        f"{prefill / their_prefill:.2f} (prefill) and {decode / their_decode:.2f} (decode) times {name}: "
-        f"{prefill * 1000:.0f} and {decode * 1000:.0f} ms"
-    )

@@ -144,10 +144,7 @@ PATCHES = (
     ),
     Patch(
         "self-check",
-        tuple(
-            Target(symbol, self_check.warm_up, if_present=True)
-            for symbol in (symbols.GPU_WARM_UP, symbols.CPU_WARM_UP)
-        ),
+        (Target(symbols.WORKER_LOAD_MODEL, self_check.load_model),),
         Range(FIRST_SELF_CHECKED),
         "A compile cache, a fusion or a captured graph could leave a slot layer out, and nothing would tell.",
         _SOURCE + "main/vllm/v1/worker/gpu_worker.py",

@@ -228,9 +228,10 @@ PREPARE_ENCODER = _ENCODER_RUNNER.member("prepare_mm_inputs", "probe")
 RUN_ENCODER = _ENCODER_RUNNER.member("execute_mm_encoder", "probe")
 
 # What the self-check runs.
-_WARM_UP = "compile_or_warm_up_model"
-GPU_WARM_UP = at(".v1.worker.gpu_worker:Worker", "0.26.0").member(_WARM_UP, "self-check")
-CPU_WARM_UP = at(".v1.worker.cpu_worker:CPUWorker", "0.26.0").member(_WARM_UP, "self-check")
+# The CPU's worker is a subclass. Never name its module here: importing it replaces torch's CUDA streams.
+_WORKER = at(".v1.worker.gpu_worker:Worker", "0.26.0")
+WORKER_LOAD_MODEL = _WORKER.member("load_model", "self-check")
+WARM_UP = _WORKER.member("compile_or_warm_up_model", "self-check")
 DECODE_LENGTH = _RUNNER.member("decode_query_len", "self-check", "0.26.0")
 EXECUTE_MODEL = _RUNNER.member("execute_model", "self-check")
 GRAPH_MANAGER = _RUNNER.member("cudagraph_manager", "self-check")

@@ -61,32 +61,38 @@ def _largest(changes: list[Change]) -> Change:
     return Change(max((c.own for c in changes), default=0), max((c.others for c in changes), default=0))
 
 
-def warm_up(original: Function) -> Function:
-    def run(worker: WorkerBase, *args: object, **kwargs: object) -> object:
-        runner: Any = worker.model_runner
-        state = state_of(symbols.ADAPTER_MANAGER.of(symbols.RUNNER_MANAGER.of(runner)))
-        if state is None or state.is_warm or state.loaded or not state.layers.holders:
-            return original(worker, *args, **kwargs)
-        state.is_warm = True
-        if state.layers.builder.layout.device.type == "cuda":
-            fusing.fuse(state.manager.model, state.journal.of("self-check"))
+def load_model(original: Function) -> Function:
+    """The warm-up is wrapped on the instance, since a platform's worker may have its own."""
+
+    def load(worker: WorkerBase, *args: object, **kwargs: object) -> object:
         result = original(worker, *args, **kwargs)
-        try:
-            _check(state, runner)
-        except Exception as error:  # the engine must start all the same
-            _warn(printable(repr(error)))
-            logger.debug("The self-check failed.", exc_info=True)
+        runner = worker.model_runner
+        state = state_of(symbols.ADAPTER_MANAGER.of(symbols.RUNNER_MANAGER.of(runner)))
+        if state and state.layers.holders:
+            warm_up = functools.partial(_warm_up, state, runner, symbols.WARM_UP.of(worker))
+            state.journal.of("self-check").set(worker, symbols.WARM_UP.name_on(worker), warm_up)
         return result
 
-    return run
+    return load
 
 
-def _warn(cause: str) -> None:
-    logger.warning(
-        "vllm-lora-compat could not check its layers in the compiled model (%s). "
-        "Check an adapter with `vllm-lora-compat verify` before relying on it.",
-        cause,
-    )
+def _warm_up(state: WorkerState, runner: Any, usual: Function, *args: object, **kwargs: object) -> object:
+    if state.is_warm or state.loaded:  # the slots are no longer free to write in
+        return usual(*args, **kwargs)
+    state.is_warm = True
+    if state.layers.builder.layout.device.type == "cuda":
+        fusing.fuse(state.manager.model, state.journal.of("self-check"))
+    result = usual(*args, **kwargs)
+    try:
+        _check(state, runner)
+    except Exception as error:  # the engine must start all the same
+        logger.warning(
+            "vllm-lora-compat could not check its layers in the compiled model (%s). "
+            "Check an adapter with `vllm-lora-compat verify` before relying on it.",
+            printable(repr(error)),
+        )
+        logger.debug("The self-check failed.", exc_info=True)
+    return result
 
 
 @torch.inference_mode()
