@@ -59,12 +59,10 @@ def start(model, options):
     llm = LLM(model, **{name: value for name, value in options.items() if value is not None})
 
 
-def text_decoders():
+def architectures():
     from vllm import ModelRegistry
 
-    return [
-        name for name in ModelRegistry.get_supported_archs() if name.endswith(("ForCausalLM", "LMHeadModel"))
-    ]
+    return list(ModelRegistry.get_supported_archs())
 
 
 def automatic_dtype(model, options):

@@ -1,70 +1,118 @@
-"""A tiny model with random weights, from the default config of any of transformers' decoders."""
+"""A tiny model with random weights, from the default config of any of transformers' architectures."""
+
+import re
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from tests.support.models import END, VOCABULARY, Base, make_tokenizer, scratch
+from tests.support.models import END, Base, scratch
+from tests.zoo.processing import VOCABULARY, preprocessor
 
-LAYERS = 2
-MOST_PARAMETERS = 30_000_000
+LAYERS, WIDTH, HEADS, EXPERTS = 2, 128, 2, 2
+MOST_PARAMETERS = 40_000_000
 _SMALL = {
     name: value
     for names, value in (
-        ("num_hidden_layers num_layers n_layer n_layers", LAYERS),
-        ("hidden_size n_embd d_model word_embed_proj_dim embedding_size", 256),
-        ("num_attention_heads n_head n_heads num_heads", 4),
-        ("intermediate_size ffn_dim n_inner ffn_hidden_size dense_intermediate_size", 320),
-        ("head_dim", 64),
+        ("num_hidden_layers num_layers n_layer n_layers depth encoder_layers decoder_layers", LAYERS),
+        ("hidden_size n_embd d_model word_embed_proj_dim embedding_size embed_dim", WIDTH),
+        ("out_hidden_size output_dim projection_dim text_hidden_size projector_hidden_size", WIDTH),
+        ("num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads", HEADS),
+        ("intermediate_size ffn_dim n_inner ffn_hidden_size dense_intermediate_size", 192),
+        ("intermediate_size_mlp encoder_ffn_dim decoder_ffn_dim", 192),
+        ("head_dim global_head_dim", 64),
+        ("unpadded_vocab_size", VOCABULARY),
         ("vocab_size vocab_size_per_layer_input", VOCABULARY),
-        ("bos_token_id eos_token_id pad_token_id", END),
-        ("initializer_range init_std", 0.05),
-        ("num_kv_shared_layers", 0),
+        ("bos_token_id eos_token_id pad_token_id cls_token_id sep_token_id", END),
+        ("initializer_range init_std", 0.06),
+        ("num_kv_shared_layers num_nextn_predict_layers", 0),
+        ("q_lora_rank moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size", 64),
+        ("linear_key_head_dim linear_value_head_dim", 32),
+        ("linear_num_key_heads linear_num_value_heads", HEADS),
+        ("n_group topk_group first_k_dense_replace", 1),
     )
     for name in names.split()
 }
-_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+# Every token takes every expert: in half precision a near tie would otherwise choose another one.
+_EXPERT_CHOICES = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts", "num_experts_per_token")
 
 
 class NotShrunk(Exception):
     pass
 
 
-def has_experts(architecture):
-    config = getattr(transformers, architecture).config_class()
-    return "moe" in architecture.lower() or any(
-        getattr(config, name, 0) not in (None, 0, 1) for name in _EXPERTS
-    )
+def has_experts(model):
+    return any(p.ndim == 3 and "expert" in name for name, p in model.named_parameters())
 
 
 def shrunk(architecture):
-    model_class = getattr(transformers, architecture)
-    default = model_class.config_class()
-    fields = default.to_dict()
-    changed = {name: value for name, value in _SMALL.items() if name in fields}
-    if "num_key_value_heads" in fields:
-        changed["num_key_value_heads"] = (
-            4 if fields["num_key_value_heads"] == default.num_attention_heads else 2
-        )
-    if "qk_rope_head_dim" in fields:  # latent attention derives its head's size from that
-        changed.pop("head_dim", None)
-    for name, value in fields.items():
-        if isinstance(value, list) and len(value) == getattr(default, "num_hidden_layers", None):
-            changed[name] = [value[0], next((each for each in value if each != value[0]), value[0])]
-    changed |= {
-        name: [_SMALL[name]] * LAYERS
-        for name in _SMALL
-        if isinstance(fields.get(name), list) and "token" not in name
-    }
-    config = model_class.config_class(**changed)
+    model_class, path = getattr(transformers, architecture), scratch() / architecture
+    processor, token_ids = preprocessor(model_class)
+    config = model_class.config_class(**_changes(model_class.config_class(), token_ids))
     with torch.device("meta"):
         if (size := model_class(config).num_parameters()) > MOST_PARAMETERS:
             raise NotShrunk(f"it still has {size:,} parameters")
     torch.manual_seed(0)
     model = model_class(config)
     with torch.no_grad():
-        for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
-            vector += 0.1 * torch.randn_like(vector)  # zero biases and unit norms would hide mistakes
-    path = scratch() / architecture
+        for parameter in model.parameters():  # zeros and unit norms would hide mistakes
+            if parameter.ndim == 1 or not parameter.any():
+                parameter += (0.1 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter)
     model.save_pretrained(path)
-    make_tokenizer().save_pretrained(path)
+    processor.save_pretrained(path)
+    if re.match("siglip|clip", getattr(getattr(config, "vision_config", None), "model_type", "")):
+        _use_published_names(path / "model.safetensors")
     return Base(path, architecture)
+
+
+def _use_published_names(file):
+    """transformers now saves these towers without a level that vLLM expects."""
+    level = re.compile(r"(?<=vision_tower\.)(?!vision_model)")
+    tensors = {level.sub("vision_model.", name): tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(tensors, file, {"format": "pt"})
+
+
+def _changes(default, token_ids):
+    fields = default.to_dict()
+    changed = {name: value for name, value in _SMALL.items() if name in fields}
+    changed = {name: v for name, v in changed.items() if fields[name] is not None or "rank" not in name}
+    if "num_key_value_heads" in fields:
+        is_grouped = fields["num_key_value_heads"] not in (None, fields.get("num_attention_heads"))
+        changed["num_key_value_heads"] = 1 if is_grouped else HEADS
+    if "vocab_size" in fields and (fields.get("max_position_embeddings") or 4096) < 4096:
+        changed["max_position_embeddings"] = 4096  # for an image's tokens
+    if "qk_rope_head_dim" in fields:  # latent attention derives its head's size from that
+        changed.pop("head_dim", None)
+    if any(fields.get(name) not in (None, 0, 1) for name in _EXPERT_COUNTS):
+        changed |= {name: EXPERTS for name in (*_EXPERT_COUNTS, *_EXPERT_CHOICES) if name in fields}
+    for name, value in fields.items():
+        if name in default.sub_configs and (part := getattr(default, name)):
+            changed[name] = {"model_type": part.model_type} | _kept(part) | _changes(part, token_ids)
+        elif (token := re.fullmatch(r"(\w+_token)_(id|index)", name)) and name not in _SMALL and value:
+            changed[name] = token_ids(token[1])
+        elif isinstance(value, list) and len(value) == getattr(default, "num_hidden_layers", None):
+            changed[name] = [value[0], next((each for each in value if each != value[0]), value[0])]
+        elif isinstance(value, list) and re.search("indexes|feature_layer", name):
+            changed[name] = [0]
+        if name in _SMALL and isinstance(value, list) and "token" not in name:
+            changed[name] = [_SMALL[name]] * LAYERS
+    if sections := _rotary_sections(default, fields):
+        changed["rope_parameters"] = fields["rope_parameters"] | {"mrope_section": sections}
+    return changed
+
+
+def _kept(part):
+    """What a wrapper's default sets in one of its parts."""
+    usual = type(part)().to_dict()
+    return {name: value for name, value in part.to_dict().items() if usual.get(name) != value}
+
+
+def _rotary_sections(default, fields):
+    """The published checkpoints state these, and vLLM goes by that."""
+    rope = fields.get("rope_parameters") or {}
+    by_place = re.search("qwen.*(vl|omni|3_5|4_exp)|glm4v|glm_ocr|paddleocr", default.model_type)
+    if "mrope_section" not in rope and not (by_place and "rope_theta" in rope and "vocab_size" in fields):
+        return None
+    pairs = int(_SMALL["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2
+    return [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]

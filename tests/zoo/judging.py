@@ -1,0 +1,139 @@
+"""Three adapters on one shrunk architecture, against PEFT."""
+
+import contextlib
+import re
+import sys
+
+import transformers
+
+from tests.support import in_engine, machine, oracle
+from tests.support.adapters import train
+from tests.support.offline import EngineError, offline, reference
+from tests.zoo import shrinking
+from tests.zoo.tasks import Media, Pooled, Text
+
+EXACT, FAULTS = "exact", ("wrong", "stops")
+NOT_BUILT = "It could not be shrunk, or transformers or PEFT fails on the shrunk model"
+NOT_RUN = "vLLM does not run the shrunk model with LoRA here, with or without the plugin"
+NO_LORA = "vLLM refuses `--enable-lora` for it"
+DIFFERS = "Stock vLLM and transformers differ on the shrunk base model"
+TOO_WEAK = "An adapter moves the answer too little to tell"
+ENGINE_FAILURES = (EngineError, TimeoutError, EOFError)
+
+
+class NotJudged(Exception):
+    pass
+
+
+def judge(architecture):
+    """The task's name and the verdicts. A multimodal model that takes no image or sound here is given text."""
+    with _building():
+        base = shrinking.shrunk(architecture)
+        has_experts = shrinking.has_experts(oracle.untuned(base))
+    failure = NotJudged(NOT_BUILT)
+    for make_task in _tasks(base, has_experts):
+        try:
+            with _building():
+                trial = Trial(base, make_task(), has_experts)
+            return trial.task.name, trial.verdicts()
+        except NotJudged as error:
+            failure = error
+    raise failure
+
+
+def _tasks(base, has_experts):
+    if not re.search("ForCausalLM|LMHeadModel|ForConditionalGeneration", base.model_class):
+        return [lambda: Pooled(base.model_class)]
+    parts = " ".join(transformers.AutoConfig.from_pretrained(base.path).sub_configs)
+    senses = [name for name, part in (("image", "vision"), ("audio", "audio")) if part in parts]
+    # An image is hundreds of tokens, which Triton's interpreter takes too long over.
+    media = [lambda: Media(base, senses[0])] if senses and not has_experts else []
+    return [*media, lambda: Text(base, bool(senses), has_experts)]
+
+
+@contextlib.contextmanager
+def _building():
+    try:
+        yield
+    except Exception as error:  # each config has checks of its own
+        _explain(error)
+        raise NotJudged(NOT_BUILT) from None
+
+
+def _explain(error):
+    print("   ", " ".join(repr(error).split())[:400], file=sys.stderr)
+
+
+def _adapters(base, fields):
+    model = oracle.untuned(base)
+    names = {module: name for name, module in model.named_modules()}
+    tables = [names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table]
+    kinds = {name: type(module).__name__ for module, name in names.items() if "weight" in module._parameters}
+    # PEFT saves a classifier's head whole.
+    body = [name for name in kinds if not fields or name.startswith(model.base_model_prefix)]
+    linear = [name for name in body if kinds[name] in ("Linear", "Conv1D")]
+    norms = [name for name in body if "norm" in kinds[name].lower() and model.get_submodule(name).weight is not None]
+    return [
+        train(base, target_modules=linear if fields else "all-linear", **fields),
+        train(base, target_modules=[*linear, *tables], use_dora=True, seed=1, **fields),
+        train(base, target_modules=linear[:1], modules_to_save=[*norms, *tables], seed=2, **fields),
+    ]
+
+
+class Trial:
+    def __init__(self, base, task, has_experts):
+        self.base, self.task = base, task
+        self.adapters = _adapters(base, task.peft_fields)
+        self.tolerance = oracle.HALF_TOLERANCE if has_experts else oracle.TOLERANCE
+        self.settings = machine.TRITON if has_experts else {}
+        self.options = task.options | {"enable_prefix_caching": False, "max_loras": 1}
+        self.options |= {"dtype": "float16"} if has_experts else {}
+
+    def verdicts(self):
+        try:
+            with offline(self.base, self.settings | machine.reserve(*self.adapters), **self.options) as engine:
+                if self._runs_as_transformers(engine):
+                    return [self._verdict(engine, adapter) for adapter in self.adapters]
+        except (*ENGINE_FAILURES, AssertionError) as error:
+            if "LoRA is not supported for" in str(error):
+                raise NotJudged(NO_LORA) from None
+            _explain(error)
+        # The base model fails. That is the plugin's fault only if stock vLLM does better.
+        try:
+            with offline(self.base, self.settings | machine.STOCK, **self.options) as engine:
+                if self._runs_as_transformers(engine):
+                    return ["stops"] * len(self.adapters)
+        except ENGINE_FAILURES as error:
+            _explain(error)
+            raise NotJudged(NOT_RUN) from None
+        raise NotJudged(DIFFERS)
+
+    def _runs_as_transformers(self, engine):
+        """Closely enough that an adapter, which magnifies any gap, can still be held to the tolerance."""
+        gap = self._gap(oracle.untuned(self.base), *self.task.ask(engine, [None]))
+        return gap < self.tolerance / 4 or _explain(f"the base model is off by {gap:.1e}")
+
+    def _gap(self, model, answer):
+        with _building():
+            return self.task.gap(model, answer)
+
+    def _verdict(self, engine, adapter):
+        try:
+            engine.run(in_engine.add, reference(adapter))
+        except EngineError as error:
+            _explain(str(error).partition("object: ")[2])
+            return f"`{found[1]}`" if (found := re.search(r"lora-compat:([\w-]+)", str(error))) else "stops"
+        try:
+            plain, tuned = self.task.ask(engine, [None, adapter])
+        except ENGINE_FAILURES as error:
+            _explain(error)
+            return "stops"
+        with _building():
+            untuned, trained = oracle.untuned(self.base), adapter.oracle
+        gaps = self._gap(untuned, plain), self._gap(trained, tuned)
+        if not all(gap < self.tolerance for gap in gaps):
+            _explain(f"the base request and the adapter are off by {gaps}")
+            return "wrong"
+        if self._gap(untuned, tuned) < oracle.EFFECT * self.tolerance:
+            raise NotJudged(TOO_WEAK)
+        return EXACT
