@@ -26,7 +26,7 @@ class NotJudged(Exception):
 
 
 def judge(architecture):
-    """The task's name and the verdicts. A multimodal model that takes no image or sound here is given text."""
+    """The task's name and the verdicts. A model that takes no image or sound here is given text."""
     with _building():
         base = shrinking.shrunk(architecture)
         has_experts = shrinking.has_experts(oracle.untuned(base))
@@ -67,12 +67,18 @@ def _explain(error):
 def _adapters(base, fields):
     model = oracle.untuned(base)
     names = {module: name for name, module in model.named_modules()}
-    tables = [names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table]
+    tables = [
+        names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table
+    ]
     kinds = {name: type(module).__name__ for module, name in names.items() if "weight" in module._parameters}
     # PEFT saves a classifier's head whole.
     body = [name for name in kinds if not fields or name.startswith(model.base_model_prefix)]
     linear = [name for name in body if kinds[name] in ("Linear", "Conv1D")]
-    norms = [name for name in body if "norm" in kinds[name].lower() and model.get_submodule(name).weight is not None]
+    norms = [
+        name
+        for name in body
+        if "norm" in kinds[name].lower() and model.get_submodule(name).weight is not None
+    ]
     return [
         train(base, target_modules=linear if fields else "all-linear", **fields),
         train(base, target_modules=[*linear, *tables], use_dora=True, seed=1, **fields),
@@ -91,7 +97,9 @@ class Trial:
 
     def verdicts(self):
         try:
-            with offline(self.base, self.settings | machine.reserve(*self.adapters), **self.options) as engine:
+            with offline(
+                self.base, self.settings | machine.reserve(*self.adapters), **self.options
+            ) as engine:
                 if self._runs_as_transformers(engine):
                     return [self._verdict(engine, adapter) for adapter in self.adapters]
         except (*ENGINE_FAILURES, AssertionError) as error:

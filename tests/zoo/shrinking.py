@@ -17,7 +17,10 @@ _SMALL = {
         ("num_hidden_layers num_layers n_layer n_layers depth encoder_layers decoder_layers", LAYERS),
         ("hidden_size n_embd d_model word_embed_proj_dim embedding_size embed_dim", WIDTH),
         ("out_hidden_size output_dim projection_dim text_hidden_size projector_hidden_size", WIDTH),
-        ("num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads", HEADS),
+        (
+            "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads",
+            HEADS,
+        ),
         ("intermediate_size ffn_dim n_inner ffn_hidden_size dense_intermediate_size", 192),
         ("intermediate_size_mlp encoder_ffn_dim decoder_ffn_dim", 192),
         ("head_dim global_head_dim", 64),

@@ -37,18 +37,25 @@ class Media:
     def __init__(self, base, name):
         self.name, processor = name, transformers.AutoProcessor.from_pretrained(base.path)
         text = f"Say what {self._placeholder(processor)} is."
-        self._prompt = {"prompt": text, "multi_modal_data": {name: IMAGE if name == "image" else (SOUND, RATE)}}
+        self._prompt = {
+            "prompt": text,
+            "multi_modal_data": {name: IMAGE if name == "image" else (SOUND, RATE)},
+        }
         item = {"images": [IMAGE]} if name == "image" else {"audio": [SOUND]}
         self._inputs = dict(processor(text=[text], return_tensors="pt", **item))
         limit = {"count": 1, "width": 112, "height": 112} if name == "image" else {"count": 1, "length": RATE}
-        self.options = LONG | {"limit_mm_per_prompt": dict.fromkeys(("image", "video", "audio"), 0) | {name: limit}}
+        self.options = LONG | {
+            "limit_mm_per_prompt": dict.fromkeys(("image", "video", "audio"), 0) | {name: limit}
+        }
 
     def _placeholder(self, processor):
         return str(getattr(processor, f"{self.name}_token"))
 
     def ask(self, engine, adapters):
         sampling = {"temperature": 0, "max_tokens": 1, "logprobs": 20}
-        answers = engine.run(in_engine.generate, [self._prompt] * len(adapters), [*map(reference, adapters)], sampling)
+        answers = engine.run(
+            in_engine.generate, [self._prompt] * len(adapters), [*map(reference, adapters)], sampling
+        )
         return [steps[0] for _, steps in answers]
 
     @torch.no_grad()
