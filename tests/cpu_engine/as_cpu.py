@@ -31,6 +31,9 @@ def prepare(release):
         "vllm.model_executor.kernels.linear": four_bit_weights,
         "vllm.distributed.device_communicators.shm_broadcast": patient_workers,
     }
+    if release >= (0, 35):
+        actions["vllm._cpu_ops"] = lambda ops: (attention(ops), mamba(ops))
+        actions["vllm.model_executor.layers.mamba.ops.cpu.gdn_attention"] = linear_attention
     if release < (0, 34):
         actions["vllm._custom_ops"] = attention
         actions["vllm.v1.worker.cpu_worker"] = small_cache
@@ -84,6 +87,20 @@ def attention(ops):
     ops.mla_decode_kvcache_cpu = paged_attention.attend_latent
     torch.ops._C.compute_slot_mapping_kernel_impl = paged_attention.map_slots
     torch.ops._C.init_cpu_memory_env = lambda _nodes: None
+
+
+def mamba(ops):
+    import recurrent
+
+    ops.causal_conv1d_update_cpu_vec = recurrent.convolve_next
+    ops.mamba_chunk_scan_fwd_cpu = recurrent.mamba_prompts
+    ops.selective_state_update_cpu = recurrent.mamba_next
+
+
+def linear_attention(module):
+    import recurrent
+
+    recurrent.delta_rule(module)
 
 
 def chunked_prompts(backend):
@@ -148,7 +165,8 @@ def expert_helpers(ops):
     ops.moe_sum = lambda parts, out, *_: torch.sum(parts, 1, out=out)
     if installed.RELEASE < (0, 35):
         ops.topk_softmax = expert_routing.choose
-    torch.ops._C.silu_and_mul = expert_routing.silu_and_mul
+    for name, activation in expert_routing.ACTIVATIONS.items():
+        setattr(torch.ops._C, name, activation)
 
 
 def bfloat16_products(interpreter):

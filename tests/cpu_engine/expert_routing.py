@@ -29,9 +29,25 @@ def align_by_adapter(
         lengths[slot] = _sort(topk_ids.flatten(), slot_of_choice == slot, experts, block, *outputs)
 
 
-def silu_and_mul(out, gate_and_up):
-    gate, up = gate_and_up.chunk(2, -1)
-    torch.mul(torch.nn.functional.silu(gate), up, out=out)
+def _gated(function):
+    def apply(out, gate_and_up):
+        gate, up = gate_and_up.chunk(2, -1)
+        torch.mul(function(gate), up, out=out)
+
+    return apply
+
+
+def _interleaved_swiglu(out, gate_and_up, alpha=1.702, limit=7.0):
+    gate, up = gate_and_up[..., 0::2].clamp(max=limit), gate_and_up[..., 1::2].clamp(-limit, limit)
+    torch.mul(gate * (alpha * gate).sigmoid(), up + 1, out=out)
+
+
+ACTIVATIONS = {
+    "silu_and_mul": _gated(torch.nn.functional.silu),
+    "gelu_and_mul": _gated(torch.nn.functional.gelu),
+    "gelu_tanh_and_mul": _gated(torch.nn.GELU("tanh")),
+    "swigluoai_and_mul": _interleaved_swiglu,
+}
 
 
 def choose(weights, experts, _positions, scores, renormalize=False, *_, **__):

@@ -14,7 +14,6 @@ def store(key, value, key_cache, value_cache, slots, *_, **__):
 
 
 def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **options):
-    assert options["alibi_slopes"] is None and options["s_aux"] is None, "no stand-in for ALiBi or sinks"
     block_size, group = key_cache.shape[2], query.shape[1] // key_cache.shape[1]
     window = options["sliding_window"]
     window = window[0] + 1 if isinstance(window, tuple) else window  # earlier: tokens to the left and right
@@ -32,9 +31,12 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         hidden = (back < 0) & bool(options["causal"])
         if window > 0:
             hidden |= back.abs() >= window
-        output[start:end] = torch.einsum(
-            "hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values
-        )
+        if (slopes := options["alibi_slopes"]) is not None:
+            scores = scores - slopes[:, None, None] * back
+        scores = scores.masked_fill(hidden, -torch.inf)
+        if (sinks := options["s_aux"]) is not None:  # one more key, whose value is zero
+            scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, end - start, 1)], -1)
+        output[start:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
 
 
 def map_slots(query_start_loc, positions, block_table, slots, block_size):

@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 
+import torch
 import transformers
 
 from tests.support import in_engine, machine, oracle
@@ -19,6 +20,7 @@ NO_LORA = "vLLM refuses `--enable-lora` for it"
 DIFFERS = "Stock vLLM and transformers differ on the shrunk base model"
 TOO_WEAK = "An adapter moves the answer too little to tell"
 ENGINE_FAILURES = (EngineError, TimeoutError, EOFError)
+_UNDECLARED = "LoRA is not supported for|does not support LoRA"
 
 
 class NotJudged(Exception):
@@ -37,7 +39,8 @@ def judge(architecture):
                 trial = Trial(base, make_task(), has_experts)
             return trial.task.name, trial.verdicts()
         except NotJudged as error:
-            failure = error
+            if (failure := error).args == (NO_LORA,):
+                break
     raise failure
 
 
@@ -70,20 +73,30 @@ def _adapters(base, fields):
     tables = [
         names[table] for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table
     ]
-    kinds = {name: type(module).__name__ for module, name in names.items() if "weight" in module._parameters}
+    weighted = {
+        name: module for module, name in names.items() if module._parameters.get("weight") is not None
+    }
     # PEFT saves a classifier's head whole.
-    body = [name for name in kinds if not fields or name.startswith(model.base_model_prefix)]
-    linear = [name for name in body if kinds[name] in ("Linear", "Conv1D")]
-    norms = [
-        name
-        for name in body
-        if "norm" in kinds[name].lower() and model.get_submodule(name).weight is not None
+    body = {
+        n: module for n, module in weighted.items() if not fields or n.startswith(model.base_model_prefix)
+    }
+    every = [
+        name for name, module in body.items() if isinstance(module, torch.nn.Linear | transformers.Conv1D)
     ]
+    linear = [name for name in every if not _ends_mamba(model, name)]
+    norms = [name for name, module in body.items() if "norm" in type(module).__name__.lower()]
+    plain = [name for name in linear if name not in tables] if fields or linear != every else "all-linear"
     return [
-        train(base, target_modules=linear if fields else "all-linear", **fields),
+        train(base, target_modules=plain, **fields),
         train(base, target_modules=[*linear, *tables], use_dora=True, seed=1, **fields),
         train(base, target_modules=linear[:1], modules_to_save=[*norms, *tables], seed=2, **fields),
     ]
+
+
+def _ends_mamba(model, name):
+    """PEFT refuses that layer, since Mamba's fused kernel reads its weight."""
+    parent, _, leaf = name.rpartition(".")
+    return leaf == "out_proj" and hasattr(model.get_submodule(parent), "D")
 
 
 class Trial:
@@ -103,18 +116,23 @@ class Trial:
                 if self._runs_as_transformers(engine):
                     return [self._verdict(engine, adapter) for adapter in self.adapters]
         except (*ENGINE_FAILURES, AssertionError) as error:
-            if "LoRA is not supported for" in str(error):
+            if re.search(_UNDECLARED, str(error)):
                 raise NotJudged(NO_LORA) from None
             _explain(error)
         # The base model fails. That is the plugin's fault only if stock vLLM does better.
+        if self._runs_on_stock():
+            return ["stops"] * len(self.adapters)
+        raise NotJudged(DIFFERS)
+
+    def _runs_on_stock(self, **options):
         try:
-            with offline(self.base, self.settings | machine.STOCK, **self.options) as engine:
-                if self._runs_as_transformers(engine):
-                    return ["stops"] * len(self.adapters)
+            with offline(self.base, self.settings | machine.STOCK, **self.options | options) as engine:
+                return self._runs_as_transformers(engine)
         except ENGINE_FAILURES as error:
+            if not options and re.search(_UNDECLARED, str(error)):  # the plugin declared it
+                return self._runs_on_stock(enable_lora=False)
             _explain(error)
             raise NotJudged(NOT_RUN) from None
-        raise NotJudged(DIFFERS)
 
     def _runs_as_transformers(self, engine):
         """Closely enough that an adapter, which magnifies any gap, can still be held to the tolerance."""

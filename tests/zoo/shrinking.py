@@ -39,6 +39,24 @@ _SMALL = {
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 # Every token takes every expert: in half precision a near tie would otherwise choose another one.
 _EXPERT_CHOICES = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts", "num_experts_per_token")
+_BIASED_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_CONVOLUTIONS = {"block_dim": WIDTH, "conv_dim": WIDTH, "layer_types": ["conv", "full_attention"]}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_chunk_size": 16}
+# What the published checkpoints state, and transformers' defaults leave out or leave too large.
+_PUBLISHED = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": _BIASED_ROUTER,
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 256},
+    "glm4_moe": {"head_dim": 64},
+    "glm4_moe_lite": _BIASED_ROUTER | {"first_k_dense_replace": 1},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True},
+    "lfm2": _CONVOLUTIONS,
+    "lfm2_moe": _CONVOLUTIONS | {"num_dense_layers": 1},
+    "mamba2": {"num_heads": 4, "n_groups": 1, "state_size": 16, "chunk_size": 16},
+    "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "nemotron_h": {"mamba_num_heads": 4, "n_groups": 1, "ssm_state_size": 16, "chunk_size": 16},
+}
 
 
 class NotShrunk(Exception):
@@ -102,7 +120,7 @@ def _changes(default, token_ids):
             changed[name] = [_SMALL[name]] * LAYERS
     if sections := _rotary_sections(default, fields):
         changed["rope_parameters"] = fields["rope_parameters"] | {"mrope_section": sections}
-    return changed
+    return changed | _PUBLISHED.get(default.model_type, {})
 
 
 def _kept(part):
