@@ -9,6 +9,7 @@ from transformers.models.auto import feature_extraction_auto, image_processing_a
 from tests.support import models
 
 VOCABULARY = 512
+PATCHES = 4  # along each side of an image, where the tower takes one size
 _NAMED = {
     "image_token": "<|image_pad|>",
     "video_token": "<|video_pad|>",
@@ -38,6 +39,9 @@ def preprocessor(model_class):
     processor, spare = tokenizer, itertools.count(VOCABULARY - 1, -1)
     if config.sub_configs and config in transformers.PROCESSOR_MAPPING:
         tokenizer.add_tokens([*_NAMED.values(), *("\n" * count for count in range(1, 5))])
+        tokenizer.add_tokens(
+            [f"<|{edge}_of_{part}|>" for edge in ("begin", "end") for part in ("image", "video")]
+        )
         tokenizer._set_model_specific_special_tokens(_NAMED)
         tokenizer.chat_template = models.CHAT_TEMPLATE
         named = vars(_build(config, tokenizer)).items()
@@ -56,26 +60,59 @@ def _build(config, tokenizer):
     taken = inspect.signature(processor_class).parameters
     # A family's mixture of experts may be listed only under the dense model's config.
     parts = {
-        name: _default(mapping[config if config in mapping else _dense(config)])
+        name: _default(mapping[config if config in mapping else _dense(config)], config())
         for name, mapping in _PARTS.items()
         if name in taken
     }
-    return processor_class(tokenizer=tokenizer, **parts, **_from_config(config(), taken))
+    counts = {name: value for name, value in _token_counts(config()).items() if name in taken}
+    return processor_class(tokenizer=tokenizer, **parts, **counts)
 
 
-def _from_config(default, taken):
-    """LLaVA's processors repeat these, to count an image's tokens."""
-    if "num_additional_image_tokens" not in taken:
+def image_side(vision):
+    patch = getattr(vision, "patch_size", 14)
+    return PATCHES * (patch if isinstance(patch, int) else patch[0])
+
+
+def tilings(vision):
+    return [[image_side(vision), count * image_side(vision)] for count in (1, 2)]
+
+
+def _token_counts(default):
+    """Processors repeat these from the config, to count an image's tokens."""
+    if not (vision := getattr(default, "vision_config", None)):
         return {}
-    return {
-        "patch_size": default.vision_config.patch_size,
-        "vision_feature_select_strategy": default.vision_feature_select_strategy,
-        "num_additional_image_tokens": int("clip" in default.vision_config.model_type),
+    counts = {
+        name: getattr(default, name, None)
+        for name in ("vision_feature_select_strategy", "spatial_merge_size")
     }
+    counts |= dict.fromkeys(("image_seq_len", "image_seq_length"), PATCHES**2 // 4)
+    counts |= {"patch_size": image_side(vision) // PATCHES, "num_image_tokens": PATCHES**2}
+    counts |= {"num_additional_image_tokens": int("clip" in vision.model_type)}
+    return {name: value for name, value in counts.items() if value is not None}
 
 
-def _default(classes):
-    return (next(iter(classes.values())) if isinstance(classes, dict) else classes)()
+def _default(classes, default):
+    part_class = next(iter(classes.values())) if isinstance(classes, dict) else classes
+    if "feature_size" in inspect.signature(part_class).parameters:
+        bins = getattr(getattr(default, "audio_config", default), "num_mel_bins", None)
+        return part_class(feature_size=bins) if bins else part_class()
+    if not (vision := getattr(default, "vision_config", None)):
+        return part_class()
+    usual, side = part_class().to_dict(), image_side(vision)
+    changed = {"patch_size": side // PATCHES, "image_grid_pinpoints": tilings(vision)}
+    changed |= {"temporal_patch_size": getattr(vision, "temporal_patch_size", None)}
+    changed |= {"max_patches": 2, "max_soft_tokens": 70}
+    for name in ("size", "crop_size", "max_image_size"):
+        edges = [edge for edge, length in dict(usual.get(name) or {}).items() if length]
+        if not {"shortest_edge", "longest_edge"} <= set(edges):  # together, they count pixels
+            changed[name] = dict.fromkeys(edges, side)
+    changed = {name: value for name, value in changed.items() if usual.get(name) and value}
+    # PaliGemma's processor takes this from here.
+    return (
+        part_class(**changed, image_seq_length=PATCHES**2)
+        if "Siglip" in part_class.__name__
+        else part_class(**changed)
+    )
 
 
 def _dense(config):

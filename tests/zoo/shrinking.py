@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.models import END, Base, scratch
-from tests.zoo.processing import VOCABULARY, preprocessor
+from tests.zoo.processing import PATCHES, VOCABULARY, image_side, preprocessor, tilings
 
 LAYERS, WIDTH, HEADS, EXPERTS = 2, 128, 2, 2
 MOST_PARAMETERS = 40_000_000
@@ -32,6 +32,7 @@ _SMALL = {
         ("q_lora_rank moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size", 64),
         ("linear_key_head_dim linear_value_head_dim", 32),
         ("linear_num_key_heads linear_num_value_heads", HEADS),
+        ("mm_tokens_per_image image_seq_length", PATCHES**2 // 4),
         ("n_group topk_group first_k_dense_replace", 1),
     )
     for name in names.split()
@@ -42,20 +43,33 @@ _EXPERT_CHOICES = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts", 
 _BIASED_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _CONVOLUTIONS = {"block_dim": WIDTH, "conv_dim": WIDTH, "layer_types": ["conv", "full_attention"]}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_chunk_size": 16}
+_GEMMA4_TOWER = {"hidden_size": WIDTH, "intermediate_size": 192, "num_hidden_layers": 1, "head_dim": 64}
+_GEMMA4_TOWER |= {"num_attention_heads": HEADS, "num_key_value_heads": HEADS, "default_output_length": 70}
 # What the published checkpoints state, and transformers' defaults leave out or leave too large.
 _PUBLISHED = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _BIASED_ROUTER,
+    "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 256},
+    "gemma4": {"vision_config": _GEMMA4_TOWER},
     "glm4_moe": {"head_dim": 64},
+    "glm4v_moe_text": {"head_dim": 64},
     "glm4_moe_lite": _BIASED_ROUTER | {"first_k_dense_replace": 1},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True},
     "lfm2": _CONVOLUTIONS,
     "lfm2_moe": _CONVOLUTIONS | {"num_dense_layers": 1},
+    "llama4_text": {
+        "num_local_experts": 1,
+        "num_experts_per_tok": 1,
+        "moe_layers": [1],
+        "no_rope_layers": [1, 0],
+    },
+    "siglip2_vision_model": {"vision_use_head": False},
     "mamba2": {"num_heads": 4, "n_groups": 1, "state_size": 16, "chunk_size": 16},
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
-    "nemotron_h": {"mamba_num_heads": 4, "n_groups": 1, "ssm_state_size": 16, "chunk_size": 16},
+    "nemotron_h": {"mamba_num_heads": 4, "n_groups": 1, "ssm_state_size": 16, "chunk_size": 16}
+    | {"layers_block_type": ["mamba", "attention", "mlp"]},
 }
 
 
@@ -107,6 +121,11 @@ def _changes(default, token_ids):
         changed.pop("head_dim", None)
     if any(fields.get(name) not in (None, 0, 1) for name in _EXPERT_COUNTS):
         changed |= {name: EXPERTS for name in (*_EXPERT_COUNTS, *_EXPERT_CHOICES) if name in fields}
+    if "image_size" in fields and "patch_size" in fields:
+        side = image_side(default)
+        changed["image_size"] = side if isinstance(fields["image_size"], int) else [side, side]
+    if "image_grid_pinpoints" in fields:
+        changed["image_grid_pinpoints"] = tilings(default.vision_config)
     for name, value in fields.items():
         if name in default.sub_configs and (part := getattr(default, name)):
             changed[name] = {"model_type": part.model_type} | _kept(part) | _changes(part, token_ids)

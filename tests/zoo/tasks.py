@@ -49,7 +49,13 @@ class Media:
         }
 
     def _placeholder(self, processor):
-        return str(getattr(processor, f"{self.name}_token"))
+        """Gemma 3's processor puts the image's tokens after this one."""
+        is_marked = (
+            self.name == "image"
+            and hasattr(processor, "full_image_sequence")
+            and not hasattr(processor, "audio_token")
+        )
+        return str(processor.boi_token if is_marked else getattr(processor, f"{self.name}_token"))
 
     def ask(self, engine, adapters):
         sampling = {"temperature": 0, "max_tokens": 1, "logprobs": 20}

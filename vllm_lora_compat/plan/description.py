@@ -1,6 +1,6 @@
 """The served model, as far as planning needs to know it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import accumulate
@@ -14,6 +14,7 @@ from vllm_lora_compat.refusal import AdapterRefused
 
 Parameter = Literal["weight", "bias"]
 MAX_DIGIT_LABELS = 10
+UNUSED_BY_TOWER = "the model takes the tower's output from an earlier layer"
 
 
 class Kind(Enum):
@@ -92,6 +93,7 @@ class ModelDescription:
     engine_name: Callable[[str], str] = str  # the model's own mapper
     # What a module is called in the checkpoint, and by other releases of transformers.
     other_names: Callable[[str], list[str]] = lambda _name: []
+    checkpoint_names: Callable[[], Container[str]] = tuple
     vocabulary: int = 0  # the checkpoint's; the tables are larger when room was made for added tokens
     is_tied: bool = False
     gated_experts: bool = True

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vllm_lora_compat.mappers import mappers_for
-from vllm_lora_compat.plan.description import ModelDescription, Site
+from vllm_lora_compat.plan.description import UNUSED_BY_TOWER, ModelDescription, Region, Site
 from vllm_lora_compat.refusal import AdapterRefused, Code, list_names
 
 WRONG_BASE = "Check that the server runs the base model that the adapter was trained on."
@@ -40,14 +40,21 @@ class Resolver:
         if found := self._search(name, fit):
             return found
         self._misses += 1
-        if self._misses <= _MOST_MISSES and self._is_too_deep(name):
+        if self._misses <= _MOST_MISSES and (earlier := self._in_earlier_layer(name)):
+            # LLaVA takes its features from the tower's last layer but one, and the engine builds no more.
+            if earlier.host.region is Region.TOWER and self._is_in_checkpoint(name):
+                return Absent(UNUSED_BY_TOWER)
             raise AdapterRefused(
                 Code.NO_SUCH_MODULE, "not in the served model, which has fewer layers", WRONG_BASE
             )
         raise AdapterRefused(Code.NO_SUCH_MODULE, "not in the served model", OTHER_NAMES)
 
-    def _is_too_deep(self, name: str) -> bool:
-        """The model has such a module in an earlier layer, and has no layer of this number."""
+    def _is_in_checkpoint(self, name: str) -> bool:
+        saved = self._model.checkpoint_names()
+        return any(candidate in saved for _, candidates in self._tiers(name) for candidate in candidates)
+
+    def _in_earlier_layer(self, name: str) -> Site | None:
+        """Such a module, where the model has no layer of this number."""
         number = re.search(r"(?<=\.)\d{1,6}(?=\.)", name)
         # Several, since a hybrid's layers are of several kinds.
         for index in range(min(int(number[0]), _KINDS_OF_LAYER)) if number else ():
@@ -57,8 +64,8 @@ class Resolver:
             )
             if isinstance(earlier, Found):
                 layer = f"{earlier.site.name.partition(f'.{index}.')[0]}.{number[0]}"
-                return layer not in self._layers and not self._absent([layer])
-        return False
+                return None if layer in self._layers or self._absent([layer]) else earlier.site
+        return None
 
     @cached_property
     def _layers(self) -> set[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -54,6 +55,7 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
         lambda: transformers_names.empty_model(checkpoint_folder(deployment)),
         lambda: [*live.description.sites, *weights.module_names()],
     )
+    live.description.checkpoint_names = functools.cache(lambda: set(weights.module_names()))
     declare.check_declared(live, weights, declared)
     return Learnt(live, served_model(live, weights), declared)
 

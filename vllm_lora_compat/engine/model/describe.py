@@ -18,12 +18,21 @@ from vllm_lora_compat.engine.shared import obstacles
 from vllm_lora_compat.engine.shared.deployment import Deployment
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
-from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Host, Kind, ModelDescription, Region, Site
+from vllm_lora_compat.plan.description import (
+    MAX_DIGIT_LABELS,
+    UNUSED_BY_TOWER,
+    Host,
+    Kind,
+    ModelDescription,
+    Region,
+    Site,
+)
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModelManager
 
 _NO_POOLING = "Serve it on vLLM 0.10.2 or later with --runner pooling --convert classify."
+_TOWER_ENDS = ("post_layernorm", "head")
 
 
 @dataclass
@@ -162,8 +171,18 @@ class _Walk:
             if host.kind is Kind.LINEAR:
                 self.add_members(host, leaf, module)
         else:
+            self.add_unbuilt(name, module)
             return False
         return not (host := self.hosts.get(id(module))) or host.kind is not Kind.OTHER
+
+    def add_unbuilt(self, name: str, module: nn.Module) -> None:
+        """A tower sets its last norm and its pooling head to None where the model stops short of them."""
+        for part in _TOWER_ENDS:
+            if (
+                getattr(module, part, "") is None
+                and self.live.routing.region_of(name, module) is Region.TOWER
+            ):
+                self.model.absent[f"{name}.{part}"] = UNUSED_BY_TOWER
 
     def register(self, host: Host, path: str, module: nn.Module | None) -> Host:
         self.live.modules[host.name], self.live.paths[host.name] = module, [path]
