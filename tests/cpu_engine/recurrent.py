@@ -1,4 +1,4 @@
-"""The recurrences of Mamba 2 and the gated delta rule, a token at a time, on the engine's own state caches."""
+"""The recurrences of Mamba 2 and the gated delta rule, a token at a time, on the engine's state caches."""
 
 from itertools import pairwise
 

@@ -18,6 +18,7 @@ NOT_BUILT = "It could not be shrunk, or transformers or PEFT fails on the shrunk
 NOT_RUN = "vLLM does not run the shrunk model with LoRA here, with or without the plugin"
 NO_LORA = "vLLM refuses `--enable-lora` for it"
 DIFFERS = "Stock vLLM and transformers differ on the shrunk base model"
+NO_TASK = "It is an encoder with a decoder. Whisper has tests of its own"
 TOO_WEAK = "An adapter moves the answer too little to tell"
 ENGINE_FAILURES = (EngineError, TimeoutError, EOFError)
 _UNDECLARED = "LoRA is not supported for|does not support LoRA"
@@ -32,6 +33,8 @@ def judge(architecture):
     with _building():
         base = shrinking.shrunk(architecture)
         has_experts = shrinking.has_experts(oracle.untuned(base))
+    if oracle.untuned(base).config.is_encoder_decoder:
+        raise NotJudged(NO_TASK)
     failure = NotJudged(NOT_BUILT)
     for make_task in _tasks(base, has_experts):
         try:

@@ -52,6 +52,7 @@ _PUBLISHED = {
     "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 256},
     "gemma4": {"vision_config": _GEMMA4_TOWER},
+    "gte": {"position_embedding_type": "rope"},
     "glm4_moe": {"head_dim": 64},
     "glm4v_moe_text": {"head_dim": 64},
     "glm4_moe_lite": _BIASED_ROUTER | {"first_k_dense_replace": 1},
@@ -65,6 +66,8 @@ _PUBLISHED = {
         "moe_layers": [1],
         "no_rope_layers": [1, 0],
     },
+    "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "xlm-roberta": {"position_embedding_type": "absolute"},
     "siglip2_vision_model": {"vision_use_head": False},
     "mamba2": {"num_heads": 4, "n_groups": 1, "state_size": 16, "chunk_size": 16},
     "minimax_m2": {"rotary_dim": 64, "scoring_func": "sigmoid", "use_routing_bias": True},
@@ -138,7 +141,7 @@ def _changes(default, token_ids):
         if name in _SMALL and isinstance(value, list) and "token" not in name:
             changed[name] = [_SMALL[name]] * LAYERS
     if sections := _rotary_sections(default, fields):
-        changed["rope_parameters"] = fields["rope_parameters"] | {"mrope_section": sections}
+        changed["rope_parameters"] = fields["rope_parameters"] | sections
     return changed | _PUBLISHED.get(default.model_type, {})
 
 
@@ -154,5 +157,8 @@ def _rotary_sections(default, fields):
     by_place = re.search("qwen.*(vl|omni|3_5|4_exp)|glm4v|glm_ocr|paddleocr", default.model_type)
     if "mrope_section" not in rope and not (by_place and "rope_theta" in rope and "vocab_size" in fields):
         return None
-    pairs = int(_SMALL["head_dim"] * rope.get("partial_rotary_factor", 1)) // 2
-    return [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+    share = rope.get("partial_rotary_factor", 0.5 if "glm" in default.model_type else 1.0)
+    pairs = int(_SMALL["head_dim"] * share) // 2
+    stated = {"mrope_section": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]}
+    stated |= {"partial_rotary_factor": share} if share < 1 else {}
+    return stated | ({"mrope_interleaved": True} if re.match("qwen[34]", default.model_type) else {})

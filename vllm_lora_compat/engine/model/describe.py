@@ -289,7 +289,8 @@ class _Walk:
             return
         last = layers[-1]
         is_whole = shard_of(self.live.modules[last.name]).inputs == slice(None)
-        if self.live.engine_path(last.name) in symbols.SAVED_MODULES.of(self.manager, ()) or (
-            last.region is Region.POOLER and is_whole
-        ):
+        is_saved = self.live.engine_path(last.name) in symbols.SAVED_MODULES.of(self.manager, ())
+        # The engine does not wrap a plain layer, which RoBERTa's token classifier runs inside the model.
+        is_wrapped = is_saved and symbols.LINEAR.is_class_of(self.live.modules[last.name])
+        if is_wrapped or (last.region is Region.POOLER and (is_whole or is_saved)):
             last.kind = Kind.CLASSIFIER
