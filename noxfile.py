@@ -148,7 +148,7 @@ def wheels(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def zoo(session: nox.Session) -> None:
-    """Judges the text decoders that vLLM and transformers share, and rewrites docs/models.md."""
+    """Judges the architectures that vLLM and transformers share, and rewrites docs/models.md."""
     with engine(session, NEWEST) as programs:
         python(session, programs, "tests.zoo.run", *session.posargs)
 
@@ -164,7 +164,17 @@ def newest(session: nox.Session) -> None:
 @nox.session(python=False)
 def benchmarks(session: nox.Session) -> None:
     """Times stock vLLM and the plugin side by side. The steps run on a GPU if there is one."""
-    parts = session.posargs or ["steps", "costs", "start-up", "loads", "refusals", "import"]
+    parts = session.posargs or [
+        "steps",
+        "costs",
+        "start-up",
+        "loads",
+        "deriving",
+        "stalls",
+        "updates",
+        "refusals",
+        "import",
+    ]
     with engine(session, NEWEST) as programs:
         for part in parts:
             on_gpu = part == "steps" and has_gpu(programs)

@@ -27,15 +27,17 @@ def config_alone(shape: str) -> Base:
     return base
 
 
-def random_adapter(base: Base, number: int, is_dora: bool = False, saves: tuple[str, ...] = ()) -> Adapter:
+def random_adapter(
+    base: Base, number: int, is_dora: bool = False, saves: tuple[str, ...] = (), rank: int = RANK
+) -> Adapter:
     """LoRA on every linear layer. `saves` is for `modules_to_save`."""
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(base.path))
     shapes: dict[str, tuple[int, ...]] = {}
     for name, module in model.named_modules():
         if (leaf := name.rpartition(".")[2]) in LINEAR:
-            shapes[f"{name}.lora_A.weight"] = (RANK, module.in_features)
-            shapes[f"{name}.lora_B.weight"] = (module.out_features, RANK)
+            shapes[f"{name}.lora_A.weight"] = (rank, module.in_features)
+            shapes[f"{name}.lora_B.weight"] = (module.out_features, rank)
             shapes |= {f"{name}.lora_magnitude_vector": (module.out_features,)} if is_dora else {}
         elif leaf in saves:
             shapes[f"{name}.weight"] = module.weight.shape
@@ -43,7 +45,7 @@ def random_adapter(base: Base, number: int, is_dora: bool = False, saves: tuple[
     path.mkdir()
     tensors = {f"base_model.model.{name}": _noise(shape) for name, shape in shapes.items()}
     save_file(tensors, path / WEIGHTS)
-    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": LINEAR}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": LINEAR}
     (path / CONFIG).write_text(json.dumps(config | {"use_dora": is_dora, "modules_to_save": saves or None}))
     return Adapter(base, path, number, path)
 

@@ -85,6 +85,15 @@ class Findings:
         self.repairs.setdefault(kind, set()).add(subject)
         self.note(kind.value.format(subject))
 
+    def add(self, other: "Findings") -> None:
+        for fault, names in other._faults.items():
+            self._faults.setdefault(fault, []).extend(names)
+        for text, names in other._notes.items():
+            self._notes.setdefault(text, []).extend(names)
+        for kind, subjects in other.repairs.items():
+            self.repairs.setdefault(kind, set()).update(subjects)
+        self.warnings += other.warnings
+
     @property
     def notes(self) -> list[str]:
         return [f"{text} ({list_names(names)})" if names else text for text, names in self._notes.items()]

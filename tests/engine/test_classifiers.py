@@ -111,13 +111,19 @@ def test_a_decoder_labels_every_token():
         ("bert_classifier", "SEQ_CLS", "classify"),
         ("roberta_classifier", "SEQ_CLS", "classify"),
         pytest.param("bert_tagger", "TOKEN_CLS", "token_classify", marks=pytest.mark.releases(">=0.11.1")),
+        pytest.param(
+            "roberta_tagger",
+            "TOKEN_CLS",
+            "token_classify",
+            marks=[pytest.mark.releases(">=0.35"), pytest.mark.slow],
+        ),
     ],
 )
 def test_encoder_heads(name, task_type, task):
     base = base_model(name)
     options = {"model_class": None, "task_type": task_type}
-    # Earlier, a tagger's head runs inside the model, whose output has one width for all requests.
-    is_fixed = task == "token_classify" and RELEASE.release < (0, 33)
+    # RoBERTa's head, and BERT's earlier, runs inside the model, whose output has one width for all requests.
+    is_fixed = name == "roberta_tagger" or (task == "token_classify" and RELEASE.release < (0, 33))
     many, few = (2, 2) if is_fixed else (7, 3)
     # Asked for raw scores, earlier releases skip BERT's tanh along with the softmax.
     as_probabilities = task == "classify" and RELEASE.release < (0, 35)

@@ -4,13 +4,11 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from tests.support import in_engine, kinds
 from tests.support.adapters import WEIGHTS, train
 from tests.support.machine import reserve
-from tests.support.models import base_model, scratch
+from tests.support.models import base_model, retrained
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import PROMPT, assert_matches_base, assert_matches_peft
 
@@ -39,15 +37,6 @@ def test_new_tower_weights_get_no_cached_image():
         engine.run(in_engine.remove, adapter.id)
         shutil.copy(second.path / WEIGHTS, adapter.path)
         assert_matches_peft(second, *engine.complete([adapter], [None]))
-
-
-def retrained(base, name, is_changed):
-    path = shutil.copytree(base.path, scratch() / f"retrained-{name}")
-    torch.manual_seed(1)
-    weights = load_file(base.path / "model.safetensors")
-    moved = {key: t + 0.05 * torch.randn_like(t) * is_changed(key) for key, t in weights.items()}
-    save_file(moved, path / "model.safetensors", {"format": "pt"})
-    return replace(base, path=path)
 
 
 @pytest.mark.parametrize(

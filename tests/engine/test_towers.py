@@ -43,3 +43,11 @@ def test_with_towers_off_only_a_trained_tower_is_refused(base):
             engine.complete([trained], [None])
         for adapter, answer in zip(served, engine.complete(served, [None] * 2), strict=True):
             assert_matches_peft(adapter, answer)
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_changes_to_tower_layers_that_the_model_stops_short_of_are_served():
+    from tests.zoo.judging import EXACT, judge  # which needs transformers 5
+
+    assert judge("LlavaForConditionalGeneration") == ("image", [EXACT] * 3)

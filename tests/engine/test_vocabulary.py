@@ -5,7 +5,7 @@ import pytest
 from tests.support import in_engine
 from tests.support.adapters import LINEAR, TABLES, train
 from tests.support.kinds import assert_mixed_batch
-from tests.support.machine import reserve
+from tests.support.machine import RELEASE, reserve
 from tests.support.models import VOCABULARY, base_model
 from tests.support.offline import EngineError, offline, reference
 from tests.support.oracle import PROMPT, assert_matches_peft
@@ -47,6 +47,9 @@ def test_others_do_not_accept_the_added_tokens(served):
     for model in (None, train(base)):
         with pytest.raises(EngineError, match=f"holds token {VOCABULARY}"):
             engine.complete([model], [NEW_TOKENS])
+        if RELEASE.release >= (0, 8):
+            with pytest.raises(EngineError, match=f"allowed_token_ids holds token {VOCABULARY}"):
+                engine.complete([model], allowed_token_ids=[VOCABULARY])
 
 
 @pytest.mark.releases("<0.11")

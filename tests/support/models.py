@@ -1,14 +1,16 @@
 """Tiny base models: real architectures with random weights, and a byte-level tokenizer."""
 
 import functools
+import shutil
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 VOCABULARY = 400
 END, IMAGE_START, IMAGE_END, IMAGE, VIDEO = range(256, 261)
@@ -143,6 +145,7 @@ ARCHITECTURES = {
     ),
     "bert_classifier": Architecture("BertForSequenceClassification", _ENCODER),
     "bert_tagger": Architecture("BertForTokenClassification", _ENCODER),
+    "roberta_tagger": Architecture("RobertaForTokenClassification", _ENCODER),
     "roberta_classifier": Architecture("XLMRobertaForSequenceClassification", _ENCODER),
     "qwen2_vl": Architecture(
         "Qwen2VLForConditionalGeneration",
@@ -224,3 +227,12 @@ def _processor(architecture):
     if hasattr(transformers, "Qwen2VLVideoProcessor"):
         parts["video_processor"] = transformers.Qwen2VLVideoProcessor(**sizes)
     return getattr(transformers, architecture.name.replace("ForConditionalGeneration", "Processor"))(**parts)
+
+
+def retrained(base, name, is_changed):
+    path = shutil.copytree(base.path, scratch() / f"retrained-{name}")
+    torch.manual_seed(1)
+    weights = load_file(base.path / "model.safetensors")
+    moved = {key: t + 0.05 * torch.randn_like(t) * is_changed(key) for key, t in weights.items()}
+    save_file(moved, path / "model.safetensors", {"format": "pt"})
+    return replace(base, path=path)

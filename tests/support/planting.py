@@ -1,5 +1,9 @@
 """Runs inside an engine's process: gives vLLM's own models the habits that some families have."""
 
+import os
+import time
+from pathlib import Path
+
 import torch
 
 
@@ -82,3 +86,19 @@ def fail_when_checked():
         return {}
 
     seen, Rehearsal.step = [], step
+
+
+def derive_behind_a_gate():
+    """The real work, once the file `shut` is gone from the folder that TEST_GATE names."""
+    from vllm_lora_compat.engine.worker import loads
+
+    usual, folder = loads._alone, Path(os.environ["TEST_GATE"])
+
+    def derive(work):
+        with (folder / "notes").open("a") as notes:
+            print(os.getpid(), file=notes)
+        while (folder / "shut").exists():
+            time.sleep(0.02)
+        return usual(work)
+
+    loads._alone, loads.REPORT_SECONDS = derive, 1

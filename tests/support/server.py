@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import io
 import json
 import socket
@@ -36,7 +37,8 @@ class DidNotStart(Exception):
 
 
 @contextlib.contextmanager
-def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, **options):
+def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, habit=None, **options):
+    """`habit` runs first in a forked server's process."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -52,7 +54,8 @@ def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, **opti
     ]
     line += machine.flags(**{"return_tokens_as_token_ids": True} | options)
     line += [*arguments, *(["--lora-modules", *(f"{a.name}={a.path}" for a in static)] if static else [])]
-    with (_forked if command is FORKED else _launched)(line, settings or {}) as (log, pid, has_stopped):
+    start = functools.partial(_forked, habit=habit) if command is FORKED else _launched
+    with start(line, settings or {}) as (log, pid, has_stopped):
         server, deadline = Server(port, log, pid), time.monotonic() + 600
         while not server.is_alive():
             if has_stopped() or time.monotonic() > deadline:
@@ -75,8 +78,10 @@ def _launched(line, settings):
 
 
 @contextlib.contextmanager
-def _forked(line, settings):
+def _forked(line, settings, habit):
     with fresh_process(machine.FORK | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"} | settings) as process:
+        if habit:
+            process.run(habit)
         process.start(in_engine.run_command, line)
         yield process.log, process.pid, process.has_returned
 

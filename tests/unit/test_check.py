@@ -77,6 +77,11 @@ def test_says_whether_it_fits_a_given_server(base, monkeypatch):
     assert run("check", adapter.path, *server)[0] == 1
 
 
+def test_warns_where_the_engine_would_load_only_another_plugin(good, monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "lora_filesystem_resolver")
+    assert "Add lora_compat" in str(check(good))
+
+
 def test_a_limit_on_labels_is_named():
     adapter, server = (
         train_classifier(base_model("llama"), 5),

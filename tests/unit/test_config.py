@@ -46,7 +46,7 @@ def test_nulls_and_whole_floats_are_read_as_meant():
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"r": None}, "bad-config.*r must be a number, not missing"),
+        ({"r": None}, "bad-config.*r must be a number, not null"),
         ({"r": 0}, "bad-config.*at least 1"),
         ({"r": True}, "bad-config"),
         ({"lora_alpha": "16"}, "bad-config.*lora_alpha"),
@@ -56,7 +56,9 @@ def test_nulls_and_whole_floats_are_read_as_meant():
         ({"modules_to_save": "lm_head"}, "bad-config.*list"),
         ({"trainable_token_indices": [-1]}, "bad-config"),
         ({"peft_type": "PREFIX_TUNING"}, "unsupported-method.*PREFIX_TUNING"),
-        ({"use_next_thing": True}, "unsupported-method.*use_next_thing.*Upgrade"),
+        ({"use_next_thing": True, "peft_version": "9.0"}, "unsupported-method.*use_next_thing.*Upgrade"),
+        ({"use_mora": True}, "unsupported-method.*use_mora"),
+        ({"rows_layout": "blocks"}, "unsupported-method.*rows_layout"),
         *(({field: [1]}, f"unsupported-method.*{field}") for field in fields.REFUSED),
         *(
             ({"init_lora_weights": name}, "not-reproducible.*path_initial_model_for_weight_conversion")
@@ -74,6 +76,38 @@ def test_a_trainers_own_field_is_named_but_not_refused():
     findings = Findings()
     parse_config({"r": 4, "lora_alpha": 8, "lorap_lr_ratio": 16, "use_next_thing": False}, findings)
     assert findings.notes == ["ignored config fields that PEFT does not define (lorap_lr_ratio)"]
+
+
+@pytest.mark.parametrize("version", [None, peft.__version__, "9.0"])
+def test_how_the_run_was_set_up_changes_nothing(version):
+    notes = {"use_cache": True, "use_gradient_checkpointing": "unsloth", "use_lora": True}
+    notes |= {"training_config": {"epochs": 3}, "quantization_config": {"bits": 4}}
+    assert parse(peft_version=version, **notes) == parse(peft_version=version)
+
+
+def test_a_switch_that_peft_would_ignore_is_a_warning():
+    findings = Findings()
+    parse_config({"r": 4, "lora_alpha": 8, "use_next_thing": True}, findings)
+    assert "use_next_thing, which is ignored" in findings.warnings[0]
+
+
+def test_the_installed_peft_decides_for_a_config_that_is_newer_than_the_table(monkeypatch):
+    monkeypatch.setattr(fields, "NEWEST_PEFT", (0, 1))
+    monkeypatch.setattr(fields, "KNOWN", fields.KNOWN - {"use_dora", "lora_dropout", "qalora_group_size"})
+    parse(
+        peft_version=peft.__version__,
+        use_next_thing=True,
+        qalora_group_size=peft.LoraConfig.qalora_group_size,
+    )
+    for values in ({"use_dora": True}, {"lora_dropout": 0.5}):
+        with pytest.raises(AdapterRefused, match="does not know"):
+            parse(peft_version=peft.__version__, **values)
+
+
+def test_a_missing_rank_or_alpha_is_pefts_default():
+    findings, theirs = Findings(), peft.LoraConfig()
+    ours = parse_config({}, findings)
+    assert (ours.rank, ours.alpha, len(findings.warnings)) == (theirs.r, theirs.lora_alpha, 2)
 
 
 seeded = hypothesis.settings(derandomize=True, database=None, max_examples=400, deadline=None)

@@ -69,6 +69,13 @@ class Code:
     [
         ({CONFIG: None, f"checkpoint-5/{CONFIG}": b"{}"}, "not-found.*checkpoint-5"),
         ({WEIGHTS: None}, "not-found.*adapter_model"),
+        (
+            {WEIGHTS: None, "adapter_model (1).safetensors": b""},
+            r"but there is adapter_model \(1\).*rename it",
+        ),
+        ({CONFIG: None, "adapter_config.json.txt": b"{}"}, r"not-found.*there is adapter_config\.json\.txt"),
+        ({WEIGHTS: None, "adapter_model-00001-of-00002.safetensors": b""}, "not-found.*in shards"),
+        ({WEIGHTS: None, "model.safetensors": b""}, r"not-found.*only model\.safetensors"),
         ({CONFIG: b""}, "bad-config.*JSON"),
         ({CONFIG: b"[]"}, "bad-config.*object"),
         ({CONFIG: POINTER}, "bad-file.*git lfs pull"),
@@ -112,3 +119,17 @@ def test_says_what_it_does_that_peft_does_not(read):
     assert adapter.modules[0].b_bias is not None
     assert "applied lora_B.bias" in findings.notes[0]
     assert "model.safetensors was not read" in findings.warnings[0]
+
+
+@pytest.mark.parametrize("name", [CONFIG, WEIGHTS])
+def test_a_link_that_leads_nowhere_is_named(read, tmp_path, name):
+    (tmp_path / name).symlink_to("../../blobs/0a1b")
+    with pytest.raises(AdapterRefused, match=f"{name} is a link to ../../blobs/0a1b.*cp -rL"):
+        read({name: None})
+
+
+@pytest.mark.parametrize("allocate", [lambda: bytearray(2**60), lambda: torch.empty(2**58)])
+def test_a_lack_of_memory_is_not_blamed_on_the_file(read, monkeypatch, allocate):
+    monkeypatch.setattr("vllm_lora_compat.adapter.readers._load", lambda _path: allocate())
+    with pytest.raises(AdapterRefused, match=r"too-large.*memory ran out"):
+        read({})

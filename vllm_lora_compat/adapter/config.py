@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from packaging.version import InvalidVersion, Version
 
-from vllm_lora_compat.adapter import fields, limits
+from vllm_lora_compat.adapter import fields, limits, unknown_fields
 from vllm_lora_compat.adapter.expert_layout import ExpertLayout, layout_of
 from vllm_lora_compat.adapter.patterns import ModulePatterns
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, printable
 
 Patterns = ModulePatterns
+_DEFAULTED, _DEFAULT = ("r", "lora_alpha"), 8  # PEFT fills these in when they are left out, but fails on null
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def values_of(raw: object) -> dict[str, object]:
     """The fields that are set, with PEFT's enums as plain values."""
     if not isinstance(raw, Mapping):
         raise _bad("it is not a JSON object")
-    return {str(key): getattr(value, "value", value) for key, value in raw.items() if value is not None}
+    given = ((key, value) for key, value in raw.items() if value is not None or key in _DEFAULTED)
+    return {str(key): getattr(value, "value", value) for key, value in given}
 
 
 def parse_config(raw: object, findings: Findings) -> AdapterConfig:
@@ -69,8 +71,8 @@ def parse_config(raw: object, findings: Findings) -> AdapterConfig:
     values = values_of(raw)
     _check_variant(values, findings)
     return AdapterConfig(
-        rank=_whole("r", values.get("r"), least=1),
-        alpha=_number("lora_alpha", values.get("lora_alpha")),
+        rank=_whole("r", _or_default(values, "r", findings), least=1),
+        alpha=_number("lora_alpha", _or_default(values, "lora_alpha", findings)),
         rslora=_switch(values, "use_rslora"),
         rank_pattern=_patterns(values, "rank_pattern"),
         alpha_pattern=_patterns(values, "alpha_pattern"),
@@ -98,15 +100,14 @@ def _check_variant(values: Mapping[str, object], findings: Findings) -> None:
             remedy = f"{MERGE}." if mergeable else "Serve it with PEFT, or train it again as a plain LoRA."
             raise AdapterRefused(Code.UNSUPPORTED_METHOD, f"it uses {name} ({field})", remedy)
     for field in sorted(values.keys() - fields.KNOWN):
-        if not values[field]:
-            continue
-        # PEFT switches its variants on with fields named like this, and some keep the usual keys.
-        # A layout is the order of a tensor's rows or columns, which no shape shows.
-        if field.startswith("use_") or field.endswith(("_config", "_layout")):
-            cause = f"it sets {printable(field)}, which this version of vllm-lora-compat does not know"
-            remedy = "Upgrade vllm-lora-compat, or remove the field if it has no effect on inference."
-            raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, remedy)
-        findings.note("ignored config fields that PEFT does not define", field)
+        if values[field]:
+            unknown_fields.check(field, values, _version(values.get("peft_version")), findings)
+
+
+def _or_default(values: Mapping[str, object], field: str, findings: Findings) -> object:
+    if field not in values:
+        findings.warnings.append(f"its config has no {field}, so PEFT's default of {_DEFAULT} is used")
+    return values.get(field, _DEFAULT)
 
 
 def _residual_init(value: object) -> str:
@@ -157,7 +158,7 @@ def _listed(field: str, value: object, most: int = limits.CONFIG_VALUES) -> list
 
 def _number(field: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 2**63:
-        raise _bad(f"{field} must be a number, not {'missing' if value is None else printable(repr(value))}")
+        raise _bad(f"{field} must be a number, not {'null' if value is None else printable(repr(value))}")
     return value
 
 

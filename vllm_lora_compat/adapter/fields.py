@@ -1,5 +1,7 @@
 """What each field of PEFT's `LoraConfig` means for serving."""
 
+NEWEST_PEFT = (0, 22)  # whose fields are all here
+
 APPLIED = frozenset(
     {
         "peft_type",

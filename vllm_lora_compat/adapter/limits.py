@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 
 from vllm_lora_compat import settings
@@ -33,6 +34,14 @@ def check_memory(what: str, size: int, workers: int = 1) -> None:
             f"{what} would take {size / 2**30:.3g} GiB of host memory, and the limit is {limit / 2**30:.3g}"
         )
         raise AdapterRefused(Code.TOO_LARGE, cause, f"Lower --max-cpu-loras, or raise {settings.HOST_GIB}.")
+
+
+def out_of_memory(doing: str, error: BaseException) -> AdapterRefused | None:
+    """torch and the readers each report it as an error of their own."""
+    if isinstance(error, MemoryError) or re.search("allocate memory|out of memory", str(error)):
+        remedy = "Lower --max-cpu-loras, or give the server more memory. The files may be sound."
+        return AdapterRefused(Code.TOO_LARGE, f"memory ran out while {doing}", remedy)
+    return None
 
 
 def _memory() -> int:

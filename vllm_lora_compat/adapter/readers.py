@@ -59,7 +59,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise
     except Exception as error:  # each reader has errors of its own
         why = "is damaged, or holds more than tensors" if is_pickle else f"is damaged ({printable(error)})"
-        raise AdapterRefused(Code.BAD_FILE, f"{path.name} {why}", _COPY_AGAIN) from None
+        damaged = AdapterRefused(Code.BAD_FILE, f"{path.name} {why}", _COPY_AGAIN)
+        raise limits.out_of_memory(f"reading {path.name}", error) or damaged from None
     if not isinstance(loaded, dict) or not all(map(_is_plain, loaded.values())):
         cause = f"{path.name} is not a plain table of tensors"
         raise AdapterRefused(Code.BAD_FILE, cause, "Save the adapter with PEFT's save_pretrained.")

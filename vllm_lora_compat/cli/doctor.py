@@ -1,18 +1,15 @@
 """`doctor`: will the plugin load in this environment, and with which patches?"""
 
-import os
 from importlib import metadata
 
 from packaging.version import Version
 
 from vllm_lora_compat import __version__, settings
 from vllm_lora_compat.cli import patch
-from vllm_lora_compat.cli.installed import Engine, use_engine
+from vllm_lora_compat.cli.installed import ENTRY_POINT, Engine, left_out, use_engine
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, first_line
 from vllm_lora_compat.engine.compat import package
 from vllm_lora_compat.engine.patching.gate import decide
-
-ENTRY_POINT = "lora_compat"
 
 
 def run() -> Report:
@@ -60,12 +57,11 @@ def _loading_problems(engine: Engine) -> list[str]:
     problems = []
     if not metadata.entry_points(group=f"{engine.package}.general_plugins", name=ENTRY_POINT):
         problems.append("The plugin's entry point is not installed. Install the package with pip.")
-    allowed = os.environ.get(variable := f"{engine.package.upper()}_PLUGINS")
     if engine.package == "vllm" and Version(engine.version).release[:3] == patch.RELEASE.release:
         if not patch.is_applied():
             problems.append(f"vLLM {patch.RELEASE} has no plugin loader. Run: vllm-lora-compat patch apply")
-    elif allowed is not None and ENTRY_POINT not in allowed.split(","):
-        problems.append(f"{variable} is set, and leaves the plugin out. Add {ENTRY_POINT} to it.")
+    else:
+        problems += left_out(engine.package)
     return problems
 
 

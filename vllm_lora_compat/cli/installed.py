@@ -1,10 +1,12 @@
 """Which engine is installed, found without importing it."""
 
+import os
 from dataclasses import dataclass
 from importlib import metadata
 
 from vllm_lora_compat.cli.report import PROBLEM, Stop
 
+ENTRY_POINT = "lora_compat"
 _DISTRIBUTIONS = {"vllm": "vllm", "aphrodite": "aphrodite-engine"}
 
 
@@ -32,3 +34,11 @@ def use_engine() -> Engine:
     if engine.package != package.NAME:
         package.use_aphrodite()
     return engine
+
+
+def left_out(package: str = "vllm") -> list[str]:
+    """The engine then never imports the plugin, so only a command can say so."""
+    allowed = os.environ.get(variable := f"{package.upper()}_PLUGINS")
+    if allowed is None or ENTRY_POINT in allowed.split(","):
+        return []
+    return [f"{variable} is set, and leaves the plugin out. Add {ENTRY_POINT} to it."]

@@ -8,7 +8,7 @@ from functools import partial
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.engine import audit
-from vllm_lora_compat.engine.admission import core, front_end, metrics, v0_engine
+from vllm_lora_compat.engine.admission import core, front_end, metrics, next_in_line, v0_engine
 from vllm_lora_compat.engine.attach import vocabulary
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.releases import FIRST_PROBED, FIRST_SELF_CHECKED, Range
@@ -22,6 +22,8 @@ from vllm_lora_compat.engine.fixes import (
     offline_batch,
     qwen2_5_vl_import,
     reload_once,
+    resolver_cause,
+    unloading,
 )
 from vllm_lora_compat.engine.patching.journal import Changes
 from vllm_lora_compat.engine.patching.patch import Patch, Target
@@ -30,11 +32,12 @@ from vllm_lora_compat.engine.worker import loader, model_manager, prompt_logprob
 
 _SOURCE = "https://github.com/vllm-project/vllm/blob/"
 _V1 = Range("0.8.0")
+_ONLY_V1 = Range("0.11.0")
 
 
 def _add_v1_methods(changes: Changes) -> None:
     staging.add_worker_methods(symbols.V1_WORKER, changes)
-    core.add_core_method(changes)
+    core.add_core_methods(changes)
 
 
 # These have no targets: they change one worker's own objects, as `layers` starts it.
@@ -184,6 +187,7 @@ PATCHES = (
         "admission-v1",
         (
             Target(symbols.CORE_ADD_REQUEST, core.add_request, ("request",)),
+            Target(symbols.CORE_ADD_LORA, core.add_lora, ("lora_request",)),
             Target(symbols.CORE_REMOVE_LORA, core.remove_lora, ("lora_id",)),
             Target(symbols.SYNC_ADD_REQUEST, front_end.admitting, ("lora_request",)),
             Target(symbols.SYNC_ADD_LORA, front_end.admitting, ("lora_request",)),
@@ -204,6 +208,34 @@ PATCHES = (
         duty="admission",
         needs=("prompt-logprobs",),
         adds=_add_v1_methods,
+    ),
+    Patch(
+        "background-loads",
+        (
+            Target(symbols.CORE_STEP, next_in_line.step),
+            Target(symbols.CORE_QUEUED_STEP, next_in_line.step),
+            Target(symbols.SLEEP, next_in_line.sleep),
+        ),
+        _ONLY_V1,
+        "Every request waits while an adapter loads, and a step reads any adapter that it lacks.",
+        _SOURCE + "main/vllm/v1/engine/core.py",
+        "Workers load adapters beside their steps, and the scheduler waits for that.",
+    ),
+    Patch(
+        "unloading",
+        (Target(symbols.UNLOAD_OVER_HTTP, unloading.unload_lora_adapter, ("request",)),),
+        _ONLY_V1,
+        "An adapter that is unloaded over HTTP stays in the workers' memory.",
+        _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+        "That route removes it from the engine.",
+    ),
+    Patch(
+        "resolver-cause",
+        (Target(symbols.RESOLVE, resolver_cause.resolve_lora),),
+        _ONLY_V1,
+        "A refusal of an adapter that a resolver found reaches the client without its cause.",
+        _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+        "The response holds the load's error.",
     ),
     Patch(
         "offline-batch",

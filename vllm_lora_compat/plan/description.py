@@ -120,3 +120,5 @@ class ServedModel:
     # For each of the engine's rows of a site, the checkpoint's. None if that cannot be measured.
     # Raises a refusal where the engine changed the weight in another way as it loaded it.
     row_order: Callable[[Site], Tensor | None] = lambda _site: None
+    # The engine's own copy of a linear layer's weight, where that is whole and equals the checkpoint's.
+    live_weight: Callable[[Site], Tensor | None] = lambda _site: None

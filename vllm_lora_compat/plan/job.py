@@ -1,15 +1,16 @@
 """What every step of planning one adapter works with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from vllm_lora_compat.adapter.config import AdapterConfig
+from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import Parameter, ServedModel, Site
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
-CHUNK_ROWS = 4096  # bounds the temporaries when a whole table is compared or measured
+CHUNK_ROWS = 4096  # bounds the temporaries when a whole table is compared
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Job:
     config: AdapterConfig
     served: ServedModel
     findings: Findings
+    derivations: Derivations = field(default_factory=Derivations)
 
     def changed_rows(self, saved: Tensor, base: Tensor) -> Tensor:
         """A mask of the rows that differ by more than the rounding of either dtype or the served one."""

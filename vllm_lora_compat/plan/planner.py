@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Change, Feature, ReplacedRows, Vocabulary
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.plan import counting, cut_head, experts, linear, tables, vocabulary, whole
 from vllm_lora_compat.plan.counting import Source
+from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModel, Site
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.placing import Placement, place
@@ -55,9 +57,35 @@ class Plan:
         return "; ".join([applied, *counting.not_applied(unchanged, away)])
 
 
-def make_plan(adapter: Adapter, served: ServedModel, findings: Findings) -> Plan:
-    """A module that cannot be served is left out and recorded in `findings`. Worse faults are raised."""
-    job, model = Job(adapter.config, served, findings), served.description
+def make_plan(
+    adapter: Adapter,
+    served: ServedModel,
+    findings: Findings,
+    derivations: Derivations | None = None,
+    fit: Callable[[Plan, Findings], None] = lambda _plan, _findings: None,
+) -> Plan:
+    """`fit` takes out of a plan what cannot be served. An adapter that is refused costs no slow work."""
+    derivations = derivations or Derivations()
+    while True:
+        found = Findings()
+        plan = sketch(adapter, served, found, derivations)
+        hosts = set(plan.changes)
+        fit(plan, found)
+        due = derivations.take_due(hosts - plan.changes.keys())
+        if not due or (settings.mode() != "partial" and (findings.refusal() or found.refusal())):
+            findings.add(found)
+            return plan
+        derivations.run(due, served.memo)
+
+
+def sketch(
+    adapter: Adapter, served: ServedModel, findings: Findings, derivations: Derivations | None = None
+) -> Plan:
+    """The plan's shapes. Its values are right only if this leaves none of `derivations` due.
+
+    A module that cannot be served is left out and recorded in `findings`. Worse faults are raised.
+    """
+    job, model = Job(adapter.config, served, findings, derivations or Derivations()), served.description
     placement = place(job, adapter)
     added_by_tie = {h.name for h in model.hosts.values() if h.is_token_table} - placement.modules.keys()
     plan = Plan(_settle_tables(job, placement), {}, placement.elsewhere, placement.on_other_stages)

@@ -15,8 +15,9 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.mappers.towers import is_in_tower
+from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
-from vllm_lora_compat.plan.planner import Needs, Plan, make_plan
+from vllm_lora_compat.plan.planner import Needs, Plan, make_plan, sketch
 from vllm_lora_compat.plan.room import (
     DEFAULT_RANK,
     DEFAULTS,
@@ -123,7 +124,7 @@ def allot(wishes: Wishes, limits: Limits, served: ServedModel, read: Reader) -> 
     for path in wishes.samples:
         findings = Findings()
         try:
-            sampled = largest([sampled, make_plan(read(path, findings), served, findings).needs()])
+            sampled = largest([sampled, sketch(read(path, findings), served, findings).needs()])
             refusal = findings.refusal()
         except AdapterRefused as error:
             refusal = error.copy()
@@ -189,8 +190,16 @@ def make_room(allotment: Allotment, model: ModelDescription, layers: Layers) -> 
     return room
 
 
-def judge(adapter: Adapter, served: ServedModel, room: Room, findings: Findings) -> Plan:
+def judge(
+    adapter: Adapter,
+    served: ServedModel,
+    room: Room,
+    findings: Findings,
+    derivations: Derivations | None = None,
+) -> Plan:
     """The part of the adapter that can be served. `findings` has a refusal if that is not all of it."""
-    plan = make_plan(adapter, served, findings)
-    fit_to_room(plan, served.description, room, findings)
-    return plan
+
+    def fit(plan: Plan, found: Findings) -> None:
+        fit_to_room(plan, served.description, room, found)
+
+    return make_plan(adapter, served, findings, derivations, fit)

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from vllm_lora_compat.adapter.changes import Change, Factors, LowRank, ReplacedRows, ScaleShift
 from vllm_lora_compat.adapter.config import CONVERT
 from vllm_lora_compat.adapter.saved import SavedModule
+from vllm_lora_compat.plan.deriving import Task
 from vllm_lora_compat.plan.description import Kind, Site
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.names import WRONG_BASE
@@ -36,7 +37,7 @@ def share_tied(job: Job, embedding: SavedModule, head: SavedModule) -> tuple[Sav
 def table_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
     tokens, is_head = site.host.shape[0], site.host.kind is Kind.HEAD
     changes: list[Change] = []
-    ids, rows = _replaced_rows(job, site, saved)
+    ids, rows = job.derivations.now(Task("rows", site, lambda: _replaced_rows(job, site, saved)))
     if len(ids):
         bias = job.base_bias(site, tokens)[ids] if is_head and site.host.has_bias else None
         changes.append(ReplacedRows(ids, rows, bias))

@@ -1,8 +1,6 @@
 """LoRA and its variants on one weight, as factors followed by a scale and a shift."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,10 +8,14 @@ from torch import Tensor
 from vllm_lora_compat.adapter.changes import Factors, ScaleShift
 from vllm_lora_compat.adapter.config import CONVERT
 from vllm_lora_compat.adapter.saved import SavedModule
+from vllm_lora_compat.plan import algebra
+from vllm_lora_compat.plan.deriving import Task
 from vllm_lora_compat.plan.description import Kind, Site
-from vllm_lora_compat.plan.job import CHUNK_ROWS, Job
-from vllm_lora_compat.plan.memo import digest
+from vllm_lora_compat.plan.job import Job
+from vllm_lora_compat.plan.memo import Values, digest
 from vllm_lora_compat.refusal import AdapterRefused, Code
+
+_INITS = {"pissa": algebra.principal_part, "olora": algebra.leading_qr}
 
 
 @dataclass(frozen=True)
@@ -26,19 +28,11 @@ class Update:
 
 def update_of(job: Job, site: Site, saved: SavedModule, bias: Tensor | None = None) -> Update:
     """`bias` is the one that the output will already hold, where that is not the base's."""
-
-    @cache
-    def weight() -> Tensor:
-        whole = job.served.base.read(site, "weight") if saved.weight is None else saved.weight
-        if saved.token_rows is not None:
-            whole = whole.index_copy(0, torch.tensor(saved.token_ids), saved.token_rows.to(whole.dtype))
-        assert saved.a is not None and saved.b is not None
-        return whole[: saved.a.shape[1]].t() if saved.is_embedding else whole[: len(saved.b)]
-
-    factors = _factors(job, site, saved, weight)
+    factors, is_final = _factors(job, site, saved)
     scale = None
     if saved.magnitude is not None and factors is not None:
-        scale = saved.magnitude.float() / _row_norms(job, site, saved, factors, weight)
+        norms = job.derivations.later(_row_norms(job, site, saved, factors)) if is_final else None
+        scale = saved.magnitude.float() / norms[0] if norms else torch.full(saved.magnitude.shape, 2.0)
         if not scale.isfinite().all():
             cause = "DoRA divides by a row of zeros, which gives NaN in PEFT too"
             raise AdapterRefused(Code.NOT_FINITE, cause, "Train it again without DoRA on this module.")
@@ -58,9 +52,20 @@ def checked_scale(job: Job, name: str, rank: int) -> float:
     return job.config.scale_of(name)
 
 
-def _factors(job: Job, site: Site, saved: SavedModule, weight: Callable[[], Tensor]) -> Factors | None:
+def _weight(job: Job, site: Site, saved: SavedModule) -> Tensor:
+    """The one that the factors were added to. It may be on the device."""
+    whole = saved.weight if saved.weight is not None else job.served.live_weight(site)
+    whole = job.served.base.read(site, "weight") if whole is None else whole
+    if saved.token_rows is not None:
+        whole = whole.index_copy(0, torch.tensor(saved.token_ids), saved.token_rows.to(whole.dtype))
+    assert saved.a is not None and saved.b is not None
+    return whole[: saved.a.shape[1]].t() if saved.is_embedding else whole[: len(saved.b)]
+
+
+def _factors(job: Job, site: Site, saved: SavedModule) -> tuple[Factors | None, bool]:
+    """And False while a part of them is made up."""
     if saved.a is None or saved.b is None:
-        return None
+        return None, True
     # A head whose factors are tied to the embedding's has that one's rank, but keeps its own scale.
     is_tied = job.config.ties_adapters and site.host.kind is Kind.HEAD
     scale = job.config.scale_of(saved.name) if is_tied else checked_scale(job, saved.name, len(saved.a))
@@ -68,42 +73,32 @@ def _factors(job: Job, site: Site, saved: SavedModule, weight: Callable[[], Tens
     method = job.config.residual_init
     # PEFT starts embeddings in the plain way, and a weight saved beside the factors is the residual.
     if not method or saved.is_embedding or saved.weight is not None:
-        return trained
+        return trained, True
     if job.served.base.is_quantised(site):
         cause = f"{method} started from base weights that cannot be recovered from this quantised model"
         raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, CONVERT)
-    key = (method, site.name, trained.rank)
-    a, b = job.served.memo.get(key, lambda: _INITS[method](weight().float(), trained.rank))
-    removed = b if method == "pissa" else b * trained.scale
-    return Factors(torch.cat([trained.a.float(), a]), torch.cat([trained.scaled_b(), -removed], dim=1))
+
+    def derive() -> Values:
+        return _INITS[method](_weight(job, site, saved), trained.rank)
+
+    version = bytes if saved.token_rows is None else None
+    initial = job.derivations.later(Task(f"{method} {trained.rank}", site, derive, version, "any adapter"))
+    if initial is None:
+        one, rank = torch.ones(()), 2 * trained.rank
+        return Factors(one.expand(rank, trained.a.shape[1]), one.expand(len(trained.b), rank)), False
+    a, removed = initial[0], initial[1] if method == "pissa" else initial[1] * trained.scale
+    return Factors(torch.cat([trained.a.float(), a]), torch.cat([trained.scaled_b(), -removed], dim=1)), True
 
 
-def _principal_part(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    left, values, right = torch.linalg.svd(weight, full_matrices=False)
-    root = values[:rank].sqrt()
-    return root[:, None] * right[:rank], left[:, :rank] * root
+def _row_norms(job: Job, site: Site, saved: SavedModule, factors: Factors) -> Task:
+    def derive() -> Values:
+        return (algebra.merged_row_norms(_weight(job, site, saved), factors.a.float(), factors.scaled_b()),)
 
+    def version() -> bytes:
+        return digest(factors.a, factors.b) + repr(factors.scale).encode()
 
-def _leading_qr(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    # The first columns of Q depend on the first columns of the weight alone.
-    basis = torch.linalg.qr(weight[:, :rank])[0]
-    return basis.t() @ weight, basis
-
-
-_INITS = {"pissa": _principal_part, "olora": _leading_qr}
-
-
-def _row_norms(
-    job: Job, site: Site, saved: SavedModule, factors: Factors, weight: Callable[[], Tensor]
-) -> Tensor:
-    def measure() -> tuple[Tensor]:
-        a = factors.a.float()
-        chunks = zip(weight().split(CHUNK_ROWS), factors.scaled_b().split(CHUNK_ROWS), strict=True)
-        return (torch.cat([torch.addmm(rows.float(), b, a).norm(dim=1) for rows, b in chunks]),)
-
-    if saved.weight is not None or saved.token_rows is not None:
-        return measure()[0]
-    return job.served.memo.get(("dora", site.name, factors.scale, digest(factors.a, factors.b)), measure)[0]
+    is_on_base = saved.weight is None and saved.token_rows is None
+    return Task(f"dora {saved.name}", site, derive, version if is_on_base else None)
 
 
 def _scale_shift(

@@ -19,12 +19,12 @@ from vllm_lora_compat.cli.check import (
     stock,
 )
 from vllm_lora_compat.cli.check.stock import Prediction
-from vllm_lora_compat.cli.installed import find_engine
+from vllm_lora_compat.cli.installed import find_engine, left_out
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table
 from vllm_lora_compat.cli.task import GENERATE, engine_task
 from vllm_lora_compat.engine.compat import aphrodite, releases
 from vllm_lora_compat.plan.description import ServedModel
-from vllm_lora_compat.plan.planner import Plan, make_plan
+from vllm_lora_compat.plan.planner import Plan, sketch
 from vllm_lora_compat.plan.room import fit_to_room
 from vllm_lora_compat.plan.vocabulary import table_length
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
@@ -102,11 +102,11 @@ def _check(
     needs_tokenizer = is_grown and not adapter.added_tokens.items() <= (served.tokens() or {}).items()
     served.reads_adapter_tokenizer |= needs_tokenizer
     room = start_up.make_room(served)
-    result.warnings += start_up.warnings()
+    result.warnings += [*start_up.warnings(), *left_out()]
 
     flags = (server.enable_tower_connector_lora, server.enable_lora_embedding_modules)
     rank = given.max_lora_rank if given else None
-    plan = make_plan(adapter, served, findings)
+    plan = sketch(adapter, served, findings)  # room depends on shapes alone
     misfit = refusal.code if (refusal := findings.refusal()) else None
     case = stock.Case(
         *(whole, release, base.config.model_type, task, *flags, rank),

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +31,6 @@ from vllm_lora_compat.plan.description import (
     ServedModel,
     Site,
 )
-from vllm_lora_compat.plan.memo import Memo
 from vllm_lora_compat.refusal import AdapterRefused
 
 _CONNECTOR = re.compile(r"merger|projector|connector|resampler|mlp1")
@@ -59,21 +58,6 @@ class LocalWeights:
 
     def is_quantised(self, site: Site) -> bool:
         return self._is_quantised and site.host.kind is Kind.LINEAR
-
-
-class _Shapes(Memo):
-    """Room depends on the shapes of DoRA's norms and PiSSA's factors. Their values take minutes."""
-
-    def __init__(self, description: ModelDescription) -> None:
-        super().__init__()
-        self._sites = description.sites
-
-    def get(self, key: Hashable, derive: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        assert isinstance(key, tuple)
-        if key[0] == "dora":
-            return (torch.ones(1),)
-        (outputs, inputs), rank = self._sites[key[1]].shape, key[2]
-        return torch.ones(rank, inputs), torch.ones(outputs, rank)
 
 
 @dataclass(frozen=True)
@@ -127,7 +111,7 @@ def outline(
             return None
 
     weights = LocalWeights(base.folder, model, bool(getattr(config, "quantization_config", None)))
-    return ServedModel(model, weights, vocabulary, release in releases.Range(last="0.10.2"), _Shapes(model))
+    return ServedModel(model, weights, vocabulary, release in releases.Range(last="0.10.2"))
 
 
 def _empty_model(base: Base, task: str) -> nn.Module:

@@ -41,6 +41,17 @@ def salt_request(core: EngineCore, request: Request, salt: str) -> None:
     _hash_blocks_again(request)
 
 
+def salt_waiting(core: EngineCore, lora_id: int, salt: str) -> None:
+    """Those that have not begun will run on the new weights. The engine tracks images by their hashes."""
+    for request in symbols.UNFINISHED.of(core.scheduler).values():
+        is_new = not (
+            request.num_computed_tokens or request.num_output_tokens or symbols.MM_FEATURES.of(request)
+        )
+        is_its = request.lora_request and request.lora_request.lora_int_id == lora_id
+        if is_new and is_its and symbols.CACHE_SALT.name_on(request):
+            salt_request(core, request, salt)
+
+
 def _hash_blocks_again(request: Request) -> None:
     if symbols.BLOCK_HASHES.of(request):
         request.block_hashes.clear()

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
+import time
 from typing import TYPE_CHECKING, Any
 
-from vllm_lora_compat.engine.admission import core, metrics, requests
+from vllm_lora_compat.engine.admission import core, metrics, polling, requests
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.shared.deployment import deployment_of
-from vllm_lora_compat.engine.shared.messages import ADMIT, REFUSED, Admitted
-from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.engine.shared.messages import ADMIT, REFUSED, Admitted, Verdict
+from vllm_lora_compat.engine.shared.process import last_refusal, this_process
 from vllm_lora_compat.engine.shared.verdicts import Verdicts
 
 if TYPE_CHECKING:
@@ -25,9 +27,9 @@ def admitting(original: Function) -> Function:
             return original(front, *args, **kwargs)
         call, client = _Call(front, signature.bind(front, *args, **kwargs)), front.engine_core
         if call.adapter and (in_this_process := symbols.LOCAL_CORE.of(client)):
-            call.record(core.admit(in_this_process, call.adapter))
+            call.take(call.record(core.admit(in_this_process, call.adapter)))
         elif call.is_unsettled():
-            call.record(Admitted.from_wire(symbols.CALL_CORE.of(client)(ADMIT, call.adapter)))
+            call.take(call.record(Admitted.from_wire(symbols.CALL_CORE.of(client)(ADMIT, call.adapter))))
         return call.proceed(original)
 
     return add
@@ -40,12 +42,21 @@ def admitting_async(original: Function) -> Function:
         if not _processor(front).lora_config:
             return await original(front, *args, **kwargs)
         call = _Call(front, signature.bind(front, *args, **kwargs))
-        if call.is_unsettled():
-            ask = symbols.CALL_CORE_ASYNC.of(front.engine_core)
-            call.record(Admitted.from_wire(await ask(ADMIT, call.adapter)))
+        if call.adapter and call.is_unsettled():
+            try:
+                call.take(await _ask(front.engine_core, call.adapter, call.record))
+            except asyncio.CancelledError:
+                call.verdicts.forget(call.adapter.lora_int_id)  # the load may have succeeded all the same
+                raise
         return await call.proceed(original)
 
     return add
+
+
+async def _ask(client: object, adapter: LoRARequest, record: polling.Record) -> Admitted:
+    if "background-loads" in this_process.journal.patches():
+        return await polling.admit(client, adapter, record)
+    return record(Admitted.from_wire(await symbols.CALL_CORE_ASYNC.of(client)(ADMIT, adapter)))
 
 
 def remove_lora(original: Function) -> Function:
@@ -76,21 +87,33 @@ class _Call:
         self.verdicts = _verdicts(self.processor)
         given = bound.arguments.get("lora_request")
         self.adapter: LoRARequest | None = given or getattr(self.prompt, "lora_request", None)
+        self.verdict: Verdict | None = None
+        self.started = time.monotonic()
 
     def is_unsettled(self) -> bool:
-        return self.adapter is not None and not self.verdicts.is_settled(self.adapter)
+        return self.adapter is not None and not self.verdicts.settled(self.adapter)
 
-    def record(self, reply: Admitted) -> None:
+    def record(self, reply: Admitted) -> Admitted:
+        """Once for each load, however many calls wait for it."""
         assert self.adapter is not None
         self.verdicts.keep_only(set(reply.held))
+        if not reply.refusal:
+            self.verdicts.record(self.adapter, reply.verdict)
+        outcome, code = (REFUSED, reply.refusal.code) if reply.refusal else (reply.verdict.outcome, "")
+        metrics.count_load(outcome, code, time.monotonic() - self.started, reply.cached_bytes)
+        return reply
+
+    def take(self, reply: Admitted) -> None:
+        assert self.adapter is not None
+        self.verdict = reply.verdict
         if reply.refusal:
-            metrics.count_load(REFUSED, reply.refusal.code)
             _forget_images(self.processor, self.prompt)
-            raise requests.as_client_error(reply.refusal.error(self.adapter.lora_name))
-        self.verdicts.record(self.adapter, reply.verdict)
-        metrics.count_load(reply.verdict.outcome)
+            last_refusal.set(str(refusal := reply.refusal.error(self.adapter.lora_name)))
+            raise requests.as_client_error(refusal)
 
     def proceed(self, original: Function) -> Any:
+        if self.adapter and self.verdict and not self.verdicts.get(self.adapter):
+            self.verdicts.record(self.adapter, self.verdict)  # another answer came in meanwhile
         if hasattr(self.prompt, "sampling_params"):  # processed before its adapter was admitted
             _hold_to_verdict(self.processor, self.prompt)
         verdict = self.verdicts.get(self.adapter) if self.adapter else None
@@ -118,7 +141,9 @@ def _hold_to_verdict(processor: InputProcessor, request: EngineCoreRequest) -> N
     if request.lora_request and not verdict:
         return  # `add_request` will come back to it
     try:
-        requests.check_prompt(request.prompt_token_ids, processor.lora_config, verdict)
+        requests.check_tokens(
+            request.prompt_token_ids, request.sampling_params, processor.lora_config, verdict
+        )
     except Exception:
         _forget_images(processor, request)
         raise

@@ -9,6 +9,8 @@ from vllm_lora_compat.engine.shared.messages import PARTIAL, REFUSED, SERVED
 from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.refusal import Code
 
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
 
 def stat_logger(original: Function) -> Function:
     """Ours are made after the engine's, since making those unregisters every series with its prefix."""
@@ -23,7 +25,7 @@ def stat_logger(original: Function) -> Function:
 
 def _register() -> None:
     # The engine brings it, and must choose its multiprocess folder before it is first imported.
-    from prometheus_client import REGISTRY, Counter, Gauge
+    from prometheus_client import REGISTRY, Counter, Gauge, Histogram
 
     for collector in this_process.metrics or ():
         with contextlib.suppress(KeyError):
@@ -38,9 +40,21 @@ def _register() -> None:
     )
     for labels in ((SERVED, ""), (PARTIAL, ""), *((REFUSED, code.value) for code in Code)):
         loads.labels(*labels)  # so that rate() sees the first one
-    this_process.metrics = info, loads
+    seconds = Histogram(
+        f"{prefix}_adapter_load_seconds", "Time that adapter loads take.", ("outcome",), buckets=_SECONDS
+    )
+    cached = Gauge(
+        f"{prefix}_cached_bytes", "Host memory that adapters take on a worker.", multiprocess_mode="max"
+    )
+    this_process.metrics = info, loads, seconds, cached
 
 
-def count_load(outcome: str, code: str = "") -> None:
-    if outcome and this_process.metrics:
-        this_process.metrics[1].labels(outcome, code).inc()
+def count_load(outcome: str, code: str = "", seconds: float = 0, cached_bytes: int | None = None) -> None:
+    """An empty outcome is an adapter that was already held."""
+    if not (outcome and this_process.metrics):
+        return
+    _, loads, times, cached = this_process.metrics
+    loads.labels(outcome, code).inc()
+    times.labels(outcome).observe(seconds)
+    if cached_bytes is not None:
+        cached.set(cached_bytes)

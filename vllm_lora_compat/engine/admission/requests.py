@@ -22,20 +22,25 @@ _SAMPLING_FIELDS = (
     *("stop", "output_text_buffer_length", "thinking_token_budget", "trace_decode_token_ids"),
     *("use_beam_search", "length_penalty", "early_stopping"),
 )
+_TOKEN_FIELDS = ("allowed_token_ids", "logit_bias", "logprob_token_ids")
 
 
-def check_prompt(token_ids: Sequence[int] | None, lora_config: LoRAConfig, verdict: Verdict | None) -> None:
+def check_tokens(
+    prompt: Sequence[int] | None, params: object, lora_config: LoRAConfig, verdict: Verdict | None
+) -> None:
     """Rows that were added for one adapter are zeros for every other, and for the base model."""
     deployment = deployment_of(lora_config)
     limit = (verdict and verdict.vocabulary) or deployment.base_vocabulary
     if limit >= deployment.vocabulary:
         return
-    if (token := next((t for t in token_ids or () if limit <= t < deployment.vocabulary), None)) is not None:
-        error = symbols.VALIDATION_ERROR.get() or ValueError
-        raise error(
-            f"[lora-compat:{Code.VOCABULARY.value}] The prompt holds token {token}, but the requested model "
-            f"has only {limit} tokens. Send it to an adapter that has this token."
-        )
+    named = {"The prompt": prompt} | {name: getattr(params, name, None) for name in _TOKEN_FIELDS}
+    for where, tokens in named.items():
+        if (token := next((t for t in tokens or () if limit <= t < deployment.vocabulary), None)) is not None:
+            error = symbols.VALIDATION_ERROR.get() or ValueError
+            raise error(
+                f"[lora-compat:{Code.VOCABULARY.value}] {where} holds token {token}, but the requested model "
+                f"has only {limit} tokens. Send it to an adapter that has this token."
+            )
 
 
 def answer_with_digit(params: SamplingParams) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from vllm_lora_compat.engine.admission import cache_salts, metrics, requests, workers
+from vllm_lora_compat.engine.admission import cache_salts, metrics, requests
+from vllm_lora_compat.engine.admission.workers import Workers
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.shared.messages import REFUSED, Verdict
@@ -26,9 +28,8 @@ def add_processed_request(original: Function) -> Function:
         call = signature.bind(engine, *args, **kwargs)
         request, inputs = call.arguments["lora_request"], call.arguments["processed_inputs"]
         verdict = _admit(engine, request) if request else None
-        requests.check_prompt(
-            inputs.get("decoder", inputs).get("prompt_token_ids"), engine.lora_config, verdict
-        )
+        prompt = inputs.get("decoder", inputs).get("prompt_token_ids")
+        requests.check_tokens(prompt, call.arguments["params"], engine.lora_config, verdict)
         if verdict and verdict.answers_with_digit:
             params = call.arguments["params"] = call.arguments["params"].clone()
             if not symbols.V0_FORKS.exists():
@@ -53,13 +54,25 @@ def add_lora(original: Function) -> Function:
 
 def remove_lora(original: Function) -> Function:
     def remove(engine: V0Engine, lora_id: int) -> object:
-        this_process.verdicts_of(engine).forget(lora_id)
+        if engine.lora_config:
+            _workers_of(engine).before_removing(lora_id)
         return original(engine, lora_id)
 
     return remove
 
 
 def _admit(engine: V0Engine, request: LoRARequest) -> Verdict:
+    workers, started = _workers_of(engine), time.monotonic()
+    try:
+        verdict = workers.admit(request)
+    except AdapterRefused as refusal:
+        metrics.count_load(REFUSED, refusal.code.value, time.monotonic() - started)
+        raise
+    metrics.count_load(verdict.outcome, "", time.monotonic() - started, workers.verdicts.ledger.cached_bytes)
+    return verdict
+
+
+def _workers_of(engine: V0Engine) -> Workers:
     executor: Any = engine.model_executor  # of a different class in most of these releases
 
     def broadcast(method: str, *args: object) -> list[object]:
@@ -71,16 +84,11 @@ def _admit(engine: V0Engine, request: LoRARequest) -> Verdict:
                 return list(executor._run_workers(method, *args))
         return [getattr(executor.driver_worker, method)(*args)]
 
-    try:
-        verdict = workers.admit(this_process.verdicts_of(engine), request, broadcast, _running(engine))
-    except AdapterRefused as refusal:
-        metrics.count_load(REFUSED, refusal.code.value)
-        raise
-    metrics.count_load(verdict.outcome)
-    return verdict
+    slots = engine.lora_config.max_loras
+    return Workers(this_process.verdicts_of(engine), broadcast, lambda: _running(engine), slots)
 
 
 def _running(engine: V0Engine) -> Iterator[LoRARequest]:
     for scheduler in engine.scheduler:
-        for queue in (scheduler.waiting, scheduler.running, scheduler.swapped):
+        for queue in (scheduler.running, scheduler.swapped, scheduler.waiting):
             yield from (group.lora_request for group in queue)

@@ -229,20 +229,20 @@ RUN_ENCODER = _ENCODER_RUNNER.member("execute_mm_encoder", "probe")
 
 # What the self-check runs.
 # The CPU's worker is a subclass. Never name its module here: importing it replaces torch's CUDA streams.
-_WORKER = at(".v1.worker.gpu_worker:Worker", "0.26.0")
+_WORKER = at(".v1.worker.gpu_worker:Worker", "0.6.4")
 WORKER_LOAD_MODEL = _WORKER.member("load_model", "self-check")
 WARM_UP = _WORKER.member("compile_or_warm_up_model", "self-check")
-DECODE_LENGTH = _RUNNER.member("decode_query_len", "self-check", "0.26.0")
+DECODE_LENGTH = _RUNNER.member("decode_query_len", "self-check", "0.18.0")
 EXECUTE_MODEL = _RUNNER.member("execute_model", "self-check")
 GRAPH_MANAGER = _RUNNER.member("cudagraph_manager", "self-check")
-KV_CONNECTOR = _RUNNER.member("kv_connector", "self-check", "0.26.0")
-IS_LAST_STAGE = _RUNNER.member("is_last_pp_rank", "self-check", "0.26.0")
-STAGE_INPUTS = _RUNNER.member("intermediate_tensors", "self-check", "0.26.0")
-ADD_DUMMY_ADAPTERS = _RUNNER_MIXIN.member("maybe_setup_dummy_loras", "self-check", "0.26.0")
-WITH_DUMMY_ADAPTERS = _RUNNER_MIXIN.member("maybe_dummy_run_with_lora", "self-check", "0.26.0")
-SELECT_ADAPTERS = _RUNNER_MIXIN.member("_set_active_loras", "self-check", "0.26.0")
-HAS_GRAPHS = at(".v1.worker.gpu.cudagraph_utils:CudaGraphManager", "0.26.0").member(
-    "_graphs_captured", "self-check"
+KV_CONNECTOR = _RUNNER.member("kv_connector", "self-check", "0.15.0")
+IS_LAST_STAGE = _RUNNER.member("is_last_pp_rank", "self-check", "0.17.0")
+STAGE_INPUTS = _RUNNER.member("intermediate_tensors", "self-check", "0.19.0")
+ADD_DUMMY_ADAPTERS = _RUNNER_MIXIN.member("maybe_setup_dummy_loras", "self-check", "0.9.1")
+WITH_DUMMY_ADAPTERS = _RUNNER_MIXIN.member("maybe_dummy_run_with_lora", "self-check", "0.8.0")
+SELECT_ADAPTERS = _RUNNER_MIXIN.member("_set_active_loras", "self-check", "0.7.3")
+HAS_GRAPHS = at(".v1.worker.gpu.cudagraph_utils:CudaGraphManager").member(
+    "_graphs_captured", "self-check", "0.18.0"
 )
 
 # The first engine generation.
@@ -260,6 +260,9 @@ V0_STAT_LOGGER = at(".engine.metrics:PrometheusStatLogger", until="0.11.0").memb
 CORE = at(".v1.engine.core:EngineCore", "0.6.4", needed_by="admission-v1")
 CORE_ADD_REQUEST = CORE.member("add_request", "admission-v1")
 CORE_REMOVE_LORA = CORE.member("remove_lora", "admission-v1", "0.8.0")
+CORE_ADD_LORA = CORE.member("add_lora", "admission-v1", "0.7.3")
+CORE_STEP = CORE.member("step", "background-loads")
+CORE_QUEUED_STEP = CORE.member("step_with_batch_queue", "background-loads", "0.7.3")
 CORE_RPC = CORE.member("collective_rpc", "admission-v1", "0.8.3")
 CORE_ABORT = CORE.member("abort_requests", "admission-v1")
 CORE_EXECUTOR = CORE.member("model_executor", "admission-v1")
@@ -271,6 +274,8 @@ OUTPUT_QUEUE = at(".v1.engine.core:EngineCoreProc", "0.6.4").member("output_queu
 _EXECUTOR = at(".v1.executor.abstract:Executor", "0.6.5")
 EXECUTOR_RPC = _EXECUTOR.member("collective_rpc", "admission-v1", "0.7.0")
 WHOLE_CONFIG = _EXECUTOR.member("vllm_config", "admission-v1", "0.7.0")
+SLEEP = _EXECUTOR.member("sleep", "background-loads", "0.7.0")
+SLEEPING_PARTS = _EXECUTOR.member("sleeping_tags", "background-loads", "0.8.3")
 REPLY_READER = (
     at(".v1.executor.multiproc_executor:MultiprocExecutor", "0.6.5")
     .member("io_thread_pool", "admission-v1", "0.9.0", "0.11.0")
@@ -280,6 +285,8 @@ FINISH_REASON = at(".v1.engine:FinishReason", "0.7.2", needed_by="admission-v1")
 CORE_OUTPUT = at(".v1.engine:EngineCoreOutput", "0.6.4", needed_by="admission-v1")
 CORE_OUTPUTS = at(".v1.engine:EngineCoreOutputs", "0.6.4", needed_by="admission-v1")
 _SCHEDULED = at(".v1.request:Request", "0.6.4")
+COMPUTED_TOKENS = _SCHEDULED.member("num_computed_tokens", "admission-v1")
+OUTPUT_TOKENS = _SCHEDULED.member("num_output_tokens", "admission-v1")
 CLIENT_INDEX = _SCHEDULED.member("client_index", "admission-v1", "0.9.1")
 CACHE_SALT = _SCHEDULED.member("cache_salt", "admission-v1", "0.9.0")
 MM_FEATURES = _SCHEDULED.member("mm_features", "admission-v1", "0.10.2")
@@ -329,15 +336,24 @@ _ASYNC_CLIENT = at(".v1.engine.core_client:AsyncMPClient", "0.6.4")
 CALL_CORE_ASYNC = _ASYNC_CLIENT.member("call_utility_async", "admission-v1", "0.8.3") | _ASYNC_CLIENT.member(
     "_call_utility_async", "", "0.7.3"
 )
+CALL_ONE_CORE = _ASYNC_CLIENT.member("_call_utility_async", "background-loads", "0.7.3")
+CORES = _ASYNC_CLIENT.member("core_engines", "background-loads", "0.9.0")
 CLIENT_ERROR = at(".exceptions:VLLMClientError", "0.27.0", needed_by="admission-v1").optional()
 VALIDATION_ERROR = at(".exceptions:VLLMValidationError", "0.14.0", needed_by="admission-v1").optional()
 V1_STAT_LOGGER = at(".v1.metrics.loggers:PrometheusStatLogger", "0.7.1").member("__init__", "metrics")
 ADD_OFFLINE_BATCH = at(".entrypoints.llm:LLM").member(
     "_validate_and_add_requests", "offline-batch", until="0.16.0"
 )
-LOAD_OVER_HTTP = at(".entrypoints.openai.models.serving:OpenAIServingModels", "0.15.0").member(
-    "load_lora_adapter", "http-status reload-once"
-)
+_MODELS = at(".entrypoints.openai.models.serving:OpenAIServingModels", "0.15.0")
+LOAD_OVER_HTTP = _MODELS.member("load_lora_adapter", "http-status reload-once")
+_ANY_MODELS = _MODELS | at(".entrypoints.openai.serving_models:OpenAIServingModels", "0.7.0", "0.14.1")
+UNLOAD_OVER_HTTP = _ANY_MODELS.member("unload_lora_adapter", "unloading")
+NAMED_ADAPTERS = _ANY_MODELS.member("lora_requests", "unloading")
+SERVED_ENGINE = _ANY_MODELS.member("engine_client", "unloading")
+RESOLVE = _ANY_MODELS.member("resolve_lora", "resolver-cause", "0.8.5")
+ERROR_RESPONSE = at(
+    ".entrypoints.openai.models.serving:create_error_response", "0.15.0", needed_by="resolver-cause"
+) | at(".entrypoints.openai.serving_models:create_error_response", "0.7.0", "0.14.1")
 
 # For the `layers` command alone.
 ARGUMENT_PARSER = at(".utils.argparse_utils:FlexibleArgumentParser", "0.11.1") | at(

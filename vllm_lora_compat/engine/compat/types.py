@@ -11,7 +11,7 @@ from vllm import LLM, SamplingParams
 from vllm.config import CacheConfig, LoRAConfig, ModelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
-from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest
+from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.model_manager import LoRAModelManager
@@ -34,6 +34,7 @@ __all__ = [
     "EngineArgs",
     "EngineCore",
     "EngineCoreRequest",
+    "Executor",
     "FrontEnd",
     "InputProcessor",
     "LoRAConfig",
@@ -49,6 +50,7 @@ __all__ = [
     "Request",
     "SamplingParams",
     "TokenizerGroup",
+    "UnloadLoRAAdapterRequest",
     "V0Engine",
     "VllmConfig",
     "VocabParallelEmbedding",

@@ -37,6 +37,7 @@ class EngineWeights:
         self._live, self._deployment = live, live.deployment
         self.checkpoint = Checkpoint(lambda: checkpoint_folder(live.deployment), live.description)
         self._orders: dict[tuple[str, tuple[int, ...]], Tensor | AdapterRefused | None] = {}
+        self._lossless: set[tuple[str, tuple[int, ...]]] = set()  # the engine did not round these
 
     def follow(self, model_config: ModelConfig | None) -> None:
         """After a reload: from the checkpoint that `model_config` names, or from none."""
@@ -45,6 +46,7 @@ class EngineWeights:
             source.checkpoint = model_config.model
             source.checkpoint_options = {**source.checkpoint_options, "revision": model_config.revision}
         self.checkpoint = Checkpoint(lambda: checkpoint_folder(source), self._live.description)
+        self._lossless.clear()
 
     def read(self, site: Site, parameter: Parameter) -> Tensor:
         """In the engine's order."""
@@ -66,7 +68,7 @@ class EngineWeights:
 
     def row_order(self, site: Site) -> Tensor | None:
         """Measured on one layer for all that are like it."""
-        key = (re.sub(r"\.\d+\.", ".", site.name), site.shape)
+        key = _kind_of(site)
         if key not in self._orders:
             try:
                 self._orders[key] = self._measure_order(site)
@@ -91,6 +93,8 @@ class EngineWeights:
         saved = self.checkpoint.some_rows(site, held[sample].tolist())
         if saved is None or saved[columns].shape != weight[sample].shape:
             return None
+        if weight.dtype in (saved.dtype, torch.float32):
+            self._lossless.add(_kind_of(site))
         if torch.equal(saved[columns].to(weight.dtype), weight[sample].cpu()):
             return order
         whole = self.checkpoint.read(site, "weight")[columns].to(weight.dtype)
@@ -100,6 +104,13 @@ class EngineWeights:
             raise unsupported("the engine reorders this layer's rows, and gathers them from its workers")
         order[held[places]] = found
         return order
+
+    def live_weight(self, site: Site) -> Tensor | None:
+        weight = self.live_tensor(site.host, "weight") if site.host.kind is Kind.LINEAR else None
+        if weight is None or weight.shape != site.host.shape or weight.device.type not in ("cpu", "cuda"):
+            return None
+        is_same = self.row_order(site) is not None and _kind_of(site) in self._lossless
+        return weight[site.start : site.start + site.shape[0]] if is_same or not self.module_names() else None
 
     def are_tied(self) -> bool:
         """Whether the trainer's embedding and head were one weight. The engine rewrites the config's flag."""
@@ -134,6 +145,10 @@ class EngineWeights:
         return tensor.detach() if parameter == "bias" or tensor.ndim == len(host.shape) else None
 
 
+def _kind_of(site: Site) -> tuple[str, tuple[int, ...]]:
+    return re.sub(r"\.\d+\.", ".", site.name), site.shape
+
+
 def served_model(live: LiveModel, weights: EngineWeights) -> ServedModel:
     deployment = live.deployment
 
@@ -149,7 +164,14 @@ def served_model(live: LiveModel, weights: EngineWeights) -> ServedModel:
             return None
 
     has_own = symbols.GET_LORA_TOKENIZER.exists()
-    return ServedModel(live.description, weights, tokens, has_own, row_order=weights.row_order)
+    return ServedModel(
+        live.description,
+        weights,
+        tokens,
+        has_own,
+        row_order=weights.row_order,
+        live_weight=weights.live_weight,
+    )
 
 
 def checkpoint_folder(deployment: Deployment) -> Path:

@@ -45,6 +45,10 @@ def empty_model(folder: Path) -> nn.Module:
     """Never runs a model's own code."""
     transformers = importlib.import_module("transformers")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    parts = [config]
+    for part in parts:
+        part.dtype = None  # or it becomes the whole process's default for a moment, while steps run
+        parts += filter(None, (getattr(part, name, None) for name in getattr(part, "sub_configs", ())))
     with torch.device("meta"):
         model: nn.Module = getattr(transformers, config.architectures[0])(config)
     return model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakSet
@@ -12,7 +13,7 @@ from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared.verdicts import Verdicts
 
 if TYPE_CHECKING:
-    from prometheus_client import Counter, Gauge
+    from prometheus_client import Counter, Gauge, Histogram
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Process:
     grown_tables: set[tuple[int, int]] = field(default_factory=set)  # rows in the checkpoint, and as served
     # While a runner that can be probed loads its model: what is to be done with its `Probe`.
     after_loading: list[Callable[..., None]] | None = None
-    metrics: tuple[Gauge, Counter] | None = None
+    metrics: tuple[Gauge, Counter, Histogram, Gauge] | None = None
     _verdicts: WeakKeyDictionary[object, Verdicts] = field(default_factory=WeakKeyDictionary)
 
     def verdicts_of(self, owner: object) -> Verdicts:
@@ -35,6 +36,13 @@ class Process:
     def forget_verdicts(self) -> None:
         for verdicts in list(self._verdicts.values()):
             verdicts.keep_only(set())
+            verdicts.ledger.unready = None
+
+    def forget_verdict(self, lora_id: int) -> None:
+        for verdicts in list(self._verdicts.values()):
+            verdicts.forget(lora_id)
+            verdicts.ledger.unready = None
 
 
 this_process = Process()
+last_refusal: ContextVar[str] = ContextVar("last_refusal", default="")  # of the task that a front end runs

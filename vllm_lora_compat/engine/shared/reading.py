@@ -26,6 +26,13 @@ def path_of(request: LoRARequest) -> str:
     return str(request.lora_path or symbols.REQUEST_OLD_PATH.of(request, ""))
 
 
+def ticket_for(request: LoRARequest) -> str:
+    """Loads with one ticket are one load. A load in place always reads the files itself."""
+    return (
+        uuid.uuid4().hex if symbols.LOAD_INPLACE.of(request) else f"{request.lora_int_id}:{path_of(request)}"
+    )
+
+
 def is_in_memory(request: LoRARequest) -> bool:
     return _field(request, _TENSOR_FIELDS) is not None
 
@@ -65,10 +72,15 @@ def folder_of(name: str, path: str) -> Path:
     except Exception as error:  # the hubs' errors have no common class
         cause = f"{printable(path)} is not a folder, and downloading it failed ({printable(error)})"
         raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path or the Hub id.") from None
-    if folder.is_file():
+    try:
+        is_file, is_folder = folder.is_file(), folder.is_dir()
+    except OSError as error:
+        cause = f"{printable(path)} cannot be opened ({error.strerror})"
+        raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path, and who may read it.") from None
+    if is_file:
         cause = f"{printable(path)} is a file"
         raise AdapterRefused(Code.NOT_FOUND, cause, f"Give the folder that holds {files.CONFIG}.")
-    if not folder.is_dir():
+    if not is_folder:
         # The API server looks for these words to answer 404.
         cause = f"Loading lora {printable(name)} failed: No adapter found for {printable(path)}"
         raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path or the Hub id.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.shared import reading
+from vllm_lora_compat.engine.shared.ledger import Ledger
 from vllm_lora_compat.engine.shared.messages import Verdict
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class Verdicts:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[str, Verdict]] = {}
-        self.salts = Salts()
+        self.salts, self.ledger = Salts(), Ledger()
 
     def ids(self) -> list[int]:
         return list(self._known)
@@ -47,8 +48,8 @@ class Verdicts:
         path, verdict = self._known.get(request.lora_int_id, ("", None))
         return verdict if path == reading.path_of(request) else None
 
-    def is_settled(self, request: LoRARequest) -> bool:
-        return not symbols.LOAD_INPLACE.of(request) and self.get(request) is not None
+    def settled(self, request: LoRARequest) -> Verdict | None:
+        return None if symbols.LOAD_INPLACE.of(request) else self.get(request)
 
     def record(self, request: LoRARequest, verdict: Verdict) -> None:
         self._known[request.lora_int_id] = (reading.path_of(request), replace(verdict, outcome=""))

@@ -11,10 +11,11 @@ from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.shared import reading
-from vllm_lora_compat.engine.worker import lora_model
+from vllm_lora_compat.engine.worker import loads, lora_model
 from vllm_lora_compat.engine.worker.state import WorkerState, state_of
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan import policy
+from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
@@ -48,7 +49,12 @@ def _load(
 ) -> LoRAModel:
     findings = Findings()
     adapter = reading.read_request(request, findings)
-    plan = policy.judge(adapter, as_served_to(request, adapter, state.served), state.room, findings)
+    served, load = as_served_to(request, adapter, state.served), loads.current()
+    if load and load.is_asleep:
+        served = replace(served, live_weight=lambda _site: None)
+    work = loads.Work(load) if load else Derivations(request.lora_name)
+    plan = policy.judge(adapter, served, state.room, findings, work)
+    del work  # it holds the saved tables
     is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
     if (refusal := findings.refusal()) and not is_partial:
         raise refusal

@@ -1,139 +1,144 @@
-"""A worker's side of admission: it loads an adapter onto its shelf, and the engine takes it from there."""
+"""A worker's side of admission. It loads an adapter, and takes it on once every worker has."""
 
 from __future__ import annotations
 
-import functools
+from concurrent import futures
+from time import monotonic
 from typing import TYPE_CHECKING
 
-from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.compat.symbol import Symbol
 from vllm_lora_compat.engine.patching.journal import Changes
-from vllm_lora_compat.engine.shared import messages, reading
-from vllm_lora_compat.engine.shared.messages import Refusal, Staged, Verdict
-from vllm_lora_compat.engine.worker import trainer_loaders
-from vllm_lora_compat.engine.worker.shelf import Entry, Shelf
+from vllm_lora_compat.engine.shared import messages
+from vllm_lora_compat.engine.shared.messages import Demand, Holdings, Order, Refusal, Staged, Verdict
+from vllm_lora_compat.engine.worker import holding
+from vllm_lora_compat.engine.worker.loads import Load
 from vllm_lora_compat.engine.worker.state import WorkerState, state_of
-from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+from vllm_lora_compat.refusal import AdapterRefused, printable
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRARequest, WorkerBase, WorkerLoRAManager
 
-_PATCH = "held-adapters"
-
 
 def add_worker_methods(worker_class: Symbol, changes: Changes) -> None:
-    changes.set(worker_class.get(), messages.STAGE, stage)
-    changes.set(worker_class.get(), messages.SETTLE, settle)
+    for name, method in ((messages.STAGE, stage), (messages.SETTLE, settle), (messages.FINISH, finish)):
+        changes.set(worker_class.get(), name, method)
 
 
-def stage(worker: WorkerBase, request: LoRARequest) -> Staged:
-    """Never raises: an executor that meets an error leaves the other workers' replies unread."""
+def stage(worker: WorkerBase, request: LoRARequest, order: Order) -> Staged:
     if (worker_manager := _manager_of(worker)) is None:
         return Staged()
-    manager = worker_manager._adapter_manager
-    if state := state_of(manager):
-        hold_adapters(worker_manager, state)
-    shelf, known = state.shelf if state else Shelf(), None
-    if not symbols.LOAD_INPLACE.of(request):
-        known = manager.list_adapters().get(request.lora_int_id) or shelf.held(request)
-    shelf.is_staging = True
-    try:
-        lora = known or worker_manager._load_adapter(request)
-    except AdapterRefused as refusal:
-        return Staged(refusal=Refusal.of(refusal))
-    except Exception as error:
-        logger.exception("Loading adapter '%s' failed.", printable(request.lora_name))
-        cause = f"loading it failed with {printable(repr(error.__cause__ or error))}"
-        return Staged(refusal=Refusal(Code.INTERNAL.value, cause, "The engine's log has the details."))
-    finally:
-        shelf.is_staging = False
-    shelf.staged = Entry(reading.path_of(request), lora, is_fresh=known is None)
-    if state is None or (loaded := state.part_of(lora)) is None:
+    if (state := state_of(worker_manager._adapter_manager)) is None:
+        return _try_loading(worker_manager, request)
+    holding.hold_adapters(worker_manager, state)
+    load = state.loads.by_ticket.get(order.ticket)
+    if load is None or (load.base_version != state.base_version and _may_use_base(state, load)):
+        state.loads.drop(order.ticket)
+        known = _known(state, request, order.demand)
+        if order.is_asleep and not (known or order.waits):
+            return Staged(is_pending=True)
+        load = Load(request, state.base_version, order.may_share, lora=known, is_new=known is None)
+        state.loads.by_ticket[order.ticket] = load
+    _advance(worker_manager, state, load, order)
+    if load.running and not load.running.done():
+        load.report()
+        return Staged(is_pending=True)
+    if load.offer is not None:
+        return Staged(offer=load.offer if order.collects else {})
+    return _conclude(state, load, order.demand)
+
+
+def _try_loading(worker_manager: WorkerLoRAManager, request: LoRARequest) -> Staged:
+    """Where the plugin is off for the model, the engine loads it again itself."""
+    load = Load(request, 0)
+    is_cached = request.lora_int_id in worker_manager._adapter_manager.list_adapters()
+    if symbols.LOAD_INPLACE.of(request) or not is_cached:
+        load.attempt(worker_manager._load_adapter)
+    return Staged(refusal=load.refusal)
+
+
+def _may_use_base(state: WorkerState, load: Load) -> bool:
+    """One that still runs is let finish, or a trainer that sends weights all the time would starve it."""
+    if load.running and not load.running.done():
+        return False
+    loaded = state.part_of(load.lora)
+    return loaded is None or loaded.uses_base
+
+
+def _known(state: WorkerState, request: LoRARequest, demand: Demand) -> LoRAModel | None:
+    """As in the engine, an id that is in use keeps its weights, whichever folder a request names."""
+    lora_id, shelf = request.lora_int_id, state.shelf
+    if symbols.LOAD_INPLACE.of(request) or shelf.is_removed(lora_id):
+        return None
+    in_use = shelf.entries[lora_id].lora if lora_id in demand.busy and lora_id in shelf.entries else None
+    return state.manager.list_adapters().get(lora_id) or in_use or shelf.held(request)
+
+
+def _advance(worker_manager: WorkerLoRAManager, state: WorkerState, load: Load, order: Order) -> None:
+    load.asked, device = monotonic(), state.layers.builder.layout.device
+    if load.offer is not None and order.gifts is not None:
+        load.gifts |= order.gifts
+        futures.wait([load.running] if load.running else [])
+        load.offer = load.running = None
+    if load.running:
+        futures.wait([load.running] if order.waits else [])
+    elif not (load.lora or load.refusal or load.offer is not None):
+        load.is_asleep = order.is_asleep
+        if order.waits or device.type not in ("cpu", "cuda"):  # other runtimes may belong to one thread
+            load.attempt(worker_manager._load_adapter)
+        else:
+            state.loads.start(load, worker_manager._load_adapter, device)
+
+
+def _conclude(state: WorkerState, load: Load, demand: Demand) -> Staged:
+    if load.lora is None:
+        return Staged(refusal=load.refusal, is_pending=load.refusal is None)
+    if load.is_new:
+        _drop_unloaded(state, demand)
+        try:
+            holding.check_memory(state, load.lora)
+        except AdapterRefused as refusal:
+            return Staged(refusal=Refusal.of(refusal))
+    if (loaded := state.part_of(load.lora)) is None:
         return Staged()
-    outcome = "" if known else messages.PARTIAL if loaded.is_partial else messages.SERVED
+    outcome = "" if not load.is_new else messages.PARTIAL if loaded.is_partial else messages.SERVED
     verdict = Verdict(loaded.vocabulary, loaded.answers_with_digit, "", outcome, loaded.changes_encoders)
     return Staged(verdict, loaded.stamp)
 
 
-def settle(worker: WorkerBase, lora_id: int, accepted: bool, busy: list[int]) -> list[int]:
-    """Keeps what was staged if every worker accepted it. Returns the adapters that need no new check."""
-    if (worker_manager := _manager_of(worker)) is None:
-        return [lora_id]
-    cached = worker_manager._adapter_manager.list_adapters().keys()
-    if (state := state_of(worker_manager._adapter_manager)) is None:
-        return [*cached, *busy]
-    shelf = state.shelf
-    staged, shelf.staged = shelf.staged, None
-    if accepted and staged:
-        shelf.entries.pop(lora_id, None)
-        shelf.entries[lora_id] = staged
-    shelf.trim(cached, set(busy), state.manager.lora_slots, state.size_of)
-    return list(shelf.entries)
+def settle(worker: WorkerBase, ticket: str, accepted: int, demand: Demand) -> Holdings:
+    """Ends the ticket's load, if there is one. `accepted` is its adapter's id if every worker has it."""
+    worker_manager = _manager_of(worker)
+    manager = worker_manager and worker_manager._adapter_manager
+    if (state := state_of(manager)) is None:
+        known = {accepted, *demand.busy, *(manager.list_adapters() if manager else ())}
+        return Holdings(known, known)
+    if (load := state.loads.drop(ticket)) and load.lora and accepted:
+        state.shelf.put(load.request, load.lora, is_fresh=load.is_new)
+        if load.is_new:  # the very next step takes the new weights, as its requests get their salt
+            state.manager.remove_adapter(accepted)
+    elif load and not (load.lora or load.refusal) and symbols.TENSOR_RANK.get()() == 0:
+        logger.info("Loading adapter '%s' was cancelled.", printable(load.request.lora_name))
+    state.loads.drop_outdated(accepted)
+    _drop_unloaded(state, demand)
+    cached = state.manager.list_adapters()
+    state.shelf.trim(cached, demand, state.manager.lora_slots, state.size_of)
+    held = {lora_id: entry.lora for lora_id, entry in state.shelf.entries.items() if entry.lora} | cached
+    return Holdings(set(state.shelf.entries), set(held), sum(map(state.size_of, held.values())))
+
+
+def finish(worker: WorkerBase) -> None:
+    worker_manager = _manager_of(worker)
+    if state := state_of(worker_manager and worker_manager._adapter_manager):
+        state.loads.finish()
+
+
+def _drop_unloaded(state: WorkerState, demand: Demand) -> None:
+    for lora_id in state.shelf.drop_unloaded(demand):
+        state.manager.remove_adapter(lora_id)
 
 
 def _manager_of(worker: WorkerBase) -> WorkerLoRAManager | None:
     manager: WorkerLoRAManager | None = symbols.RUNNER_MANAGER.of(getattr(worker, "model_runner", None))
     return manager
-
-
-def hold_adapters(worker_manager: WorkerLoRAManager, state: WorkerState) -> None:
-    """The shelf goes on the instance, in front of whatever a trainer has made of the class."""
-    if _PATCH in state.journal.patches():
-        return
-    for symbol, wrapper in (
-        (symbols.LOAD_ADAPTER, _load_adapter),
-        (symbols.SET_ACTIVE_ADAPTERS, _set_active_adapters),
-        (symbols.WORKER_REMOVE_ADAPTER, _remove_adapter),
-        (symbols.WORKER_REMOVE_ALL, _remove_all_adapters),
-    ):
-        name = symbol.name_on(worker_manager)
-        usual = vars(worker_manager).get(name) or functools.partial(_of_class, worker_manager, name)
-        state.journal.of(_PATCH).set(worker_manager, name, functools.partial(wrapper, state, usual))
-
-
-def _of_class(instance: object, name: str, *args: object, **kwargs: object) -> object:
-    """Looked up at each call, since a trainer may replace the method later."""
-    return getattr(type(instance), name)(instance, *args, **kwargs)
-
-
-def _load_adapter(state: WorkerState, usual: Function, lora_request: LoRARequest) -> LoRAModel:
-    if held := state.shelf.take(lora_request):
-        return held
-    try:
-        lora: LoRAModel = usual(lora_request)
-        if state.part_of(lora) is None:
-            trainer_loaders.adopt(state, lora, lora_request.lora_name).stamp = reading.stamp_of(lora_request)
-        if not state.shelf.is_in_step:
-            _check_memory(state, lora)
-    except AdapterRefused as refusal:
-        raise refusal.of(lora_request.lora_name) from None
-    state.shelf.reloaded(lora_request, lora)
-    return lora
-
-
-def _check_memory(state: WorkerState, lora: LoRAModel) -> None:
-    cached = state.manager.list_adapters()
-    others = [state.size_of(other) for lora_id, other in cached.items() if lora_id != lora.id]
-    evicted = others[0] if others and len(others) >= state.manager.capacity else 0
-    size = sum(others) - evicted + state.size_of(lora)
-    limits.check_memory("it and the other cached adapters", size, state.layers.live.deployment.workers)
-
-
-def _set_active_adapters(state: WorkerState, usual: Function, *args: object, **kwargs: object) -> object:
-    state.shelf.is_in_step = True
-    try:
-        return usual(*args, **kwargs)
-    finally:
-        state.shelf.is_in_step = False
-
-
-def _remove_adapter(state: WorkerState, usual: Function, adapter_id: int) -> object:
-    state.shelf.entries.pop(adapter_id, None)
-    return usual(adapter_id)
-
-
-def _remove_all_adapters(state: WorkerState, usual: Function) -> object:
-    state.shelf.entries.clear()
-    return usual()

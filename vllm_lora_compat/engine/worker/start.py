@@ -14,7 +14,7 @@ from vllm_lora_compat.engine.model.probe import Probe, encoder_runner
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared.deployment import deployment_of
 from vllm_lora_compat.engine.shared.process import this_process
-from vllm_lora_compat.engine.worker import compile_cache, staging, weight_updates
+from vllm_lora_compat.engine.worker import compile_cache, holding, weight_updates
 from vllm_lora_compat.engine.worker.state import ATTRIBUTE, WorkerState, state_of
 from vllm_lora_compat.plan import policy
 from vllm_lora_compat.plan.room import Room
@@ -124,7 +124,7 @@ def load_lora_model(original: Function) -> Function:
         model = original(runner, *args, **kwargs)
         if state := state_of(runner.lora_manager._adapter_manager):
             compile_cache.mark(runner, state.manager.model, state.room)
-            staging.hold_adapters(runner.lora_manager, state)  # trainers hand adapters straight to the worker
+            holding.hold_adapters(runner.lora_manager, state)  # trainers hand adapters straight to the worker
             weight_updates.watch_runner(runner, state)
         return model
 

@@ -11,6 +11,7 @@ import torch
 from vllm_lora_compat.engine.attach.room import LiveLayers
 from vllm_lora_compat.engine.attach.slot_layers import Writable
 from vllm_lora_compat.engine.patching.journal import Journal
+from vllm_lora_compat.engine.worker.loads import Loads
 from vllm_lora_compat.engine.worker.shelf import Shelf
 from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.plan.room import Room
@@ -44,6 +45,8 @@ class WorkerState:
     room: Room
     journal: Journal  # of the changes to this worker's objects
     shelf: Shelf = field(default_factory=Shelf)
+    loads: Loads = field(default_factory=Loads)
+    base_version: int = 0  # goes up when the base weights are replaced
     loaded: WeakKeyDictionary[LoRAModel, Loaded] = field(default_factory=WeakKeyDictionary)
     routes_encoders: bool = False
     is_warm: bool = False

@@ -44,7 +44,7 @@ def _after(state: WorkerState, owner: object, method: str, then: Function) -> No
 
 def _replaced(state: WorkerState, model_config: ModelConfig | None) -> None:
     """`model_config` names the checkpoint that the weights came from, if one did."""
-    state.served.memo = Memo()
+    state.served.memo, state.base_version = Memo(), state.base_version + 1
     if isinstance(state.served.base, EngineWeights):
         state.served.base.follow(model_config)
     loras = {lora_id: entry.lora for lora_id, entry in state.shelf.entries.items()}

@@ -1,0 +1,64 @@
+"""Loads, before a step, an adapter that it may need and the workers no longer hold.
+
+That is one that was parked, or that was derived from base weights which have since been replaced.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vllm_lora_compat.engine.admission.core import failed, workers_of
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.shared import reading
+from vllm_lora_compat.engine.shared.messages import FINISH
+from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.refusal import AdapterRefused
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import EngineCore, Executor, Request
+
+
+def step(original: Function) -> Function:
+    def run(core: EngineCore, *args: object, **kwargs: object) -> object:
+        if this_process.serves_adapters and (lost := _load_next(core)):
+            return failed(core, lost), False  # as a step that did not run the model
+        return original(core, *args, **kwargs)
+
+    return run
+
+
+def _load_next(core: EngineCore) -> list[Request]:
+    """Returns the requests whose adapter cannot be had."""
+    ledger = this_process.verdicts_of(core).ledger
+    if ledger.unready == set() or not symbols.WHOLE_CONFIG.of(core.model_executor).lora_config:
+        return []
+    workers = workers_of(core)
+    line = workers.line()
+    if ledger.unready is None or ledger.unready.isdisjoint(line):
+        workers.settle()
+    for lora_id in list(line)[: 2 * workers.slots]:
+        if lora_id not in (ledger.unready or ()):
+            continue
+        adapter = ledger.current(line[lora_id])
+        try:
+            workers.load(adapter, reading.ticket_for(adapter), waits=True)
+        except AdapterRefused as refusal:
+            unfinished = symbols.UNFINISHED.of(core.scheduler).values()
+            lost = [
+                each for each in unfinished if each.lora_request and each.lora_request.lora_int_id == lora_id
+            ]
+            logger.error("%d waiting requests failed: %s", len(lost), refusal)
+            return lost
+    return []
+
+
+def sleep(original: Function) -> Function:
+    """A load may be reading the weights that are about to leave the device."""
+
+    def run(executor: Executor, *args: object, **kwargs: object) -> object:
+        if symbols.WHOLE_CONFIG.of(executor).lora_config:
+            executor.collective_rpc(FINISH)
+        return original(executor, *args, **kwargs)
+
+    return run

@@ -1,0 +1,111 @@
+"""What DoRA, PiSSA and OLoRA need of a base weight, on whichever device it is, with small temporaries."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# Values in a float32 copy of some rows: a CPU's cache holds it, and a GPU finds 16 MiB beside the KV cache.
+_CPU_CHUNK, _DEVICE_CHUNK = 1 << 17, 1 << 22
+_FEWEST_ROWS = 32  # a thinner product is slow
+_CANCELLED = 1e-2  # a squared norm this far below its terms has lost two of float32's digits
+_CONVERGED, _SOUND = 2e-6, 1e-4  # residuals, as shares of the last and of the first eigenvalue
+
+
+def _chunks(weight: Tensor) -> Iterator[Tensor]:
+    """Each is overwritten by the next."""
+    rows = max(_FEWEST_ROWS, (_CPU_CHUNK if weight.is_cpu else _DEVICE_CHUNK) // weight.shape[1])
+    if weight.dtype == torch.float32:
+        yield from weight.split(rows)
+        return
+    wide = weight.new_empty(min(rows, len(weight)), weight.shape[1], dtype=torch.float32)
+    for chunk in weight.split(rows):
+        yield wide[: len(chunk)].copy_(chunk)
+
+
+def merged_row_norms(weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Of `weight + b @ a`, which is never formed. The factors are float32, on the CPU."""
+    there = a.t().contiguous().to(weight.device)
+    parts = [(torch.linalg.vector_norm(rows, dim=1), rows @ there) for rows in _chunks(weight)]
+    own, projected = (torch.cat(column).cpu() for column in zip(*parts, strict=True))
+    terms = own.square() + ((b @ (a @ a.t())) * b).sum(1)
+    squares = terms + 2 * (projected * b).sum(1)
+    norms = squares.sqrt()
+    for rows in (squares < _CANCELLED * terms).nonzero().flatten().split(64):
+        norms[rows] = torch.addmm(weight[rows].cpu().float(), b[rows], a).norm(dim=1)
+    return norms
+
+
+def leading_qr(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """OLoRA's a and b. The first columns of Q depend on the first columns of the weight alone."""
+    basis = torch.linalg.qr(weight[:, :rank].cpu().float())[0]
+    return _times(weight.t(), basis).t().contiguous(), basis
+
+
+def principal_part(weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """PiSSA's a and b, whose product is the weight's best approximation of that rank."""
+    is_wide = len(weight) < weight.shape[1]
+    tall = weight.t() if is_wide else weight
+    if tall.is_cpu:  # it is read dozens of times
+        tall = tall.contiguous().float()
+    right = _top_vectors(tall, rank)
+    if right is None:
+        right = torch.linalg.svd(tall.cpu().float(), full_matrices=False)[2][:rank].t()
+    left = _times(tall, right)
+    root = left.norm(dim=0).sqrt()
+    right, left = right * root, (left / root).nan_to_num(0)
+    return (left.t().contiguous(), right) if is_wide else (right.t().contiguous(), left)
+
+
+def _times(weight: Tensor, x: Tensor) -> Tensor:
+    x = x.contiguous().to(weight.device)
+    return torch.cat([rows @ x for rows in _chunks(weight)]).cpu()
+
+
+def _gram_times(tall: Tensor, x: Tensor) -> Tensor:
+    """`x @ tall.T @ tall`, in one pass over the weight."""
+    columns = x.t().contiguous().to(tall.device)  # BLAS is twice as fast this way round
+    total = columns.new_zeros(x.shape)
+    for rows in _chunks(tall):
+        total.addmm_((rows @ columns).t().contiguous(), rows)
+    return total.cpu()
+
+
+def _top_vectors(tall: Tensor, rank: int) -> Tensor | None:
+    """The first right singular vectors, by block Lanczos. None where it does not reach float32's precision.
+
+    A block as wide as the rank finds a repeated singular value as often as it occurs.
+    """
+    width, side = max(rank, 8), tall.shape[1]
+    most = side * 2 // 3 // width * width
+    if most < 4 * width:
+        return None
+    basis, projected = torch.empty(most, side), torch.zeros(most, most, dtype=torch.float64)
+    block = torch.linalg.qr(torch.randn(side, width, generator=torch.Generator().manual_seed(0)))[0].t()
+    next_look = 0.0
+    for end in range(width, most + 1, width):
+        basis[end - width : end], known = block, basis[:end]
+        image = _gram_times(tall, block)
+        projected[end - width : end, :end] = overlap = image @ known.t()
+        if not overlap.isfinite().all():
+            return None
+        block, remainder = _new_directions(image - overlap @ known, known)
+        if end < min(next_look, most):
+            continue
+        values, mixes = torch.linalg.eigh(projected[:end, :end])
+        values, mixes = values[-rank:].flip(0).float(), mixes[:, -rank:].flip(1).float()
+        residual = (remainder @ mixes[-width:]).norm(dim=0).max()
+        if residual <= _CONVERGED * values[-1].clamp(min=1e-6 * values[0]):
+            found = mixes.t() @ known
+            error = (_gram_times(tall, found) - values[:, None] * found).norm(dim=1).max()
+            is_unit = torch.allclose(found @ found.t(), torch.eye(rank), atol=_SOUND)
+            return found.t() if is_unit and error <= _SOUND * values[0] else None
+        next_look = end * (1.06 if residual < 1e-4 * values[-1] else 1.25)
+    return None
+
+
+def _new_directions(rest: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounding leaves a trace of the known ones, which normalising magnifies, so they are taken out again."""
+    block, remainder = torch.linalg.qr(rest.t())
+    block, correction = torch.linalg.qr(block - known.t() @ (known @ block))
+    return block.t(), correction @ remainder

@@ -1,0 +1,73 @@
+"""Puts off the slow work on base weights until an adapter is known to fit."""
+
+from collections.abc import Callable, Container, Hashable, Iterable
+from dataclasses import dataclass
+
+from vllm_lora_compat.plan.description import Site
+from vllm_lora_compat.plan.memo import Memo, Values
+from vllm_lora_compat.refusal import AdapterRefused
+
+Name = tuple[str, str]  # of the result, and of its site
+
+
+@dataclass(frozen=True)
+class Task:
+    what: str
+    site: Site
+    derive: Callable[[], Values]
+    # Of all that the result depends on, beside the base model. None if it is not worth keeping.
+    version: Callable[[], bytes] | None = None
+    shared_as: Hashable = None  # for a result that other adapters can use
+
+    @property
+    def name(self) -> Name:
+        return self.what, self.site.name
+
+
+class Derivations:
+    """For one load. A plan that was made while tasks were due has the right shapes, and made-up values."""
+
+    def __init__(self, owner: str = "") -> None:
+        self._owner = owner
+        self._results: dict[Name, Values | AdapterRefused] = {}
+        self._due: dict[Name, Task] = {}
+
+    def later(self, task: Task) -> Values | None:
+        """None until the task has run."""
+        if (result := self._results.get(task.name)) is None:
+            self._due[task.name] = task
+        if isinstance(result, AdapterRefused):
+            raise result.copy()
+        return result
+
+    def now(self, task: Task) -> Values:
+        """For what decides the shapes. It is still worked out only once."""
+        if task.name not in self._results:
+            self._results[task.name] = task.derive()
+        result = self.later(task)
+        assert result is not None
+        return result
+
+    def take_due(self, dropped_hosts: Container[str] = ()) -> list[Task]:
+        due, self._due = self._due, {}
+        return [task for task in due.values() if task.site.host.name not in dropped_hosts]
+
+    def run(self, tasks: Iterable[Task], memo: Memo) -> None:
+        for task in tasks:
+            self.run_one(task, memo)
+
+    def run_one(self, task: Task, memo: Memo) -> Values | None:
+        """None if it was refused."""
+        version = task.version() if task.version else b""
+        try:
+            values = memo.find(self.key_of(task), version) if task.version else None
+            values = self._results[task.name] = values or task.derive()
+        except AdapterRefused as refusal:
+            self._results[task.name] = refusal.copy()
+            return None
+        if task.version:
+            memo.keep(self.key_of(task), version, values)
+        return values
+
+    def key_of(self, task: Task) -> Hashable:
+        return task.name, task.shared_as or self._owner
