@@ -26,7 +26,7 @@ TWO_AT_ONCE = ("--numprocesses", "2", "--dist", "loadfile")
 ALSO_ON_V1 = ("features", "fleet", "gates", "refusals", "reloading", "trainers", "vocabulary")
 ON_GPU = (
     *("traffic", "compile", "features", "architectures", "towers", "encoders", "experts", "aliases"),
-    *("quantised", "vocabulary", "classifiers", "batching", "reloading", "fleet"),
+    *("measured", "quantised", "vocabulary", "classifiers", "batching", "reloading", "fleet"),
 )
 # Without bytecode files, every engine process would compile torch and vLLM again.
 ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -1,5 +1,6 @@
 """Models that use, share or load their weights in ways that names and flags do not show."""
 
+import os
 import shutil
 
 import pytest
@@ -8,17 +9,24 @@ from safetensors.torch import save_file
 
 from tests.support import in_engine, planting
 from tests.support.adapters import ATTENTION, LINEAR, NORMS, train
-from tests.support.machine import FORK, reserve
+from tests.support.machine import FORK, GPU_DTYPE, reserve
 from tests.support.models import Base, base_model
 from tests.support.offline import EngineError, offline, planted, reference
-from tests.support.oracle import EFFECT, TOLERANCE, assert_matches_base, assert_matches_peft, logits
+from tests.support.oracle import (
+    EFFECT,
+    HALF_TOLERANCE,
+    TOLERANCE,
+    assert_matches_base,
+    assert_matches_peft,
+    logits,
+)
 
 
-def assert_exact(engine, adapters, **sampling):
-    first, *answers = engine.complete([None, *adapters], **sampling)
-    assert_matches_base(adapters[0].base, first)
+def assert_exact(engine, adapters, tolerance=TOLERANCE):
+    first, *answers = engine.complete([None, *adapters])
+    assert_matches_base(adapters[0].base, first, tolerance)
     for adapter, answer in zip(adapters, answers, strict=True):
-        assert_matches_peft(adapter, answer)
+        assert_matches_peft(adapter, answer, tolerance)
 
 
 @pytest.mark.releases(">=0.34")
@@ -45,6 +53,34 @@ def test_plain_lora_is_refused_on_a_layer_that_is_not_called_or_gets_other_rows(
 
 @pytest.mark.slow
 @pytest.mark.releases(">=0.34")
+def test_an_embedding_whose_weight_is_read_directly_is_refused():
+    base = base_model("qwen3")
+    with planted(planting.read_the_embeddings_weight, base) as engine:
+        with pytest.raises(EngineError, match=r"embed_tokens: the model does not call this layer"):
+            engine.run(in_engine.add, reference(train(base, target_modules=["embed_tokens"])))
+        assert_exact(engine, [train(base)])
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_a_family_that_has_other_classes_on_nvidia():
+    from tests.zoo.shrinking import shrunk  # which needs transformers 5
+
+    base = shrunk("Qwen3_5ForCausalLM")
+    adapters = [train(base, target_modules="all-linear", use_dora=is_dora) for is_dora in (False, True)]
+    norms = train(base, modules_to_save=["input_layernorm"])
+    options = {"enable_prefix_caching": False, "dtype": GPU_DTYPE or "float16", "max_loras": 3}
+    habit = os.getpid if GPU_DTYPE else planting.use_nvidias_qwen3_5
+    with planted(habit, base, reserve(*adapters, norms), **options) as engine:
+        assert ".nvidia." in engine.run(in_engine.model_module)
+        assert "could not run this model" not in engine.log()
+        assert_exact(engine, adapters, HALF_TOLERANCE)
+        with pytest.raises(EngineError, match=r"input_layernorm: the model runs this layer through a method"):
+            engine.run(in_engine.add, reference(norms))
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.34")
 def test_a_probe_that_fails_is_a_warning():
     base = base_model("qwen3")
     adapters = [train(base), train(base, use_dora=True, modules_to_save=NORMS)]
@@ -55,7 +91,8 @@ def test_a_probe_that_fails_is_a_warning():
 
 @pytest.mark.releases(">=0.10")
 @pytest.mark.parametrize(
-    "workers", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.releases(">=0.34")])]
+    "workers",
+    [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.two_workers, pytest.mark.releases(">=0.34")])],
 )
 def test_rows_that_the_loader_reorders_are_followed_and_columns_refused(workers):
     base, rows = base_model("qwen3"), ["gate_proj", "up_proj"]

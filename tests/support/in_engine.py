@@ -123,6 +123,10 @@ def model_runner():
     return executor.driver_worker.model_runner
 
 
+def model_module():
+    return type(model_runner().model).__module__
+
+
 def parameter_names():
     return [name for name, _ in model_runner().model.named_parameters()]
 

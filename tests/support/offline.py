@@ -8,6 +8,7 @@ import functools
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -51,7 +52,8 @@ def fresh_process(settings=None):
 def offline(base, settings=None, **options):
     with fresh_process(settings) as engine:
         engine.run(in_engine.start, str(base.path), machine.SMALL | options)
-        assert "could not run this model" not in engine.log(), "the probe failed"
+        failure = re.search(r"could not run this model.*", engine.log())
+        assert not failure, f"the probe {failure[0]}"
         yield engine
 
 

@@ -102,3 +102,23 @@ def derive_behind_a_gate():
         return usual(work)
 
     loads._alone, loads.REPORT_SECONDS = derive, 1
+
+
+def use_nvidias_qwen3_5():
+    """On a GPU vLLM builds this family from other classes. Their Triton kernels are interpreted."""
+    import vllm.model_executor.layers.mamba.ops.cpu.gdn_attention  # noqa: F401
+    from vllm import ModelRegistry
+    from vllm.models.qwen3_5.nvidia.model import Qwen3_5ForCausalLM
+
+    ModelRegistry.register_model("Qwen3_5ForCausalLM", Qwen3_5ForCausalLM)
+    operators = torch.ops.vllm
+    operators.qwen_gdn_attention_core = lambda *x, layer_name: operators.cpu_gdn_attention_core(
+        *x, layer_name
+    )
+
+
+def read_the_embeddings_weight():
+    """As DeepSeek V3.2 does on NVIDIA."""
+    from vllm.model_executor.models.qwen3 import Qwen3Model
+
+    Qwen3Model.embed_input_ids = lambda self, ids: next(self.embed_tokens.parameters())[ids.long()]

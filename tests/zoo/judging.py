@@ -104,7 +104,7 @@ def _ends_mamba(model, name):
 
 class Trial:
     def __init__(self, base, task, has_experts):
-        self.base, self.task = base, task
+        self.base, self.task, self._remedy = base, task, ""
         self.adapters = _adapters(base, task.peft_fields)
         self.tolerance = oracle.HALF_TOLERANCE if has_experts else oracle.TOLERANCE
         self.settings = machine.TRITON if has_experts else {}
@@ -112,10 +112,19 @@ class Trial:
         self.options |= {"dtype": "float16"} if has_experts else {}
 
     def verdicts(self):
+        """Where a refusal names a setting of vLLM's, that remedy is tried too."""
+        found = self._verdicts({})
+        if self._remedy:
+            remedied = self._verdicts(dict([self._remedy.split("=")]))
+            for index, (first, second) in enumerate(zip(found, remedied, strict=True)):
+                if first != EXACT and second in (EXACT, *FAULTS):
+                    found[index] = f"{EXACT} with `{self._remedy}`" if second == EXACT else second
+        return found
+
+    def _verdicts(self, remedy):
+        settings = self.settings | remedy | machine.reserve(*self.adapters)
         try:
-            with offline(
-                self.base, self.settings | machine.reserve(*self.adapters), **self.options
-            ) as engine:
+            with offline(self.base, settings, **self.options) as engine:
                 if self._runs_as_transformers(engine):
                     return [self._verdict(engine, adapter) for adapter in self.adapters]
         except (*ENGINE_FAILURES, AssertionError) as error:
@@ -151,6 +160,7 @@ class Trial:
             engine.run(in_engine.add, reference(adapter))
         except EngineError as error:
             _explain(str(error).partition("object: ")[2])
+            self._remedy = self._remedy or "".join(re.findall(r"Restart with (VLLM_\w+=1)\b", str(error))[:1])
             return f"`{found[1]}`" if (found := re.search(r"lora-compat:([\w-]+)", str(error))) else "stops"
         try:
             plain, tuned = self.task.ask(engine, [None, adapter])

@@ -49,6 +49,8 @@ def preprocessor(model_class):
         processor = _build(config, tokenizer)
 
     def token_id(role):
+        if isinstance(known := getattr(processor, f"{role}_id", None), int):
+            return known
         text = getattr(processor, role, None) or getattr(tokenizer, role, None)
         return tokenizer.convert_tokens_to_ids(str(text)) if text else next(spare)
 

@@ -47,7 +47,9 @@ def write_page(outcomes):
     lines = [
         f"\nOn vLLM {machine.RELEASE} with transformers {transformers.__version__}, "
         f"{len(judged)} architectures were judged, "
-        f"and {cells.count(EXACT)} of their {len(cells)} adapters are exact.\n",
+        f"and {cells.count(EXACT)} of their {len(cells)} adapters are exact. "
+        f"Another {sum(cell.startswith(f'{EXACT} with') for cell in cells)} are refused at first, "
+        "and exact with the setting that the refusal names.\n",
         f"| {' | '.join(COLUMNS)} |",
         "|---" * len(COLUMNS) + "|",
         *(f"| {name} | {' | '.join(cells)} |" for name, cells in judged.items()),
