@@ -103,7 +103,7 @@ def _default(classes, default):
     usual, side = part_class().to_dict(), image_side(vision)
     changed = {"patch_size": side // PATCHES, "image_grid_pinpoints": tilings(vision)}
     changed |= {"temporal_patch_size": getattr(vision, "temporal_patch_size", None)}
-    changed |= {"max_patches": 2, "max_soft_tokens": 70}
+    changed |= {"max_patches": 2}
     for name in ("size", "crop_size", "max_image_size"):
         edges = [edge for edge, length in dict(usual.get(name) or {}).items() if length]
         if not {"shortest_edge", "longest_edge"} <= set(edges):  # together, they count pixels

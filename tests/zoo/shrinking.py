@@ -44,7 +44,7 @@ _BIASED_ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _CONVOLUTIONS = {"block_dim": WIDTH, "conv_dim": WIDTH, "layer_types": ["conv", "full_attention"]}
 _MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16, "mamba_chunk_size": 16}
 _GEMMA4_TOWER = {"hidden_size": WIDTH, "intermediate_size": 192, "num_hidden_layers": 1, "head_dim": 64}
-_GEMMA4_TOWER |= {"num_attention_heads": HEADS, "num_key_value_heads": HEADS, "default_output_length": 70}
+_GEMMA4_TOWER |= {"num_attention_heads": HEADS, "num_key_value_heads": HEADS, "default_output_length": 280}
 # What the published checkpoints state, and transformers' defaults leave out or leave too large.
 _PUBLISHED = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
@@ -54,7 +54,7 @@ _PUBLISHED = {
     "gemma4": {"vision_config": _GEMMA4_TOWER},
     "gte": {"position_embedding_type": "rope"},
     "glm4_moe": {"head_dim": 64},
-    "glm4v_moe_text": {"head_dim": 64},
+    "glm4v_moe_text": {"head_dim": 64, "use_qk_norm": False},
     "glm4_moe_lite": _BIASED_ROUTER | {"first_k_dense_replace": 1},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"]},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 64, "route_norm": True},
