@@ -13,12 +13,12 @@ from tests.support import in_engine, oracle, queueing
 from tests.support.adapters import train
 from tests.support.machine import RELEASE, reserve
 from tests.support.models import base_model, retrained
-from tests.support.offline import EngineError, offline
+from tests.support.offline import EngineError, offline, reference
 from tests.support.oracle import EFFECT, PROMPT, TOLERANCE, Completion
 
 pytestmark = pytest.mark.releases(">=0.15")
 LONG_PROMPT = PROMPT * 14  # more than one block of the prefix cache
-WEIGHTS = {"queue": 9, "step": 5, "reload": 4, "unload": 1, "abort": 1, "delete": 1, "rebase": 1}
+WEIGHTS = {"queue": 9, "step": 5, "reload": 4, "unload": 1, "abort": 1, "delete": 1, "rebase": 1, "idle": 1}
 
 
 @dataclass
@@ -76,6 +76,9 @@ class World:
             self.engine.run(queueing.abort, request)
             del self.waiting[request]
 
+    def idle(self, _name):
+        self.engine.run(queueing.take_a_dummy_step)
+
     def rebase(self, _name):
         if RELEASE.release >= (0, 35):
             self.bases.reverse()
@@ -124,3 +127,14 @@ def test_a_request_gets_the_weights_of_the_last_load(seed, may_park):
             world.step()
         assert not world.waiting and not engine.run(queueing.files_read_in_steps)
         assert world.seen["answered"] > 30
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_a_load_starts_again_if_the_base_weights_are_replaced_under_it():
+    base = base_model("qwen3_shallow")
+    adapter, newer = train(base, use_dora=True), retrained(base, "under-a-load", lambda _key: True)
+    with offline(base, reserve("dora")) as engine:
+        replace_base = functools.partial(in_engine.reload_base, str(newer.path), "path")
+        engine.run(queueing.begin_loading, reference(adapter), replace_base)
+        oracle.assert_matches_peft(replace(adapter, base=newer), *engine.complete([adapter]))

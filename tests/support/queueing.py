@@ -1,5 +1,7 @@
 """Runs inside an engine's process: adds requests and takes steps one at a time."""
 
+import threading
+
 from tests.support import in_engine
 
 read_in_step = []
@@ -50,3 +52,30 @@ def step():
 
 def forget_prefixes():
     assert in_engine.llm.reset_prefix_cache()
+
+
+def take_a_dummy_step():
+    """As an idle data-parallel engine does, on the releases where that clears vLLM's cache."""
+    runner = in_engine.model_runner()
+    with runner.maybe_setup_dummy_loras(runner.lora_config):
+        pass
+
+
+def begin_loading(adapter, meanwhile):
+    """In the background, as a server would. `meanwhile` runs after its first derivation."""
+    from vllm_lora_compat.engine.admission import core
+    from vllm_lora_compat.engine.shared import reading
+    from vllm_lora_compat.engine.worker import loads
+
+    def derive(work):
+        values = usual(work)
+        if not reached.is_set():
+            reached.set()
+            opened.wait()
+        return values
+
+    usual, loads._alone, reached, opened = loads._alone, derive, threading.Event(), threading.Event()
+    request, engine = in_engine.lora_request(adapter), in_engine.llm.llm_engine.engine_core.engine_core
+    assert core.admit(engine, request, reading.ticket_for(request)).is_pending and reached.wait(60)
+    meanwhile()
+    opened.set()

@@ -48,7 +48,7 @@ def salt_waiting(core: EngineCore, lora_id: int, salt: str) -> None:
             request.num_computed_tokens or request.num_output_tokens or symbols.MM_FEATURES.of(request)
         )
         is_its = request.lora_request and request.lora_request.lora_int_id == lora_id
-        if is_new and is_its and symbols.CACHE_SALT.name_on(request):
+        if is_new and is_its and not request.is_finished() and symbols.CACHE_SALT.name_on(request):
             salt_request(core, request, salt)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import TYPE_CHECKING, cast
 
@@ -49,8 +50,6 @@ def admit(core: EngineCore, request: LoRARequest, ticket: str = "") -> Admitted:
         return Admitted(verdicts.ids(), refusal=Refusal.of(refusal), cached_bytes=ledger.cached_bytes)
     if verdict is None:
         return Admitted(is_pending=True)
-    if verdict.outcome and verdict.salt:
-        cache_salts.salt_waiting(core, request.lora_int_id, verdict.salt)
     return Admitted(verdicts.ids(), verdict, cached_bytes=ledger.cached_bytes)
 
 
@@ -64,7 +63,7 @@ def workers_of(core: EngineCore) -> Workers:
         return list(executor.collective_rpc(method, args=args))
 
     def unfinished() -> list[LoRARequest | None]:
-        by_arrival = symbols.UNFINISHED.of(core.scheduler).values()
+        by_arrival = unfinished_in(core)
         line = sorted(
             by_arrival, key=lambda each: (not each.num_computed_tokens, getattr(each, "priority", 0))
         )
@@ -72,7 +71,13 @@ def workers_of(core: EngineCore) -> Workers:
 
     slots = symbols.WHOLE_CONFIG.of(executor).lora_config.max_loras
     is_asleep = "weights" in symbols.SLEEPING_PARTS.of(executor, ())
-    return Workers(this_process.verdicts_of(core), broadcast, unfinished, slots, True, is_asleep)
+    salt_again = functools.partial(cache_salts.salt_waiting, core)
+    return Workers(this_process.verdicts_of(core), broadcast, unfinished, slots, True, is_asleep, salt_again)
+
+
+def unfinished_in(core: EngineCore) -> list[Request]:
+    """The scheduler also keeps finished ones, while a connector sends their blocks."""
+    return [each for each in symbols.UNFINISHED.of(core.scheduler).values() if not each.is_finished()]
 
 
 def _serves_adapters(core: EngineCore) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from vllm_lora_compat.engine.admission.core import failed, workers_of
+from vllm_lora_compat.engine.admission.core import failed, unfinished_in, workers_of
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.shared import reading
@@ -44,7 +44,7 @@ def _load_next(core: EngineCore) -> list[Request]:
         try:
             workers.load(adapter, reading.ticket_for(adapter), waits=True)
         except AdapterRefused as refusal:
-            unfinished = symbols.UNFINISHED.of(core.scheduler).values()
+            unfinished = unfinished_in(core)
             lost = [
                 each for each in unfinished if each.lora_request and each.lora_request.lora_int_id == lora_id
             ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRARequest
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.002, 0.2  # seconds; each question is a call to every worker
+_ENGINES_DIFFER = "Other data-parallel engines accepted it, so they differ until it loads on all."
 Ask = Callable[..., Awaitable[Any]]
 Record = Callable[[Admitted], Admitted]
 
@@ -51,7 +52,11 @@ async def _ask_all(client: Any, adapter: LoRARequest, ticket: str, record: Recor
     """Data-parallel engines each take their own time."""
     cores = (functools.partial(symbols.CALL_ONE_CORE.of(client), engine=each) for each in client.core_engines)
     replies = await asyncio.gather(*(_ask_one(ask, adapter, ticket) for ask in cores))
-    return record(next((each for each in replies if each.refusal), replies[0]))
+    reply = next((each for each in replies if each.refusal), replies[0])
+    if reply.refusal and any(each.verdict.outcome for each in replies):
+        remedy = f"{reply.refusal.remedy} {_ENGINES_DIFFER}"
+        reply = replace(reply, refusal=replace(reply.refusal, remedy=remedy))
+    return record(reply)
 
 
 async def _ask_one(ask: Ask, adapter: LoRARequest, ticket: str) -> Admitted:

@@ -22,6 +22,7 @@ class Workers:
     slots: int
     may_share: bool = False
     is_asleep: bool = False
+    on_new_salt: Callable[[int, str], None] = lambda _id, _salt: None
 
     def line(self) -> dict[int, LoRARequest]:
         return {adapter.lora_int_id: adapter for adapter in self.unfinished() if adapter}
@@ -42,7 +43,9 @@ class Workers:
         return self.verdicts.settled(current) or self.load(current, ticket, waits=False)
 
     def load(self, request: LoRARequest, ticket: str, waits: bool) -> Verdict | None:
-        replies = self._stage(request, Order(ticket, self._demand(), waits, self.is_asleep, self.may_share))
+        is_parked = request.lora_int_id in (self.verdicts.ledger.unready or ())
+        order = Order(ticket, self._demand(), waits, self.is_asleep, self.may_share, reads_again=is_parked)
+        replies = self._stage(request, order)
         if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
             self.settle(ticket)
             raise refusal.error(request.lora_name)
@@ -56,10 +59,13 @@ class Workers:
             changes_encoders=any(reply.verdict.changes_encoders for reply in replies),  # on the first stage
         )
         self.verdicts.record(request, verdict)
+        if verdict.outcome and verdict.salt:
+            self.on_new_salt(request.lora_int_id, verdict.salt)
         return verdict
 
     def settle(self, ticket: str = "", accepted: int = 0, removed: int = 0) -> None:
         demand = self._demand(removed)
+        demand = replace(demand, busy=demand.busy | {accepted} - {0})  # even if its name was just unloaded
         holdings = self.broadcast(SETTLE, ticket, accepted, demand)
         self.verdicts.keep_only(self.verdicts.ledger.note(demand, holdings))
 

@@ -60,6 +60,7 @@ class Order:
     waits: bool = True
     is_asleep: bool = False  # the base weights are off the device
     may_share: bool = False  # this reaches every worker, so they can divide the slow work
+    reads_again: bool = False  # a worker has parked it, and they must all have one version
     collects: bool = False  # asks for what a worker offers the others
     gifts: Derived | None = None  # all that they offered
 

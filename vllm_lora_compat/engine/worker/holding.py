@@ -28,6 +28,7 @@ def hold_adapters(worker_manager: WorkerLoRAManager, state: WorkerState) -> None
         (symbols.LOAD_ADAPTER, _load_adapter),
         (symbols.SET_ACTIVE_ADAPTERS, _set_active_adapters),
         (symbols.WORKER_REMOVE_ADAPTER, _remove_adapter),
+        (symbols.ADD_DUMMY, _add_dummy),
         (symbols.WORKER_REMOVE_ALL, _remove_all_adapters),
     ):
         name = symbol.name_on(worker_manager)
@@ -82,7 +83,15 @@ def _remove_adapter(state: WorkerState, usual: Function, adapter_id: int) -> obj
     return usual(adapter_id)
 
 
+def _add_dummy(state: WorkerState, usual: Function, *args: object, **kwargs: object) -> object:
+    state.shelf.has_dummies = True
+    return usual(*args, **kwargs)
+
+
 def _remove_all_adapters(state: WorkerState, usual: Function) -> object:
-    state.shelf.entries.clear()
-    this_process.forget_verdicts()
+    """An idle data-parallel engine takes dummy steps, which must not cost it its adapters."""
+    if not state.shelf.has_dummies:
+        state.shelf.entries.clear()
+        this_process.forget_verdicts()
+    state.shelf.has_dummies = False
     return usual()

@@ -33,6 +33,7 @@ class Entry:
 class Shelf:
     entries: dict[int, Entry] = field(default_factory=dict)  # oldest first
     is_in_step: bool = False
+    has_dummies: bool = False  # the engine is about to clear its cache, after a dummy step
 
     def held(self, request: LoRARequest) -> LoRAModel | None:
         entry = self.entries.get(request.lora_int_id)

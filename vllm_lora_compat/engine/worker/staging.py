@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent import futures
+from dataclasses import replace
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -32,10 +33,9 @@ def stage(worker: WorkerBase, request: LoRARequest, order: Order) -> Staged:
     if (state := state_of(worker_manager._adapter_manager)) is None:
         return _try_loading(worker_manager, request)
     holding.hold_adapters(worker_manager, state)
-    load = state.loads.by_ticket.get(order.ticket)
-    if load is None or (load.base_version != state.base_version and _may_use_base(state, load)):
-        state.loads.drop(order.ticket)
-        known = _known(state, request, order.demand)
+    state.shelf.has_dummies = False
+    if (load := state.loads.by_ticket.get(order.ticket)) is None:
+        known = None if order.reads_again else _known(state, request, order.demand)
         if order.is_asleep and not (known or order.waits):
             return Staged(is_pending=True)
         load = Load(request, state.base_version, order.may_share, lora=known, is_new=known is None)
@@ -44,6 +44,10 @@ def stage(worker: WorkerBase, request: LoRARequest, order: Order) -> Staged:
     if load.running and not load.running.done():
         load.report()
         return Staged(is_pending=True)
+    loaded = state.part_of(load.lora)
+    if load.base_version != state.base_version and (loaded is None or loaded.uses_base):
+        state.loads.drop(order.ticket)  # the base weights were replaced under it
+        return stage(worker, request, replace(order, gifts=None, collects=False))
     if load.offer is not None:
         return Staged(offer=load.offer if order.collects else {})
     return _conclude(state, load, order.demand)
@@ -56,14 +60,6 @@ def _try_loading(worker_manager: WorkerLoRAManager, request: LoRARequest) -> Sta
     if symbols.LOAD_INPLACE.of(request) or not is_cached:
         load.attempt(worker_manager._load_adapter)
     return Staged(refusal=load.refusal)
-
-
-def _may_use_base(state: WorkerState, load: Load) -> bool:
-    """One that still runs is let finish, or a trainer that sends weights all the time would starve it."""
-    if load.running and not load.running.done():
-        return False
-    loaded = state.part_of(load.lora)
-    return loaded is None or loaded.uses_base
 
 
 def _known(state: WorkerState, request: LoRARequest, demand: Demand) -> LoRAModel | None:
@@ -81,6 +77,8 @@ def _advance(worker_manager: WorkerLoRAManager, state: WorkerState, load: Load, 
         load.gifts |= order.gifts
         futures.wait([load.running] if load.running else [])
         load.offer = load.running = None
+    if order.waits and load.running and load.running.cancel():  # it was still waiting for its turn
+        load.running = None
     if load.running:
         futures.wait([load.running] if order.waits else [])
     elif not (load.lora or load.refusal or load.offer is not None):
