@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from tests.support import in_engine, planting
 from tests.support.adapters import ATTENTION, LINEAR, NORMS, train
-from tests.support.machine import FORK, GPU_DTYPE, reserve
+from tests.support.machine import FOR_TRITON, FORK, GPU_DTYPE, TRITON, reserve
 from tests.support.models import Base, base_model
 from tests.support.offline import EngineError, offline, planted, reference
 from tests.support.oracle import (
@@ -49,6 +49,14 @@ def test_plain_lora_is_refused_on_a_layer_that_is_not_called_or_gets_other_rows(
             with pytest.raises(EngineError, match=f"unsupported-layer.*{cause}"):
                 engine.run(in_engine.add, reference(train(base, target_modules=[module])))
         assert_exact(engine, [train(base, target_modules=ATTENTION)])
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.34")
+def test_a_layer_that_gets_more_axes_than_the_gpus_kernels_take():
+    adapter = train(base_model("qwen3_shallow"), target_modules=["down_proj"], lora_alpha=32)
+    with planted(planting.add_axes, adapter.base, TRITON, **FOR_TRITON) as engine:
+        assert_exact(engine, [adapter], HALF_TOLERANCE)
 
 
 @pytest.mark.slow

@@ -122,3 +122,12 @@ def read_the_embeddings_weight():
     from vllm.model_executor.models.qwen3 import Qwen3Model
 
     Qwen3Model.embed_input_ids = lambda self, ids: next(self.embed_tokens.parameters())[ids.long()]
+
+
+def add_axes():
+    """As transformers' latent attention calls kv_b_proj."""
+    from vllm.model_executor.models.qwen3 import Qwen3MLP
+
+    Qwen3MLP.forward = lambda self, x: self.down_proj(self.act_fn(self.gate_up_proj(x)[0])[None, None])[0][
+        0, 0
+    ]

@@ -20,7 +20,7 @@ NO_LORA = "vLLM refuses `--enable-lora` for it"
 DIFFERS = "Stock vLLM and transformers differ on the shrunk base model"
 NO_TASK = "It is an encoder with a decoder. Whisper has tests of its own"
 TOO_WEAK = "An adapter moves the answer too little to tell"
-ENGINE_FAILURES = (EngineError, TimeoutError, EOFError)
+ENGINE_FAILURES = (EngineError, TimeoutError, EOFError, BrokenPipeError)
 _UNDECLARED = "LoRA is not supported for|does not support LoRA"
 
 
@@ -158,7 +158,7 @@ class Trial:
     def _verdict(self, engine, adapter):
         try:
             engine.run(in_engine.add, reference(adapter))
-        except EngineError as error:
+        except ENGINE_FAILURES as error:
             _explain(str(error).partition("object: ")[2])
             self._remedy = self._remedy or "".join(re.findall(r"Restart with (VLLM_\w+=1)\b", str(error))[:1])
             return f"`{found[1]}`" if (found := re.search(r"lora-compat:([\w-]+)", str(error))) else "stops"

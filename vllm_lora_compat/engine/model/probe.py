@@ -34,6 +34,8 @@ class Observed:
     in_step: dict[str, Rows | None] = field(default_factory=dict)  # None where the rows are not the tokens
     in_encoder: set[str] | None = None  # None if no encoder was run
     on_encoded: set[str] = field(default_factory=set)  # called in the step, on the encoder's outputs
+    # Called with over two axes of rows. The engine's kernels would write past the end of their buffer.
+    on_many_axes: set[str] = field(default_factory=set)
     on_any_stage: set[str] = field(default_factory=set)  # of a pipeline
 
     @property
@@ -85,6 +87,9 @@ def _observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
                 observed.in_step[name] = calls.rows_per_token(
                     {n: run.get(name, []) for n, run in runs.items()}
                 )
+            observed.on_many_axes = {
+                name for name, seen in runs[_TOKENS[0]].items() if any(len(call) > 2 for call in seen)
+            }
             if live.routing.wants_encoders and encoder_runner(runner):
                 _observe_encoders(runner, modules, observed)
     except Exception as error:  # the engine must start all the same

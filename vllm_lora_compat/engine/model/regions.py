@@ -13,7 +13,7 @@ _OTHER_ROWS = obstacles.unsupported("this layer's rows cannot be matched to the 
 
 
 def settle(live: LiveModel, observed: Observed | None) -> set[str]:
-    """Returns the hosts whose rows are not the step's tokens, which the engine's LoRA layers assume."""
+    """Returns the hosts whose rows are not a flat list of the step's tokens, as the engine's layers assume."""
     routing, hosts = live.routing, live.description.hosts
     routing.expects_probe = False
     if observed is None:
@@ -36,6 +36,7 @@ def settle(live: LiveModel, observed: Observed | None) -> set[str]:
         name
         for name in watched
         if hosts[name].obstacle is _OTHER_ROWS
+        or (name in observed.on_many_axes and hosts[name].kind is Kind.LINEAR)
         or (observed.in_encoder is not None and hosts[name].region is not Region.LANGUAGE)
     }
 
