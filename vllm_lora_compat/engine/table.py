@@ -212,8 +212,7 @@ PATCHES = (
     Patch(
         "background-loads",
         (
-            Target(symbols.CORE_STEP, next_in_line.step),
-            Target(symbols.CORE_QUEUED_STEP, next_in_line.step),
+            Target(symbols.CORE_ADD_REQUEST, next_in_line.add_request, ("request",)),
             Target(symbols.SLEEP, next_in_line.sleep),
         ),
         _ONLY_V1,

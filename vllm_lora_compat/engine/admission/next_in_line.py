@@ -5,11 +5,13 @@ That is one that was parked, or that was derived from base weights which have si
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.admission.core import failed, unfinished_in, workers_of
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared import reading
 from vllm_lora_compat.engine.shared.messages import FINISH
 from vllm_lora_compat.engine.shared.process import this_process
@@ -18,20 +20,34 @@ from vllm_lora_compat.refusal import AdapterRefused
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCore, Executor, Request
 
+_JOURNAL = "lora_compat_journal"  # on the core, so that it lives as long
 
-def step(original: Function) -> Function:
-    def run(core: EngineCore, *args: object, **kwargs: object) -> object:
-        if this_process.serves_adapters and (lost := _load_next(core)):
-            return failed(core, lost), False  # as a step that did not run the model
-        return original(core, *args, **kwargs)
 
-    return run
+def add_request(original: Function) -> Function:
+    """A core binds its step as it starts, so that is wrapped on the instance, once it has an adapter."""
+
+    def add(core: EngineCore, request: Request, *args: object, **kwargs: object) -> object:
+        has_lora = request.lora_request and symbols.WHOLE_CONFIG.of(core.model_executor).lora_config
+        if has_lora and not hasattr(core, _JOURNAL):
+            this_process.worker_journals.add(journal := Journal())
+            changes, step = journal.of("background-loads"), symbols.CORE_STEP
+            changes.set(core, _JOURNAL, journal)
+            changes.set(core, step.name_on(core), functools.partial(_step, core, step.of(core)))
+        return original(core, request, *args, **kwargs)
+
+    return add
+
+
+def _step(core: EngineCore, usual: Function, *args: object, **kwargs: object) -> object:
+    if lost := _load_next(core):
+        return failed(core, lost), False  # as a step that did not run the model
+    return usual(*args, **kwargs)
 
 
 def _load_next(core: EngineCore) -> list[Request]:
     """Returns the requests whose adapter cannot be had."""
     ledger = this_process.verdicts_of(core).ledger
-    if ledger.unready == set() or not symbols.WHOLE_CONFIG.of(core.model_executor).lora_config:
+    if ledger.unready == set():
         return []
     workers = workers_of(core)
     line = workers.line()

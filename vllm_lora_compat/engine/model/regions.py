@@ -13,7 +13,7 @@ _OTHER_ROWS = obstacles.unsupported("this layer's rows cannot be matched to the 
 
 
 def settle(live: LiveModel, observed: Observed | None) -> set[str]:
-    """Returns the hosts whose rows are not a flat list of the step's tokens, as the engine's layers assume."""
+    """Returns the hosts whose rows are not the flat list of tokens that the engine's layers assume."""
     routing, hosts = live.routing, live.description.hosts
     routing.expects_probe = False
     if observed is None:
