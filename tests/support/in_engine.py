@@ -138,10 +138,18 @@ def reload_base(path, through):
     weights = load_file(f"{path}/model.safetensors").items()
     if through == "path":
         llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+    elif through == "workers":
+        llm.collective_rpc(_reload_from_tensors, args=(path,))
     elif through == "iterator":
         llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(weights)})
     else:  # as trainers do it, with the layers that vLLM wraps left as they are
         model_runner().model.load_weights((name, t) for name, t in weights if "_proj" not in name)
+
+
+def _reload_from_tensors(worker, path):
+    from safetensors.torch import load_file
+
+    worker.reload_weights(weights_iterator=iter(load_file(f"{path}/model.safetensors").items()))
 
 
 def without_patch(name):

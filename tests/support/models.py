@@ -118,6 +118,7 @@ ARCHITECTURES = {
     "deepseek": Architecture("DeepseekV3ForCausalLM", DECODER | _LATENT),
     "qwen2_classifier": Architecture("Qwen2ForSequenceClassification"),
     "llama": Architecture("LlamaForCausalLM"),
+    "mistral": Architecture("MistralForCausalLM", DECODER | {"head_dim": 64, "sliding_window": None}),
     "llama_classifier": Architecture("LlamaForSequenceClassification"),
     "cohere": Architecture("CohereForCausalLM", DECODER | {"tie_word_embeddings": True, "logit_scale": 0.5}),
     "olmo2": Architecture("Olmo2ForCausalLM"),

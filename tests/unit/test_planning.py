@@ -14,7 +14,7 @@ from vllm_lora_compat import mappers
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.adapter.saved import read_memory
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
-from vllm_lora_compat.plan.checkpoint import Checkpoint
+from vllm_lora_compat.plan.checkpoint import Checkpoint, Files
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, ServedModel, Site
 from vllm_lora_compat.plan.planner import make_plan
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
@@ -49,7 +49,7 @@ def product(tensors, module):
 
 def plan(tensors, model=None, folder=None, **config):
     model, findings = model or describe(), Findings()
-    served = ServedModel(model, Checkpoint(lambda: folder or base_model("qwen2").path, model), lambda: None)
+    served = ServedModel(model, Checkpoint(Files(folder or base_model("qwen2").path), model), lambda: None)
     adapter = read_memory({"r": 2, "lora_alpha": 6} | config, tensors, clean_key, findings)
     result = make_plan(adapter, served, findings)
     if refusal := findings.refusal():
@@ -203,7 +203,7 @@ def test_quantised_weights_are_read_and_fused(method):
     model, weights = describe(), load_file(restored.path / "model.safetensors")
     expected = torch.cat([weights[f"{ATTENTION}{name}_proj.weight"] for name in "qkv"])
     torch.testing.assert_close(
-        Checkpoint(lambda: packed.path, model).read(model.sites[QKV], "weight"), expected
+        Checkpoint(Files(packed.path), model).read(model.sites[QKV], "weight"), expected
     )
 
 

@@ -13,7 +13,7 @@ from vllm_lora_compat.adapter.grouping import KeyCleaner, group_tensors, is_fini
 from vllm_lora_compat.adapter.methods import read_adapter
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Findings
 
-__all__ = ["Adapter", "SavedModule", "is_finite", "read_folder", "read_memory"]
+__all__ = ["Adapter", "SavedModule", "changed_while_read", "is_finite", "read_folder", "read_memory"]
 
 
 def read_folder(
@@ -32,9 +32,13 @@ def read_folder(
         if more:
             findings.fault(path.name, AdapterRefused(Code.SIDE_FILE, "has several layers", MERGE_OR_PARTIAL))
     if files.stamp(folder, files.CONTENT_FIELDS) != before:
-        cause = "its files changed while they were being read"
-        raise AdapterRefused(Code.BAD_FILE, cause, "Load it again once they are fully written.")
+        raise changed_while_read()
     return adapter
+
+
+def changed_while_read() -> AdapterRefused:
+    cause = "its files changed while they were being read"
+    return AdapterRefused(Code.BAD_FILE, cause, "Load it again once they are fully written.")
 
 
 def read_memory(

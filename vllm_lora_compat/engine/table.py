@@ -25,6 +25,7 @@ from vllm_lora_compat.engine.fixes import (
     resolver_cause,
     unloading,
 )
+from vllm_lora_compat.engine.model import base_files
 from vllm_lora_compat.engine.patching.journal import Changes
 from vllm_lora_compat.engine.patching.patch import Patch, Target
 from vllm_lora_compat.engine.startup import engine_args
@@ -137,6 +138,14 @@ PATCHES = (
         "A plugin can register per-slot layers, and they reach the compile cache's key.",
     ),
     *_LIVE,
+    Patch(
+        "base-files",
+        (Target(symbols.PREPARE_WEIGHTS, base_files.prepare_weights, ("model_name_or_path",)),),
+        Range(),
+        "vLLM does not keep where it found the base weights, and some adapters need them.",
+        _SOURCE + "main/vllm/model_executor/model_loader/default_loader.py",
+        "A loaded model names its files.",
+    ),
     Patch(
         "probe",
         (Target(symbols.LOAD_MODEL, start.load_model),),
@@ -350,6 +359,7 @@ AUDIT_PATCHES = (
         needs=("load", "layers", "start-up"),
     ),
     replace(_BY_NAME["layers"], targets=(Target(symbols.CREATE_LORA_MODULES, audit.create_lora_modules),)),
+    _BY_NAME["base-files"],
     _BY_NAME["probe"],
     _BY_NAME["start-up"],
     _BY_NAME["metrics"],

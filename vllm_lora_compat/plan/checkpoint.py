@@ -1,7 +1,9 @@
 """Base weights, read on the CPU from the checkpoint. The live ones may be sharded, repacked or gone."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,17 +19,34 @@ from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, printable
 
 Reader = Callable[..., Tensor]  # of a whole tensor, or of the rows that it is given
 Stored = dict[str, Reader]  # one module's tensors
+_BITSANDBYTES_STATE = re.compile(r"(.+)\.(weight\.(?:nested_)?(?:absmax|quant_map|quant_state\.\w+))")
 _OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # early BERT checkpoints
 
 
 def unreadable(why: str) -> AdapterRefused:
-    remedy = f"Serve the base model from safetensors files, unquantised or in AWQ, GPTQ or FP8. Or: {MERGE}."
+    remedy = f"Serve the base model from transformers' files, unquantised or in a known format. Or: {MERGE}."
     return AdapterRefused(Code.BASE_UNREADABLE, f"needs the base model's weights, but {why}", remedy)
 
 
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+    weights: tuple[Path, ...] = ()  # if none are known, those that transformers would take from the folder
+    config_folder: Path | None = None  # where that is another
+
+
 class Checkpoint:
-    def __init__(self, locate: Callable[[], Path], model: ModelDescription) -> None:
-        self._locate, self._model = locate, model
+    def __init__(self, files: Files | None, model: ModelDescription) -> None:
+        self._found, self._model = files, model
+
+    @property
+    def _files(self) -> Files:
+        if self._found is None:
+            raise unreadable("this engine did not load them from local files")
+        return self._found
+
+    def config_folder(self) -> Path:
+        return self._files.config_folder or self._files.folder
 
     def read(self, site: Site, parameter: Parameter) -> Tensor:
         start, end = site.start, site.start + site.shape[0]
@@ -89,10 +108,10 @@ class Checkpoint:
 
     @cached_property
     def _quantisation(self) -> dict[str, Any]:
-        folder = self._locate()
-        for name in ("config.json", "quantize_config.json", "quant_config.json"):
-            found = json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
-            if found := found.get("quantization_config") if name == "config.json" else found:
+        apart = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+        for path in (self.config_folder() / "config.json", *(self._files.folder / name for name in apart)):
+            found = json.loads(path.read_bytes()) if path.is_file() else {}
+            if found := found.get("quantization_config") if path.name == "config.json" else found:
                 return dict(found)
         return {}
 
@@ -100,8 +119,10 @@ class Checkpoint:
     def _modules(self) -> dict[str, Stored]:
         modules: dict[str, Stored] = {}
         try:
-            for key, load in _tensors(self._locate()):
+            for key, load in _tensors(self._files):
                 module, _, parameter = key.rpartition(".")
+                if state := _BITSANDBYTES_STATE.fullmatch(key):
+                    module, parameter = state.groups()
                 if ".experts." not in module:
                     modules.setdefault(module, {})[_OLD_NAMES.get(parameter, parameter)] = load
         except AdapterRefused:
@@ -125,20 +146,21 @@ class Checkpoint:
         return by_host
 
 
-def _tensors(folder: Path) -> Iterator[tuple[str, Reader]]:
-    if paths := _files(folder, "model.safetensors"):
-        for path in paths:
+def _tensors(files: Files) -> Iterator[tuple[str, Reader]]:
+    folder = files.folder
+    paths = files.weights or _named(folder, "model.safetensors") or _named(folder, "pytorch_model.bin")
+    if not paths:
+        raise unreadable(f"there is no model.safetensors or pytorch_model.bin in {printable(folder)}")
+    for path in paths:
+        if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
                 yield from ((key, partial(_read_safetensors, path, key)) for key in list(file.keys()))
-    elif paths := _files(folder, "pytorch_model.bin"):
-        for path in paths:
+        else:
             tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
             yield from ((key, partial(_rows_of, tensors[key])) for key in tensors)
-    else:
-        raise unreadable(f"there is no model.safetensors or pytorch_model.bin in {printable(folder)}")
 
 
-def _files(folder: Path, name: str) -> list[Path]:
+def _named(folder: Path, name: str) -> list[Path]:
     index = folder / f"{name}.index.json"
     if index.is_file():
         listed = sorted({folder / file for file in json.loads(index.read_bytes())["weight_map"].values()})

@@ -1,30 +1,40 @@
 """A linear layer's weight, as [out, in] in float32, from the common quantised checkpoint formats."""
 
+import importlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+_SCALED = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight neighbouring outputs sits in its word
+Block = tuple[int, int]
 
 
 def is_quantised(names: Collection[str]) -> bool:
-    return "weight" not in names or any("scale" in name or name == "SCB" for name in names)
+    return "weight" not in names or any("scale" in name or name in ("SCB", "weight.absmax") for name in names)
 
 
 def dequantise(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> Tensor:
     """Raises ValueError for a format that is not known here."""
-    method = str(config.get("quant_method", "")).lower()
+    method = str(config.get("quant_method") or config.get("producer", {}).get("name", "")).lower()
     if method == "awq" and str(config.get("version", "gemm")).lower() == "gemm":
         return _awq(stored)
     if method == "gptq" and (form := config.get("checkpoint_format", "gptq")) in ("gptq", "gptq_v2"):
         return _gptq(stored, zero_offset=1 if form == "gptq" else 0)
-    if method in ("fp8", "fbgemm_fp8", "compressed-tensors") and not config.get("transform_config"):
-        if "weight_packed" in stored and config.get("format") == "pack-quantized":
+    if method == "bitsandbytes":
+        return _bitsandbytes(stored)
+    # Either of these changes the inputs too, so the weight alone is not the layer's.
+    is_transformed = config.get("transform_config") or "pre_quant_scale" in stored
+    if method.startswith(_SCALED) and not is_transformed:
+        values = stored.get("weight_packed", stored.get("weight", torch.zeros(0)))
+        if values.dtype == torch.int32 and config.get("format") in ("pack-quantized", "mixed-precision"):
             return _packed_integers(stored)
-        if "weight" in stored and stored["weight"].dtype in (torch.float8_e4m3fn, torch.int8):
-            return _scaled(stored["weight"], stored, config.get("weight_block_size"))
+        if values.dtype == torch.uint8:
+            return _four_bit_floats(values, stored)
+        if values.dtype in (torch.float8_e4m3fn, torch.int8):
+            return _scaled(values, stored, _blocks(config))
     raise ValueError(f"the quantised format {method or 'of this checkpoint'} is not one that can be read")
 
 
@@ -65,18 +75,49 @@ def _packed_integers(stored: Mapping[str, Tensor]) -> Tensor:
     zeros = stored.get("weight_zero_point")
     if zeros is not None and zeros.dtype == torch.int32:
         parts["weight_zero_point"] = _unpack(zeros.t(), bits).t()[:outputs] - 2 ** (bits - 1)
-    return _scaled(_unpack(stored["weight_packed"], bits)[:, :inputs] - 2 ** (bits - 1), parts, None)
+    return _scaled(_unpack(stored["weight_packed"], bits)[:, :inputs] - 2 ** (bits - 1), parts)
 
 
-def _scaled(values: Tensor, stored: Mapping[str, Tensor], block: list[int] | None) -> Tensor:
+def _four_bit_floats(packed: Tensor, stored: Mapping[str, Tensor]) -> Tensor:
+    """NVFP4 has a scale for 16 values and one for the tensor. MXFP4 has a power of two for 32."""
+    rows, columns, scale = len(packed), 2 * packed.shape[1], stored["weight_scale"]
+    if scale.shape != (rows, columns // (32 if scale.dtype == torch.uint8 else 16)):
+        raise ValueError("the packed weights are neither NVFP4 nor MXFP4")
+    library = importlib.import_module("compressed_tensors.compressors")  # vLLM brings it
+    values = library.unpack_fp4_from_uint8(packed, rows, columns, torch.float32)
+    # ModelOpt stores the tensor's scale, and compressed-tensors its inverse.
+    overall = float(stored.get("weight_scale_2", 1)) / float(stored.get("weight_global_scale", 1))
+    return _scaled(values, stored).mul_(overall)
+
+
+def _bitsandbytes(stored: Mapping[str, Tensor]) -> Tensor:
+    library = importlib.import_module("bitsandbytes.functional")  # vLLM needs it to serve the model
+    if "SCB" in stored:
+        return torch.as_tensor(library.int8_vectorwise_dequant(stored["weight"], stored["SCB"])).float()
+    parts = {name: tensor for name, tensor in stored.items() if name.startswith("weight.")}
+    state = library.QuantState.from_dict(parts, torch.device("cpu"))
+    return torch.as_tensor(library.dequantize_4bit(stored["weight"], state)).float()
+
+
+def _blocks(config: Mapping[str, Any]) -> list[Block]:
+    """The sizes that the config names. Each group of layers may have its own."""
+    groups = (group.get("weights") or {} for group in (config.get("config_groups") or {}).values())
+    named = [config.get("weight_block_size"), *(weights.get("block_structure") for weights in groups)]
+    sizes = (size.split("x") if isinstance(size, str) else size for size in named if size)
+    return [(int(height), int(width)) for height, width in sizes]
+
+
+def _scaled(values: Tensor, stored: Mapping[str, Tensor], blocks: Collection[Block] = ()) -> Tensor:
     """One scale for the tensor, for each row, for each group in a row, or for each block."""
     scale = stored["weight_scale" if "weight_scale" in stored else "weight_scale_inv"]
+    if scale.ndim == 4:  # ModelOpt's blocks
+        blocks = [(128, 128)]
+    if scale.dtype == torch.uint8:  # the MX formats store exponents
+        scale = torch.exp2(scale.float() - 127)
     if not scale.is_floating_point():
-        raise ValueError("scales stored as exponents cannot be read")
+        raise ValueError(f"scales of type {scale.dtype} cannot be read")
     scale = scale.float().reshape(len(scale) if scale.ndim else 1, -1)
-    if not block and any(whole % parts for whole, parts in zip(values.shape, scale.shape, strict=True)):
-        raise ValueError("the size of the quantised blocks is not known")
-    height, width = block or (values.shape[0] // scale.shape[0], values.shape[1] // scale.shape[1])
+    height, width = _block_size(values, scale, blocks)
     rows, columns = torch.arange(values.shape[0]) // height, torch.arange(values.shape[1]) // width
     if "weight_g_idx" in stored and int(stored["weight_g_idx"].min()) >= 0:
         columns = stored["weight_g_idx"].long()
@@ -84,3 +125,12 @@ def _scaled(values: Tensor, stored: Mapping[str, Tensor], block: list[int] | Non
     if "weight_zero_point" in stored:
         weight = weight - stored["weight_zero_point"].float().reshape(scale.shape)[rows][:, columns]
     return weight * scale[rows][:, columns]
+
+
+def _block_size(values: Tensor, scale: Tensor, named: Collection[Block]) -> Block:
+    """The last block may be cut short, so the shapes decide only where the config names none that fits."""
+    (rows, columns), (down, across) = values.shape, scale.shape
+    fitting = {(h, w) for h, w in named if (-(-rows // h), -(-columns // w)) == (down, across)}
+    if len(fitting) > 1 or (not fitting and (rows % down or columns % across)):
+        raise ValueError("the size of the quantised blocks is not known")
+    return fitting.pop() if fitting else (rows // down, columns // across)

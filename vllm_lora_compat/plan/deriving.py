@@ -1,8 +1,12 @@
 """Puts off the slow work on base weights until an adapter is known to fit."""
 
 from collections.abc import Callable, Container, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.plan.checkpoint import unreadable
 from vllm_lora_compat.plan.description import Site
 from vllm_lora_compat.plan.memo import Memo, Values
 from vllm_lora_compat.refusal import AdapterRefused
@@ -24,11 +28,37 @@ class Task:
         return self.what, self.site.name
 
 
+@dataclass
+class Exchange:
+    """Sums over tensor-parallel workers. A plan that leaves parts to offer is void, and is made again."""
+
+    rank: int
+    workers: int
+    given: dict[Name, Tensor] = field(default_factory=dict)  # every worker's parts so far
+    _offered: set[Name] = field(default_factory=set)
+    _new: dict[Name, Tensor] = field(default_factory=dict)
+
+    def total(self, name: Name, own: Callable[[], Tensor]) -> Tensor | None:
+        names = [(f"{name[0]} on {rank}", name[1]) for rank in range(self.workers)]
+        if all(each in self.given for each in names):
+            return torch.stack([self.given[each] for each in names]).sum(0)
+        if (ours := names[self.rank]) in self._offered:
+            raise unreadable("they are in no file here, and another worker did not give its part")
+        if ours not in self._new:
+            self._new[ours] = own()
+        return None
+
+    def take_offer(self) -> dict[Name, Tensor]:
+        new, self._new = self._new, {}
+        self._offered |= new.keys()
+        return new
+
+
 class Derivations:
     """For one load. A plan that was made while tasks were due has the right shapes, and made-up values."""
 
-    def __init__(self, owner: str = "") -> None:
-        self._owner = owner
+    def __init__(self, owner: str = "", exchange: Exchange | None = None) -> None:
+        self._owner, self._exchange = owner, exchange
         self._results: dict[Name, Values | AdapterRefused] = {}
         self._due: dict[Name, Task] = {}
 
@@ -47,6 +77,12 @@ class Derivations:
         result = self.later(task)
         assert result is not None
         return result
+
+    def total(self, name: Name, own: Callable[[], Tensor]) -> Tensor | None:
+        """The sum of what each tensor-parallel worker works out. None until they have been asked."""
+        if self._exchange is None:
+            raise unreadable("they are in no file here, and are sharded over workers that cannot be asked")
+        return self._exchange.total((f"{name[0]} of {self._owner}", name[1]), own)
 
     def take_due(self, dropped_hosts: Container[str] = ()) -> list[Task]:
         due, self._due = self._due, {}

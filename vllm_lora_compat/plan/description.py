@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vllm_lora_compat.plan.memo import Memo
+from vllm_lora_compat.plan.pieces import Piece
 from vllm_lora_compat.refusal import AdapterRefused
 
 Parameter = Literal["weight", "bias"]
@@ -122,3 +123,5 @@ class ServedModel:
     row_order: Callable[[Site], Tensor | None] = lambda _site: None
     # The engine's own copy of a linear layer's weight, where that is whole and equals the checkpoint's.
     live_weight: Callable[[Site], Tensor | None] = lambda _site: None
+    # This worker's part of a sharded one, where `base` has no checkpoint to read.
+    live_piece: Callable[[Site, Parameter], Piece | None] = lambda _site, _parameter: None

@@ -1,13 +1,16 @@
 """What every step of planning one adapter works with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from vllm_lora_compat.adapter.config import AdapterConfig
+from vllm_lora_compat.plan.checkpoint import unreadable
 from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import Parameter, ServedModel, Site
+from vllm_lora_compat.plan.pieces import Piece
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 CHUNK_ROWS = 4096  # bounds the temporaries when a whole table is compared
@@ -25,6 +28,7 @@ class Job:
         served = self.served.description.dtype
         masks = []
         for ours, theirs in zip(saved.split(CHUNK_ROWS), base.split(CHUNK_ROWS), strict=True):
+            theirs = theirs.cpu()
             same = ours == theirs.to(ours.dtype)
             if ours.dtype != theirs.dtype:
                 same |= ours.to(theirs.dtype) == theirs
@@ -33,16 +37,49 @@ class Job:
             masks.append(~same.reshape(len(ours), -1).all(1))
         return torch.cat(masks)
 
+    def changed_in_pieces(self, site: Site, parameter: Parameter, piece: Piece, saved: Tensor) -> Tensor:
+        """As `changed_rows`, for the rows that both have."""
+        piece = piece.first(len(saved))
+
+        def compare() -> Tensor:
+            return self.changed_rows(piece.part_of(saved), piece.values)
+
+        return self.over_workers(f"changed {parameter}", site, piece, compare) > 0
+
+    def over_workers(self, what: str, site: Site, piece: Piece, per_row: Callable[[], Tensor]) -> Tensor:
+        """Adds up each row's value over the pieces of that row. Zeros until the workers have been asked."""
+
+        def own() -> Tensor:
+            return piece.spread(per_row() if piece.values.numel() else torch.zeros(len(piece.rows)))
+
+        if (total := self.derivations.total((what, site.name), own)) is None:
+            return torch.zeros(piece.whole[0])
+        if (joined := piece.joined(total)) is None:
+            raise unreadable("they are in no file here, and the workers do not hold all of their rows")
+        return joined
+
     def if_changed(self, site: Site, parameter: Parameter, saved: Tensor | None) -> Tensor | None:
         """None for a saved copy of the base's own value, which needs no room."""
         if saved is None or (parameter == "bias" and not site.host.has_bias):
             return saved
         try:
+            if piece := self.served.live_piece(site, parameter):
+                is_like = (len(saved), saved[0].numel()) == piece.whole
+                return (
+                    None
+                    if is_like and not self.changed_in_pieces(site, parameter, piece, saved).any()
+                    else saved
+                )
             base = self.served.base.read(site, parameter)
         except AdapterRefused:
             return saved  # applying it is right either way
         return saved if base.shape != saved.shape or self.changed_rows(saved, base).any() else None
 
     def base_bias(self, site: Site, rows: int) -> Tensor:
-        bias = self.served.base.read(site, "bias")[:rows].float() if site.host.has_bias else torch.zeros(0)
+        if not site.host.has_bias:
+            return torch.zeros(rows)
+        if piece := self.served.live_piece(site, "bias"):
+            bias = self.over_workers("bias", site, piece, piece.values.flatten)[:rows]
+        else:
+            bias = self.served.base.read(site, "bias")[:rows].float()
         return torch.nn.functional.pad(bias, (0, rows - len(bias)))

@@ -15,7 +15,7 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.mappers.towers import is_in_tower
-from vllm_lora_compat.plan.deriving import Derivations
+from vllm_lora_compat.plan.deriving import Derivations, Exchange
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
 from vllm_lora_compat.plan.planner import Needs, Plan, make_plan, sketch
 from vllm_lora_compat.plan.room import (
@@ -117,14 +117,17 @@ class Allotment:
     unmet: dict[str, AdapterRefused] = field(default_factory=dict)  # by the path of a sample
 
 
-def allot(wishes: Wishes, limits: Limits, served: ServedModel, read: Reader) -> Allotment:
+def allot(
+    wishes: Wishes, limits: Limits, served: ServedModel, read: Reader, exchange: Exchange | None = None
+) -> Allotment:
     """One sample's fault is that sample's alone."""
     model, unmet = served.description, {}
     sampled: Needs = {}
     for path in wishes.samples:
         findings = Findings()
         try:
-            sampled = largest([sampled, sketch(read(path, findings), served, findings).needs()])
+            plan = sketch(read(path, findings), served, findings, Derivations(path, exchange))
+            sampled = largest([sampled, plan.needs()])
             refusal = findings.refusal()
         except AdapterRefused as error:
             refusal = error.copy()

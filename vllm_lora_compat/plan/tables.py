@@ -62,9 +62,12 @@ def _padded(rows: Tensor, length: int) -> Tensor:
 def _replaced_rows(job: Job, site: Site, saved: SavedModule) -> tuple[Tensor, Tensor]:
     ids, rows = torch.zeros(0, dtype=torch.long), torch.zeros(0, site.shape[1])
     if saved.weight is not None:
-        base = job.served.base.read(site, "weight")[: len(saved.weight)]
-        changed = job.changed_rows(saved.weight[: len(base)], base)
-        ids = pad(changed, (0, len(saved.weight) - len(base)), value=True).nonzero().flatten()
+        if piece := job.served.live_piece(site, "weight"):
+            changed = job.changed_in_pieces(site, "weight", piece, saved.weight)
+        else:
+            base = job.served.base.read(site, "weight")[: len(saved.weight)]
+            changed = job.changed_rows(saved.weight[: len(base)], base)
+        ids = pad(changed, (0, len(saved.weight) - len(changed)), value=True).nonzero().flatten()
         rows = saved.weight if len(ids) == len(saved.weight) else saved.weight[ids]
     if saved.token_rows is not None:
         trained = torch.tensor(saved.token_ids, dtype=torch.long)

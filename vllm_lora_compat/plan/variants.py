@@ -13,6 +13,7 @@ from vllm_lora_compat.plan.deriving import Task
 from vllm_lora_compat.plan.description import Kind, Site
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.memo import Values, digest
+from vllm_lora_compat.plan.pieces import Piece
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
 _INITS = {"pissa": algebra.principal_part, "olora": algebra.leading_qr}
@@ -98,7 +99,18 @@ def _row_norms(job: Job, site: Site, saved: SavedModule, factors: Factors) -> Ta
         return digest(factors.a, factors.b) + repr(factors.scale).encode()
 
     is_on_base = saved.weight is None and saved.token_rows is None
+    if is_on_base and (piece := job.served.live_piece(site, "weight")):
+        piece = piece.first(factors.a.shape[1]).t() if saved.is_embedding else piece.first(len(factors.b))
+        return Task(f"dora {saved.name}", site, lambda: (_joined_norms(job, site, piece, factors),))
     return Task(f"dora {saved.name}", site, derive, version if is_on_base else None)
+
+
+def _joined_norms(job: Job, site: Site, piece: Piece, factors: Factors) -> Tensor:
+    def squares() -> Tensor:
+        a, b = factors.a.float()[:, piece.columns], factors.scaled_b()[piece.rows]
+        return algebra.merged_row_norms(piece.values, a, b).square()
+
+    return job.over_workers("dora", site, piece, squares).sqrt()
 
 
 def _scale_shift(

@@ -20,7 +20,7 @@ from vllm_lora_compat.engine.shared import obstacles
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower
-from vllm_lora_compat.plan.checkpoint import Checkpoint
+from vllm_lora_compat.plan.checkpoint import Checkpoint, Files
 from vllm_lora_compat.plan.description import (
     MAX_DIGIT_LABELS,
     Host,
@@ -45,7 +45,7 @@ class LocalWeights:
     """The checkpoint's if it is here. Otherwise ones that no saved weight equals: the worst case."""
 
     def __init__(self, folder: Path, description: ModelDescription, is_quantised: bool) -> None:
-        self._checkpoint, self._is_quantised = Checkpoint(lambda: folder, description), is_quantised
+        self._checkpoint, self._is_quantised = Checkpoint(Files(folder), description), is_quantised
         self._tokens, self.were_guessed = description.vocabulary, False
 
     def read(self, site: Site, parameter: Parameter) -> Tensor:

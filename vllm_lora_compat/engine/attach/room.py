@@ -16,7 +16,7 @@ from vllm_lora_compat.engine.attach.slot_layers import Builder, Holder
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.model import declare, regions, transformers_names
-from vllm_lora_compat.engine.model.base_weights import EngineWeights, checkpoint_folder, served_model
+from vllm_lora_compat.engine.model.base_weights import EngineWeights, served_model
 from vllm_lora_compat.engine.model.describe import LiveModel, describe
 from vllm_lora_compat.engine.model.probe import Probe
 from vllm_lora_compat.engine.model.routing import Routing
@@ -26,6 +26,7 @@ from vllm_lora_compat.engine.shared.deployment import Deployment
 from vllm_lora_compat.engine.shared.obstacles import unsupported
 from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.plan import policy
+from vllm_lora_compat.plan.deriving import Exchange
 from vllm_lora_compat.plan.description import Host, Kind, ServedModel
 from vllm_lora_compat.plan.room import RANKS
 from vllm_lora_compat.refusal import printable
@@ -52,7 +53,7 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
     weights = EngineWeights(live)
     live.description.is_tied = weights.are_tied()
     live.description.other_names = transformers_names.other_names(
-        lambda: transformers_names.empty_model(checkpoint_folder(deployment)),
+        lambda: transformers_names.empty_model(weights.checkpoint.config_folder()),
         lambda: [*live.description.sites, *weights.module_names()],
     )
     live.description.checkpoint_names = functools.cache(lambda: set(weights.module_names()))
@@ -64,7 +65,21 @@ def allot(learnt: Learnt) -> policy.Allotment:
     config = learnt.live.manager.lora_config
     ranks, labels = allowed_ranks(config, RANKS), symbols.MAX_LABELS.of(config) or 0
     limits = policy.Limits(config.max_lora_rank, ranks, labels)
-    return policy.allot(learnt.live.deployment.wishes, limits, learnt.served, reading.read_path)
+    wishes = learnt.live.deployment.wishes
+    exchange = Exchange(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()())
+    while True:
+        allotment = policy.allot(wishes, limits, learnt.served, reading.read_path, exchange)
+        if not (wishes.samples and exchange.workers > 1 and _swap_parts(exchange)):
+            return allotment
+
+
+def _swap_parts(exchange: Exchange) -> bool:
+    """Every worker is here at once. False if none of them lacked the others' shards."""
+    offers = [exchange.take_offer()] * exchange.workers
+    torch.distributed.all_gather_object(offers, offers[0], group=symbols.TENSOR_GROUP.get()().cpu_group)
+    for offer in offers:
+        exchange.given |= offer
+    return any(offers)
 
 
 @dataclass

@@ -140,6 +140,7 @@ MERGED_LINEAR = at(f"{_LAYERS}.linear:MergedColumnParallelLinear", needed_by="la
 EMBEDDING = at(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding", needed_by="layers")
 EMBEDDING_LOADER = EMBEDDING.member("weight_loader", "start-up")
 EMBEDDING_TOKENS = EMBEDDING.member("org_vocab_size", "start-up layers")
+TABLE_SHARD = EMBEDDING.member("shard_indices", "layers")
 HEAD = at(f"{_LAYERS}.vocab_parallel_embedding:ParallelLMHead", needed_by="layers")
 LOGITS_PROCESSOR = at(f"{_LAYERS}.logits_processor:LogitsProcessor", needed_by="layers")
 GET_LOGITS = LOGITS_PROCESSOR.member("_get_logits", "slot-layers")
@@ -168,10 +169,16 @@ RENAMING_MAPPER = _MAPPER.member("get_rename_mapper", "layers", "0.29.0") | _MAP
 )
 
 # Workers and their model runners.
+_LOADERS = ".model_executor.model_loader"
+PREPARE_WEIGHTS = (
+    at(f"{_LOADERS}.default_loader:DefaultModelLoader", "0.9.0")
+    | at(f"{_LOADERS}.loader:DefaultModelLoader", until="0.8.5")
+).member("_prepare_weights", "base-files")
 TENSOR_RANK = at(".distributed:get_tensor_model_parallel_rank", needed_by="load layers")
 TENSOR_WORKERS = at(".distributed:get_tensor_model_parallel_world_size", needed_by="slot-layers")
 ALL_REDUCE = at(".distributed:tensor_model_parallel_all_reduce", needed_by="slot-layers")
 ALL_GATHER = at(".distributed:tensor_model_parallel_all_gather", needed_by="slot-layers")
+TENSOR_GROUP = at(".distributed:get_tp_group", needed_by="layers")
 PIPELINE_GROUP = at(".distributed:get_pp_group", needed_by="layers")
 PLATFORM = at(".platforms:current_platform", needed_by="slot-layers")
 UPDATES_IN_PLACE = (
@@ -207,7 +214,7 @@ MEMORY_USAGE = _RUNNER.member("model_memory_usage", "probe")
 SPECULATOR = _RUNNER.member("speculator", "probe")
 MAX_REQUESTS = _RUNNER.member("max_num_reqs", "probe")
 DATA_PARALLEL_SIZE = _PARALLEL_CONFIG.member("data_parallel_size", "probe", "0.8.0")
-STAGES_GROUP = at(".distributed.parallel_state:GroupCoordinator").member("cpu_group", "probe")
+CPU_GROUP = at(".distributed.parallel_state:GroupCoordinator").member("cpu_group", "layers probe")
 MODEL_STATE = _RUNNER.member("model_state", "probe", "0.17.0")
 USES_EMBEDS = _RUNNER.member("uses_inputs_embeds", "probe", "0.29.0")
 IS_FIRST_STAGE = _RUNNER.member("is_first_pp_rank", "probe", "0.17.0")

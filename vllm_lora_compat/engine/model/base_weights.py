@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from vllm_lora_compat.engine.compat import package, symbols
+from vllm_lora_compat.engine.model.base_files import files_of
 from vllm_lora_compat.engine.model.describe import LiveModel
 from vllm_lora_compat.engine.model.shards import shard_of
-from vllm_lora_compat.engine.shared.deployment import Deployment
+from vllm_lora_compat.engine.shared.deployment import commit_of
 from vllm_lora_compat.engine.shared.obstacles import unsupported
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.checkpoint import Checkpoint, unreadable
 from vllm_lora_compat.plan.description import Host, Kind, Parameter, ServedModel, Site
+from vllm_lora_compat.plan.pieces import Piece
 from vllm_lora_compat.plan.row_order import order_of
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
@@ -31,21 +34,22 @@ _SAMPLE = 24  # rows, spread over the weight, that must equal the checkpoint's f
 
 
 class EngineWeights:
-    """The checkpoint's, or else the live ones, where this worker holds them whole and unquantised."""
+    """The checkpoint's, or else the live ones, where they are not quantised."""
 
     def __init__(self, live: LiveModel) -> None:
         self._live, self._deployment = live, live.deployment
-        self.checkpoint = Checkpoint(lambda: checkpoint_folder(live.deployment), live.description)
-        self._orders: dict[tuple[str, tuple[int, ...]], Tensor | AdapterRefused | None] = {}
-        self._lossless: set[tuple[str, tuple[int, ...]]] = set()  # the engine did not round these
+        self.checkpoint = Checkpoint(files_of(live.deployment), live.description)
+        self.is_asleep = False
+        self._orders: dict[Hashable, Tensor | AdapterRefused | None] = {}
+        self._lossless: set[Hashable] = set()  # the engine did not round these
 
     def follow(self, model_config: ModelConfig | None) -> None:
         """After a reload: from the checkpoint that `model_config` names, or from none."""
         source = replace(self._deployment, checkpoint="")
         if model_config and self._deployment.checkpoint:
             source.checkpoint = model_config.model
-            source.checkpoint_options = {**source.checkpoint_options, "revision": model_config.revision}
-        self.checkpoint = Checkpoint(lambda: checkpoint_folder(source), self._live.description)
+            source.checkpoint_options = {**source.checkpoint_options, "revision": commit_of(model_config)}
+        self.checkpoint = Checkpoint(files_of(source), self._live.description)
         self._lossless.clear()
 
     def read(self, site: Site, parameter: Parameter) -> Tensor:
@@ -53,6 +57,8 @@ class EngineWeights:
         try:
             tensor = self.checkpoint.read(site, parameter)
         except AdapterRefused:
+            if self.is_asleep:
+                raise
             host = site.host
             weight = self.live_tensor(host, "weight")
             live = self.live_tensor(host, parameter)
@@ -70,6 +76,8 @@ class EngineWeights:
         """Measured on one layer for all that are like it."""
         key = _kind_of(site)
         if key not in self._orders:
+            if self.is_asleep and self.module_names() and site.host.is_local:
+                raise unreadable("the engine is asleep, and has to be woken first")
             try:
                 self._orders[key] = self._measure_order(site)
             except AdapterRefused as refusal:
@@ -112,6 +120,30 @@ class EngineWeights:
         is_same = self.row_order(site) is not None and _kind_of(site) in self._lossless
         return weight[site.start : site.start + site.shape[0]] if is_same or not self.module_names() else None
 
+    def live_piece(self, site: Site, parameter: Parameter) -> Piece | None:
+        host = site.host
+        if self._deployment.workers == 1 or self.module_names() or site.rows is None:
+            return None
+        weight, live = self.live_tensor(host, "weight"), self.live_tensor(host, parameter)
+        if weight is None or live is None:
+            return None
+        layer, columns = self._live.weight_owner(host), torch.arange(host.shape[-1])
+        if host.kind is Kind.LINEAR and weight.shape != host.shape:
+            shard, rows = shard_of(layer), site.rows
+            held, columns = shard.held - site.start, columns[shard.inputs]
+        elif (ranges := symbols.TABLE_SHARD.of(layer)) and len(weight) < host.shape[0]:
+            rows = self._live.description.vocabulary if host.is_token_table else site.rows
+            held = torch.arange(ranges.org_vocab_start_index, ranges.org_vocab_end_index)
+            weight = weight[: len(held)]
+        else:
+            return None
+        if weight.shape != (len(held), len(columns)):
+            return None
+        inside = slice(int((held < 0).sum()), int((held < rows).sum()))
+        if parameter == "bias":
+            return Piece(live[inside, None], held[inside], torch.arange(1), (rows, 1))
+        return Piece(weight[inside], held[inside], columns, (rows, host.shape[1]))
+
     def are_tied(self) -> bool:
         """Whether the trainer's embedding and head were one weight. The engine rewrites the config's flag."""
         model = self._live.description
@@ -145,8 +177,8 @@ class EngineWeights:
         return tensor.detach() if parameter == "bias" or tensor.ndim == len(host.shape) else None
 
 
-def _kind_of(site: Site) -> tuple[str, tuple[int, ...]]:
-    return re.sub(r"\.\d+\.", ".", site.name), site.shape
+def _kind_of(site: Site) -> Hashable:
+    return re.sub(r"\.\d+\.", ".", site.name), site.shape, site.host.is_local
 
 
 def served_model(live: LiveModel, weights: EngineWeights) -> ServedModel:
@@ -171,19 +203,28 @@ def served_model(live: LiveModel, weights: EngineWeights) -> ServedModel:
         has_own,
         row_order=weights.row_order,
         live_weight=weights.live_weight,
+        live_piece=weights.live_piece,
     )
 
 
-def checkpoint_folder(deployment: Deployment) -> Path:
-    if not deployment.checkpoint:
-        raise unreadable("this engine did not load them from files")
-    if Path(deployment.checkpoint).exists():
-        return Path(deployment.checkpoint)
-    # Only the hub's cache is read. With --download-dir, the config is cached apart from the weights.
-    from huggingface_hub import try_to_load_from_cache  # the engine brings it
+def measure_orders(served: ServedModel) -> None:
+    """While the weights are still on the device, for the adapters that will be loaded without them."""
+    for site in served.description.sites.values():
+        if site.host.kind is Kind.LINEAR and site.rows is not None:
+            with contextlib.suppress(Exception):  # only an adapter that needs this layer is refused
+                served.row_order(site)
 
-    cached: package.Function = try_to_load_from_cache
-    for name in ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "config.json"):
-        if isinstance(path := cached(deployment.checkpoint, name, **deployment.checkpoint_options), str):
-            return Path(path).parent
-    raise unreadable("they are not in a local folder or in the hub's cache")
+
+def without_the_device(served: ServedModel) -> ServedModel:
+    """For a load while the engine sleeps, when reading a live weight would stop it."""
+    assert isinstance(served.base, EngineWeights)
+    weights = copy.copy(served.base)
+    weights.is_asleep = True
+    return ServedModel(
+        served.description,
+        weights,
+        served.tokens,
+        served.reads_adapter_tokenizer,
+        served.memo,
+        weights.row_order,
+    )

@@ -12,7 +12,7 @@ from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.plan.policy import Outlook, Wishes
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRAConfig, VllmConfig
+    from vllm_lora_compat.engine.compat.types import LoRAConfig, ModelConfig, VllmConfig
 
 _ATTRIBUTE = "_lora_compat"
 
@@ -41,7 +41,7 @@ class Deployment:
         model, load, parallel = config.model_config, config.load_config, config.parallel_config
         is_dummy = str(getattr(load.load_format, "value", load.load_format)).lower() == "dummy"
         self.checkpoint = "" if is_dummy else model.model
-        self.checkpoint_options = {"revision": model.revision, "cache_dir": load.download_dir}
+        self.checkpoint_options = {"revision": commit_of(model), "cache_dir": load.download_dir}
         self.tokenizer = "" if model.skip_tokenizer_init else model.tokenizer
         self.tokenizer_options = {
             "tokenizer_mode": model.tokenizer_mode,
@@ -87,6 +87,11 @@ class Deployment:
         this_process.serves_adapters = True
         if self.is_grown:
             this_process.grown_tables.add((self.base_vocabulary, self.vocabulary))
+
+
+def commit_of(model: ModelConfig) -> str | None:
+    """Where the engine has resolved the revision. Otherwise, the revision as it was given."""
+    return getattr(model.revision, "resolved", model.revision)
 
 
 def is_attached(lora_config: LoRAConfig) -> bool:

@@ -15,6 +15,8 @@ from vllm_lora_compat.engine.shared.verdicts import Verdicts
 if TYPE_CHECKING:
     from prometheus_client import Counter, Gauge, Histogram
 
+    from vllm_lora_compat.plan.checkpoint import Files
+
 
 @dataclass
 class Process:
@@ -24,6 +26,7 @@ class Process:
     worker_journals: WeakSet[Journal] = field(default_factory=WeakSet)
     serves_adapters: bool = False  # it belongs to an engine that has LoRA on
     grown_tables: set[tuple[int, int]] = field(default_factory=set)  # rows in the checkpoint, and as served
+    base_files: dict[str, Files] = field(default_factory=dict)  # as last loaded, by the model's name
     # While a runner that can be probed loads its model: what is to be done with its `Probe`.
     after_loading: list[Callable[..., None]] | None = None
     metrics: tuple[Gauge, Counter, Histogram, Gauge] | None = None

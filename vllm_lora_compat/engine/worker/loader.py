@@ -10,6 +10,7 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.model import base_weights
 from vllm_lora_compat.engine.shared import reading
 from vllm_lora_compat.engine.worker import loads, lora_model
 from vllm_lora_compat.engine.worker.state import WorkerState, state_of
@@ -17,6 +18,8 @@ from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan import policy
 from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.plan.planner import Plan
+from vllm_lora_compat.plan.room import Room
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
 if TYPE_CHECKING:
@@ -51,10 +54,8 @@ def _load(
     adapter = reading.read_request(request, findings)
     served, load = as_served_to(request, adapter, state.served), loads.current()
     if load and load.is_asleep:
-        served = replace(served, live_weight=lambda _site: None)
-    work = loads.Work(load) if load else Derivations(request.lora_name)
-    plan = policy.judge(adapter, served, state.room, findings, work)
-    del work  # it holds the saved tables
+        served = base_weights.without_the_device(served)
+    plan = _judge(request, adapter, served, state.room, findings)
     is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
     if (refusal := findings.refusal()) and not is_partial:
         raise refusal
@@ -74,6 +75,16 @@ def _load(
         for warning in (*findings.left_out(), *findings.warnings):
             logger.warning("Adapter '%s': %s", name, warning)
     return lora
+
+
+def _judge(
+    request: LoRARequest, adapter: Adapter, served: ServedModel, room: Room, findings: Findings
+) -> Plan:
+    if (load := loads.current()) is None:
+        return policy.judge(adapter, served, room, findings, Derivations(request.lora_name))
+    work = loads.Work(load)
+    with work.asking_others("" if reading.is_in_memory(request) else adapter.stamp):
+        return policy.judge(adapter, served, room, findings, work)
 
 
 def as_served_to(request: LoRARequest, adapter: Adapter, served: ServedModel) -> ServedModel:

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.adapter.saved import changed_while_read
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.shared.messages import Derived, Refusal
-from vllm_lora_compat.plan.deriving import Derivations, Name, Task
+from vllm_lora_compat.plan.deriving import Derivations, Exchange, Name, Task
 from vllm_lora_compat.plan.memo import Memo
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
@@ -52,6 +53,8 @@ class Load:
     is_cancelled: bool = False
     gifts: Derived = field(default_factory=dict)
     shared: set[Name] = field(default_factory=set)
+    exchange: Exchange | None = None
+    stamp: str | None = None  # of the files, when this worker first worked on its shards for the others
     progress: str = "waiting for its turn"
     running: futures.Future[None] | None = None
     started: float = field(default_factory=time.monotonic)
@@ -91,8 +94,32 @@ class Work(Derivations):
     """One attempt's slow work. Tensor-parallel workers each do a share, then start again with all."""
 
     def __init__(self, load: Load) -> None:
-        super().__init__(load.request.lora_name)
+        if load.may_share and load.exchange is None:
+            load.exchange = Exchange(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()())
+        if load.exchange:
+            load.exchange.given |= {name: values[0] for name, (_, values) in load.gifts.items()}
+        super().__init__(load.request.lora_name, load.exchange)
         self._load = load
+
+    @contextmanager
+    def asking_others(self, stamp: str) -> Iterator[None]:
+        """What was planned without the other workers' parts is void, whether it is a plan or a refusal."""
+        load = self._load
+        if load.stamp not in (None, stamp):
+            raise changed_while_read()
+        try:
+            yield
+        except (AdapterRefused, _Interrupted):
+            self._offer_parts(stamp)
+            raise
+        self._offer_parts(stamp)
+
+    def _offer_parts(self, stamp: str) -> None:
+        load = self._load
+        if parts := load.exchange and load.exchange.take_offer():
+            load.offer = (load.offer or {}) | {name: (b"", (part,)) for name, part in parts.items()}
+            load.stamp = stamp
+            raise _Interrupted
 
     def run(self, tasks: Iterable[Task], memo: Memo) -> None:
         tasks = list(tasks)

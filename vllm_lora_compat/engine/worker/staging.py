@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.compat.symbol import Symbol
+from vllm_lora_compat.engine.model import base_weights
 from vllm_lora_compat.engine.patching.journal import Changes
 from vllm_lora_compat.engine.shared import messages
 from vllm_lora_compat.engine.shared.messages import Demand, Holdings, Order, Refusal, Staged, Verdict
@@ -127,9 +128,11 @@ def settle(worker: WorkerBase, ticket: str, accepted: int, demand: Demand) -> Ho
 
 
 def finish(worker: WorkerBase) -> None:
+    """Before the base weights leave the device."""
     worker_manager = _manager_of(worker)
     if state := state_of(worker_manager and worker_manager._adapter_manager):
         state.loads.finish()
+        base_weights.measure_orders(state.served)
 
 
 def _drop_unloaded(state: WorkerState, demand: Demand) -> None:
