@@ -5,6 +5,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,6 +29,12 @@ ON_GPU = (
     *("traffic", "compile", "features", "architectures", "towers", "encoders", "experts", "aliases"),
     *("measured", "quantised", "vocabulary", "classifiers", "batching", "reloading", "fleet"),
 )
+TRAINERS = {
+    "trl": ("trl==1.20.0", "peft"),
+    "llama_factory": ("llamafactory==0.9.5",),
+    "swift": ("ms-swift==4.6.0", "torchvision"),
+    "sentence_transformers": ("sentence-transformers[train]==6.3.0", "peft"),
+}
 # Without bytecode files, every engine process would compile torch and vLLM again.
 ENVIRONMENT = {"PYTHONDONTWRITEBYTECODE": None, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -154,6 +161,17 @@ def zoo(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def trainers(session: nox.Session) -> None:
+    """Real trainers each train a few steps, and their folders are served unchanged. Takes their names."""
+    with tempfile.TemporaryDirectory() as trained:
+        for name in session.posargs or TRAINERS:
+            with environment(session, name, *TRAINERS[name]) as programs:
+                script = f"tests/trainers/with_{name}.py"
+                session.run(programs / "python", script, Path(trained, name), env=ENVIRONMENT, external=True)
+        pytest(session, NEWEST, "tests/trainers", TRAINED_FOLDERS=trained)
+
+
+@nox.session(python=False)
 def newest(session: nox.Session) -> None:
     """Every test, on whichever vLLM and PEFT were released last."""
     unpinned = ("--upgrade", "vllm", "peft", "-r", f"{REQUIREMENTS}/common.txt", "-e", ".")
@@ -172,6 +190,7 @@ def benchmarks(session: nox.Session) -> None:
         "deriving",
         "stalls",
         "updates",
+        "folders",
         "refusals",
         "import",
     ]

@@ -1,6 +1,6 @@
 """Runs stock vLLM and the plugin side by side, and prints ratios.
 
-python -m benchmarks.run [steps] [costs] [start-up] [loads] [deriving] [stalls] [updates] [refusals] [import]
+python -m benchmarks.run [PART...]
 
 With TEST_GPU set to a dtype, `steps` runs on the GPU.
 """
@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchmarks import costs, deriving, gpu_steps, loads, refusals, stalls, start_up, steps
+from benchmarks import costs, deriving, folders, gpu_steps, loads, refusals, stalls, start_up, steps
 from tests.support.machine import GPU_DTYPE
 
 _IMPORT = """
@@ -39,6 +39,7 @@ PARTS = {
     "deriving": deriving.measure,
     "stalls": stalls.gaps,
     "updates": stalls.updates,
+    "folders": folders.measure,
     "refusals": refusals.measure,
     "import": import_time,
 }

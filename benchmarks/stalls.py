@@ -31,7 +31,7 @@ def gaps() -> Iterator[tuple[str, str]]:
     base = Base(scratch() / "stalls", "LlamaForCausalLM")
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | _SHAPE)).save_pretrained(base.path)
     make_tokenizer().save_pretrained(base.path)
-    plain = {rank: shapes.random_adapter(base, rank, rank=rank) for rank in (64, 256)}
+    plain = {rank: shapes.random_adapter(base, 100 + rank, rank=rank) for rank in (16, 64, 256)}
     kinds = {f"LoRA of rank {rank}": [each.copy() for _ in range(LOADS)] for rank, each in plain.items()}
     others = {
         "DoRA": [shapes.random_adapter(base, 10 + n, is_dora=True) for n in range(LOADS)],

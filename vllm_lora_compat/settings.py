@@ -1,6 +1,8 @@
 """The plugin's environment variables."""
 
+import json
 import os
+import re
 
 PREFIX = "VLLM_LORA_COMPAT_"
 NAMES = tuple(PREFIX + name for name in ("RESERVE", "MODE", "REQUIRE", "DISABLE", "HOST_GIB"))
@@ -11,7 +13,17 @@ NO = ("0", "false", "no", "n", "off")
 
 
 def reserve() -> list[str]:
-    return _items(RESERVE)
+    """Separated by commas, or a JSON list, whose paths may hold commas."""
+    if not re.match(r'\[\s*"', text(RESERVE)):
+        return _items(RESERVE)
+    try:
+        return [str(item) for item in json.loads(text(RESERVE))]
+    except ValueError as error:
+        raise ValueError(f"{RESERVE} starts like a JSON list, but is not one ({error}).") from None
+
+
+def as_reserve(items: list[str]) -> str:
+    return json.dumps(items) if any("," in item for item in items) else ",".join(items)
 
 
 def disabled() -> list[str]:
@@ -53,7 +65,7 @@ def host_bytes() -> int | None:
 def problems() -> list[str]:
     """One message for each setting whose value means nothing."""
     messages = []
-    for read in (mode, required, host_bytes):
+    for read in (reserve, mode, required, host_bytes):
         try:
             read()
         except ValueError as error:

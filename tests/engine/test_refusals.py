@@ -34,7 +34,7 @@ TOO_BIG = {
     "norms": ({"modules_to_save": NORMS}, "VLLM_LORA_COMPAT_RESERVE=norms "),
     "tables": ({"modules_to_save": TABLES}, "VLLM_LORA_COMPAT_RESERVE=tables "),
     "rank": ({"r": 20}, "--max-lora-rank 32"),
-    "added_tokens": ({"modules_to_save": TABLES, "vocabulary": VOCABULARY + 3}, "--tokenizer"),
+    "added_tokens": ({"modules_to_save": TABLES, "vocabulary": VOCABULARY + 3}, "ADAPTER_PATH added to"),
 }
 
 

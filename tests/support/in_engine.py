@@ -99,6 +99,14 @@ def generate(inputs, adapters, sampling):
     return answers
 
 
+def chat(conversations, adapters):
+    from vllm import SamplingParams
+
+    requests = [lora_request(each) for each in adapters]
+    outputs = llm.chat(conversations, SamplingParams(max_tokens=1), use_tqdm=False, lora_request=requests)
+    return [output.prompt_token_ids for output in outputs]
+
+
 def pool(task, inputs, adapters, as_probabilities):
     from vllm import PoolingParams
 

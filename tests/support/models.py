@@ -144,6 +144,7 @@ ARCHITECTURES = {
     "gpt2": Architecture(
         "GPT2LMHeadModel", _SHARED | {"n_embd": 128, "n_layer": 2, "n_head": 2, "n_positions": 512}
     ),
+    "bert": Architecture("BertModel", _ENCODER),
     "bert_classifier": Architecture("BertForSequenceClassification", _ENCODER),
     "bert_tagger": Architecture("BertForTokenClassification", _ENCODER),
     "roberta_tagger": Architecture("RobertaForTokenClassification", _ENCODER),

@@ -130,13 +130,16 @@ class Server:
         steps = [{_id(token): value for token, value in step.items()} for step in reply["top_logprobs"]]
         return Completion(prompt, [_id(token) for token in reply["tokens"]], steps)
 
-    def describe_image(self, adapter=None):
+    @staticmethod
+    def about_image():
         IMAGE.save(png := io.BytesIO(), "png")
         image = {"url": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()}
         content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": "Describe it."}]
+        return [{"role": "user", "content": content}]
+
+    def describe_image(self, adapter=None):
         body = {"temperature": 0, "max_tokens": 3, "ignore_eos": True, "logprobs": True, "top_logprobs": 5}
-        messages = [{"role": "user", "content": content}]
-        reply = self.call("/v1/chat/completions", model=_name(adapter), messages=messages, **body)
+        reply = self.call("/v1/chat/completions", model=_name(adapter), messages=self.about_image(), **body)
         steps = reply["choices"][0]["logprobs"]["content"]
         logprobs = [{_id(top["token"]): top["logprob"] for top in step["top_logprobs"]} for step in steps]
         return Completion(None, [_id(step["token"]) for step in steps], logprobs)

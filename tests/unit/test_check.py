@@ -12,6 +12,7 @@ from tests.comparison.rows import GROUPS
 from tests.support.adapters import CONFIG, NORMS, TABLES, WEIGHTS, train, train_classifier
 from tests.support.command import launch, report, run
 from tests.support.experts import EXPERTS
+from tests.support.hub import hub
 from tests.support.models import VOCABULARY, base_model
 from vllm_lora_compat.cli.check.differences import is_same_model
 
@@ -63,7 +64,8 @@ def test_the_suggested_command_has_what_the_plugin_cannot_set_itself(base, good)
         *("vllm", "serve", str(base.path), "--enable-lora", "--lora-modules", f"{good.name}={good.path}")
     ]
     grown = train(base, modules_to_save=TABLES, vocabulary=VOCABULARY + 3)
-    assert check(grown)["serve"].endswith(f"--tokenizer {grown.path}")
+    assert check(grown, "--engine-version", "0.34.0")["serve"].endswith(f"--tokenizer {grown.path}")
+    assert "--tokenizer" not in check(grown)["serve"]
     classifier = train_classifier(base_model("llama"), 3)
     assert check(classifier)["serve"].endswith("--runner pooling --convert classify")
 
@@ -139,9 +141,53 @@ def test_extra_memory_is_exact_with_the_base_weights_and_an_upper_bound_without(
     )
 
 
+def test_several_adapters_end_with_one_line_for_each_server_that_they_need(base, good, tmp_path):
+    adapters = [good, train(base, use_dora=True), train(base, use_dora=True, modules_to_save=TABLES)]
+    namesake = shutil.copytree(good.path, tmp_path / good.name)
+    other = train(base_model("llama"))
+    data = report("check", *(each.path for each in (*adapters, other)), namesake)[1]
+    together, apart = data["servers"]
+    modules = [f"{each.name}={each.path}" for each in adapters] + [f"{good.name}-2={namesake}"]
+    assert shlex.split(together["serve"])[5:] == modules
+    assert together["extra_bytes_per_slot"] == data["adapters"][2]["extra_bytes_per_slot"] > 0
+    assert apart["serve"] == data["adapters"][3]["serve"]
+
+
+def test_a_hub_id_names_a_subfolder_and_a_revision(base, good, tmp_path):
+    shutil.copytree(train(base, r=7).path, tmp_path / "run" / "old" / "checkpoint-2")
+    with hub(tmp_path / "cache") as remote:
+        remote.publish("org/run", good.path)
+        remote.publish("org/run", tmp_path / "run", branch="refs/pr/1")
+        names = ("org/run", "org/run/old/checkpoint-2@refs/pr/1")
+        status, data = launch(os.environ | remote.settings, "check", *names)
+    assert (status, [each["holds"][:6] for each in data["adapters"]]) == (0, ["rank 4", "rank 7"])
+
+
+def test_a_remedy_keeps_what_is_reserved_and_all_needs_none(base, good, tmp_path, monkeypatch):
+    def remedy(adapter, reserved):
+        monkeypatch.setenv("VLLM_LORA_COMPAT_RESERVE", reserved)
+        return (check(adapter, "--", "--enable-lora")["refusal"] or {}).get("remedy")
+
+    dora = train(base, use_dora=True, r=64)
+    assert "--max-lora-rank 64 and VLLM_LORA_COMPAT_RESERVE=norms,dora " in remedy(dora, "Norms")
+    assert "dora added to VLLM_LORA_COMPAT_RESERVE" in remedy(dora, f"norms,{good.path}")
+    assert remedy(dora, json.dumps([str(shutil.copytree(dora.path, tmp_path / "a,b"))])) is None
+    grown = train(base, modules_to_save=[*TABLES, "norm"], vocabulary=VOCABULARY + 256)
+    assert remedy(dora, "all") is None and remedy(grown, "all") is None
+    assert remedy(grown, "tables,norms,added-tokens") is None and remedy(grown, "tables,norms")
+
+
+def test_llama_factorys_converted_pissa_is_named(good):
+    adapter = good.with_config(init_lora_weights="pissa_niter_16")
+    shutil.copytree(good.path, adapter.path / "pissa_converted")
+    assert "pissa_converted inside it" in check(adapter)["refusal"]["remedy"]
+
+
 def test_warns_of_another_base_and_of_settings_that_vllm_will_not_use(good):
     adapter = good.with_file("tokenizer_config.json", b'{"eos_token": "</s>", "chat_template": "{{ x }}"}')
-    warnings = " ".join(check(adapter, "--base", base_model("qwen2_tied").path)["warnings"])
+    assert (check(adapter)["brings"], check(adapter)["warnings"]) == (["chat template", "end token"], [])
+    other = ("--base", base_model("qwen2_tied").path, "--engine-version", "0.34.0")
+    warnings = " ".join(check(adapter, *other)["warnings"])
     assert all(part in warnings for part in ("was trained on", "chat template", "end token"))
     assert check(good)["warnings"] == []
 

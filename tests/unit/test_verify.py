@@ -16,6 +16,7 @@ from packaging.version import Version
 from tests.support.adapters import train, train_classifier
 from tests.support.command import report
 from tests.support.models import base_model
+from vllm_lora_compat.adapter.extras import Extras
 from vllm_lora_compat.adapter.saved import read_folder
 from vllm_lora_compat.cli.report import Stop
 from vllm_lora_compat.cli.task import engine_task
@@ -208,7 +209,7 @@ def test_a_base_models_own_code_is_trusted_in_every_load(tmp_path, monkeypatch):
 
     def answers(is_trusted):
         task = TASKS["digits"](Subject(str(base), 3, PROMPTS[:1], None, is_trusted))
-        return reference.answers(task, adapter.path, read(adapter), [], [], "cpu")
+        return reference.answers(task, adapter.path, read(adapter), Extras(), [], [], "cpu")
 
     with pytest.raises(ValueError, match="trust_remote_code"):
         answers(False)

@@ -184,5 +184,5 @@ def _version(value: object) -> Version | None:
 
 
 def _bad(why: str) -> AdapterRefused:
-    remedy = "Correct the file, or save the adapter again with PEFT."
+    remedy = "Correct that in the file."
     return AdapterRefused(Code.BAD_CONFIG, f"adapter_config.json is not valid: {why}", remedy)

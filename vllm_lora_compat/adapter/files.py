@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from vllm_lora_compat.adapter import formats
+from vllm_lora_compat.adapter import extras, formats
 from vllm_lora_compat.adapter.formats.peft_folder import CONFIG as CONFIG
 from vllm_lora_compat.adapter.formats.peft_folder import WEIGHTS as WEIGHTS
 from vllm_lora_compat.adapter.readers import find as find
@@ -31,8 +31,8 @@ def read_config(folder: Path) -> object:
 
 
 def names() -> list[str]:
-    """The files, other than a tokenizer's, that reading an adapter may open."""
-    return [*formats.file_names(), *VALUE_HEADS, *SIDE_FILES]
+    """The files that reading an adapter may open, as patterns."""
+    return [*formats.file_names(), *VALUE_HEADS, *SIDE_FILES, *extras.FILE_PATTERNS]
 
 
 def stamp(folder: Path, fields: tuple[str, ...] = (*CONTENT_FIELDS, "st_ino", "st_ctime_ns")) -> str:

@@ -14,7 +14,11 @@ from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Fin
 
 # Given a key, returns it without what trainers wrap around module names, and what was removed.
 KeyCleaner = Callable[[str], tuple[str, list[str]]]
-_SAVE_AGAIN = "Save the adapter again with PEFT's save_pretrained."
+# Loading such files in PEFT and saving them again would only hide the fault.
+_FROM_TRAINER = (
+    "If its files were edited or converted, use those that the trainer wrote. "
+    "Otherwise merge it in the trainer, and serve that."
+)
 
 
 def group_tensors(
@@ -39,7 +43,9 @@ def group_tensors(
             damage.fault(cleaned, AdapterRefused(Code.NOT_FINITE, "holds NaN or infinity", remedy))
         earlier = parts.setdefault(key.module, {}).setdefault((key.role, key.owner), tensor)
         if earlier is not tensor and not torch.equal(earlier, tensor):
-            damage.fault(cleaned, AdapterRefused(Code.AMBIGUOUS, "is saved twice, differently", _SAVE_AGAIN))
+            damage.fault(
+                cleaned, AdapterRefused(Code.AMBIGUOUS, "is saved twice, differently", _FROM_TRAINER)
+            )
     _check_one_adapter(adapter_names - {""}, findings)
     modules = []
     for name, found in parts.items():
@@ -91,7 +97,7 @@ def _assemble(
     part = {role: tensor for (role, owner), tensor in found.items() if owner is Owner.UNMARKED}
     is_embedding = Role.EMBEDDING_A in part or Role.EMBEDDING_B in part
     if is_embedding and (Role.A in part or Role.B in part):
-        raise AdapterRefused(Code.AMBIGUOUS, "has both linear and embedding factors", _SAVE_AGAIN)
+        raise AdapterRefused(Code.AMBIGUOUS, "has both linear and embedding factors", _FROM_TRAINER)
     factors = (Role.EMBEDDING_A, Role.EMBEDDING_B) if is_embedding else (Role.A, Role.B)
     module = SavedModule(
         name,
@@ -108,7 +114,7 @@ def _assemble(
     if part.keys() - {Role.TOKEN_ROWS}:
         wanted = [*factors, Role.MAGNITUDE] if config.dora else factors
         if missing := [role.value for role in wanted if role not in part]:
-            raise AdapterRefused(Code.MISSING_TENSOR, f"{' and '.join(missing)} is missing", _SAVE_AGAIN)
+            raise AdapterRefused(Code.MISSING_TENSOR, f"{' and '.join(missing)} is missing", _FROM_TRAINER)
         _check_factors(module, config)
     if module.b_bias is not None and not config.lora_bias:
         findings.note("applied lora_B.bias, which the config does not declare and PEFT drops")
@@ -127,14 +133,14 @@ def _check_factors(module: SavedModule, config: AdapterConfig) -> None:
         remedy = "If it was trained with ZeRO-3 or FSDP, gather the weights before saving."
         raise AdapterRefused(Code.WRONG_SHAPE, "the factors are empty or flat, not matrices", remedy)
     if not (a.is_floating_point() and b.is_floating_point()):
-        raise AdapterRefused(Code.BAD_FILE, "the factors are not floating-point numbers", _SAVE_AGAIN)
+        raise AdapterRefused(Code.BAD_FILE, "the factors are not floating-point numbers", _FROM_TRAINER)
     if a.ndim == 2 and a.shape[0] != b.shape[1]:
         cause = f"the shapes of the factors, {list(a.shape)} and {list(b.shape)}, do not share a rank"
-        raise AdapterRefused(Code.WRONG_SHAPE, cause, _SAVE_AGAIN)
+        raise AdapterRefused(Code.WRONG_SHAPE, cause, _FROM_TRAINER)
 
 
 def _token_ids(rows: Tensor, ids: tuple[int, ...] | None) -> tuple[int, ...]:
     if ids is None or rows.ndim != 2 or len(rows) != len(ids) or len(set(ids)) != len(ids):
         cause = f"trainable_token_indices does not give one token for each row of shape {list(rows.shape)}"
-        raise AdapterRefused(Code.BAD_CONFIG, cause, _SAVE_AGAIN)
+        raise AdapterRefused(Code.BAD_CONFIG, cause, _FROM_TRAINER)
     return ids

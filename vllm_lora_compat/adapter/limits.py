@@ -16,6 +16,8 @@ HEADER_BYTES = 64 << 20
 TENSORS = 400_000
 KEY_LENGTH = 1024
 TOKENIZER_BYTES = 64 << 20
+TEMPLATE_LENGTH = 128 << 10
+SENTENCE_MODULES = 16
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _WORKERS_ON_A_MACHINE = 8
 

@@ -14,6 +14,7 @@ from vllm_lora_compat.adapter.methods import read_adapter
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Findings
 
 __all__ = ["Adapter", "SavedModule", "changed_while_read", "is_finite", "read_folder", "read_memory"]
+_CONVERTED = "pissa_converted"
 
 
 def read_folder(
@@ -21,9 +22,15 @@ def read_folder(
 ) -> Adapter:
     stamp, before = files.stamp(folder), files.stamp(folder, files.CONTENT_FIELDS)
     saved_as = format_of(folder)
-    adapter = read_adapter(
-        saved_as.read_config(folder), lambda: saved_as.read_tensors(folder), clean, findings
-    )
+    try:
+        adapter = read_adapter(
+            saved_as.read_config(folder), lambda: saved_as.read_tensors(folder), clean, findings
+        )
+    except AdapterRefused as refusal:
+        if refusal.code is not Code.NOT_REPRODUCIBLE or not (folder / _CONVERTED / files.CONFIG).is_file():
+            raise
+        remedy = f"Serve the folder {_CONVERTED} inside it, which LLaMA-Factory converted to a plain LoRA."
+        raise AdapterRefused(refusal.code, refusal.cause, remedy) from None
     adapter.stamp = stamp
     files.check_side_files(folder, findings, read_by_engine)
     adapter.added_tokens = read_added_tokens(folder, findings)

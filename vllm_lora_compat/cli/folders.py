@@ -1,21 +1,20 @@
 """Finds adapters and base models, on disk or on the Hub."""
 
 import codecs
-import re
 from pathlib import Path
 
 from vllm_lora_compat.adapter import files
+from vllm_lora_compat.adapter.hub import HubId
 from vllm_lora_compat.cli.report import Stop, first_line, require
 from vllm_lora_compat.refusal import AdapterRefused
 
-_HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 SMALL_FILES = ["*.json", "*.jinja"]
 # A model's own code, and the files that its tokenizer may be built from.
 _CODE_FILES = ["*.py", "*.model", "*.tiktoken", "*.txt"]
 
 
 def adapter_folder(name: str) -> Path:
-    return _folder(name, [*SMALL_FILES, *files.names()])
+    return _folder(name, files.names())
 
 
 def base_folder(name: str, with_code: bool = False) -> Path:
@@ -27,15 +26,16 @@ def _folder(name: str, patterns: list[str]) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
         return path
-    if path.exists() or not _HUB_ID.fullmatch(name):
+    if (hub_id := HubId.parse(name)) is None:
         raise Stop(f"{name} is not a folder.")
     require("huggingface_hub")
-    import huggingface_hub
-
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+        folder = hub_id.download(patterns)
     except Exception as error:  # the Hub's errors have no common class
         raise Stop(f"{name} is not a folder, and the Hub did not give it: {first_line(error)}") from None
+    if not folder.is_dir():
+        raise Stop(f"{name} is not a folder, and {hub_id.repository} on the Hub has no such subfolder.")
+    return folder
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

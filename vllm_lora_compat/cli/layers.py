@@ -18,7 +18,7 @@ def run(model: str, adapter: str | None, engine_arguments: Sequence[str]) -> Rep
     folder = folders.adapter_folder(adapter) if adapter else None
     use_engine()
     if folder:
-        os.environ[settings.RESERVE] = ",".join([*settings.reserve(), str(folder)])
+        os.environ[settings.RESERVE] = settings.as_reserve([*settings.reserve(), str(folder)])
     progress(f"Starting the engine on {model}, with dummy weights ...")
     try:
         live = start_model(["--model", model, *_DEFAULTS, *engine_arguments], "layers MODEL --")

@@ -16,9 +16,16 @@ def has_head(adapter: Adapter) -> bool:
 
 
 def engine_task(
-    adapter: Adapter, architectures: Sequence[str] | None, release: Version, chosen: str | None = None
+    adapter: Adapter,
+    architectures: Sequence[str] | None,
+    release: Version,
+    chosen: str | None = None,
+    is_pooled: bool = False,
 ) -> str:
-    """`architectures` are the base model's. `chosen` is the task of a server that is already set up."""
+    """`architectures` are the base model's. `chosen` is the task of a server that is already set up.
+
+    `is_pooled` is for a folder with sentence-transformers' pooling.
+    """
     # A CrossEncoder's adapter has no head, and its task type says nothing.
     if any("Classification" in name for name in architectures or ()):
         return CLASSIFY
@@ -26,7 +33,7 @@ def engine_task(
         return chosen
     if release in Range("0.10") and has_head(adapter):
         return CLASSIFY
-    return EMBED if adapter.config.task == "FEATURE_EXTRACTION" else GENERATE
+    return EMBED if adapter.config.task == "FEATURE_EXTRACTION" or is_pooled else GENERATE
 
 
 def task_flags(task: str, release: Version) -> list[str]:

@@ -11,7 +11,12 @@ from vllm_lora_compat.engine import audit
 from vllm_lora_compat.engine.admission import core, front_end, metrics, next_in_line, v0_engine
 from vllm_lora_compat.engine.attach import vocabulary
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.compat.releases import FIRST_PROBED, FIRST_SELF_CHECKED, Range
+from vllm_lora_compat.engine.compat.releases import (
+    FIRST_PROBED,
+    FIRST_SELF_CHECKED,
+    FIRST_WITH_FOLDERS,
+    Range,
+)
 from vllm_lora_compat.engine.fixes import (
     adapter_tokenizer,
     declare_lora,
@@ -25,6 +30,7 @@ from vllm_lora_compat.engine.fixes import (
     resolver_cause,
     unloading,
 )
+from vllm_lora_compat.engine.folder import answers, rendering, templates
 from vllm_lora_compat.engine.model import base_files
 from vllm_lora_compat.engine.patching.journal import Changes
 from vllm_lora_compat.engine.patching.patch import Patch, Target
@@ -228,6 +234,27 @@ PATCHES = (
         "Every request waits while an adapter loads, and a step reads any adapter that it lacks.",
         _SOURCE + "main/vllm/v1/engine/core.py",
         "Workers load adapters beside their steps, and the scheduler waits for that.",
+    ),
+    Patch(
+        "adapter-folder",
+        (
+            Target(symbols.START_PROCESSOR, rendering.start_processor),
+            Target(symbols.CHECK_MODEL, rendering.check_model, ("request",)),
+            Target(symbols.CHECK_POOLING_MODEL, rendering.check_model, ("request",)),
+            Target(symbols.CREATE_CHAT, rendering.create_chat, ("request",)),
+            Target(symbols.CREATE_CHATS, rendering.create_chat, ("request",)),
+            Target(symbols.ADD_OFFLINE, rendering.add_offline, ("prompts", "lora_requests")),
+            Target(symbols.PROCESS_MEDIA, rendering.process_media, ("mm_processor_kwargs",)),
+            Target(symbols.APPLY_TEMPLATE, templates.apply_template, ("tokenizer", "chat_template")),
+            Target(symbols.NEW_REQUEST_STATE, answers.new_request_state, ("tokenizer", "request")),
+            Target(symbols.RENDER_FOR_POOLING, answers.render_for_pooling, ("render_params",)),
+            Target(symbols.BUILD_CLASSIFICATION, answers.build_classification),
+            Target(symbols.LOAD_LORA_MODEL, answers.load_lora_model),
+        ),
+        Range(FIRST_WITH_FOLDERS),
+        "vLLM gives every adapter the base model's template, tokenizer, end token, labels and pooling.",
+        _SOURCE + "main/vllm/renderers/base.py",
+        "Each adapter has its own renderer and pooler.",
     ),
     Patch(
         "unloading",

@@ -131,7 +131,7 @@ def _settle_tables(job: Job, placement: Placement) -> int:
         saved = list(tables.share_tied(job, *saved))
     for host, table in zip(hosts, saved, strict=True):
         placement.modules[host.name] = [(model.sites[host.name], table)]
-    return vocabulary.vocabulary_of(model, saved, hosts[0].shape[0])
+    return vocabulary.vocabulary_of(job.served, saved, hosts[0].shape[0])
 
 
 def _trained_tokens(plan: Plan, model: ModelDescription) -> Iterator[int]:

@@ -19,11 +19,16 @@ from vllm_lora_compat.plan.deriving import Derivations, Exchange
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
 from vllm_lora_compat.plan.planner import Needs, Plan, make_plan, sketch
 from vllm_lora_compat.plan.room import (
+    ADDED_TOKENS,
+    ALL,
     DEFAULT_RANK,
     DEFAULTS,
     NEED_TOWER_ROUTING,
+    NONE,
+    RANK_FOR_ALL,
     RANKS,
     RESERVATIONS,
+    TOKEN_ROWS,
     Room,
     fit_to_room,
     largest,
@@ -34,7 +39,6 @@ from vllm_lora_compat.plan.vocabulary import table_length
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 Reader = Callable[[str, Findings], Adapter]  # from a folder or a Hub id
-NONE = "none"
 # The order in which a module's slot layers apply.
 _ORDER = (Feature.ROWS, Feature.LOW_RANK, Feature.SCALE_SHIFT, Feature.VOCABULARY, Feature.WEIGHT)
 _NOT_A_TARGET = AdapterRefused(
@@ -50,6 +54,7 @@ class Wishes:
     samples: tuple[str, ...] = ()  # adapters to make room for
     unsure: tuple[str, ...] = ()  # the samples that may be misspelt reservations
     may_raise_rank: bool = False
+    rank: int = 0  # to raise it to, whatever the samples need
 
     @property
     def is_exact(self) -> bool:
@@ -61,24 +66,29 @@ def wishes_for(
     static: Sequence[str], loads_at_run_time: bool, rank: int, others: Iterable[str] = ()
 ) -> Wishes:
     """`static` are the paths in --lora-modules, and `others` those that other flags name."""
-    items = [item.lower() if item.lower() in (*RESERVATIONS, NONE) else item for item in settings.reserve()]
+    known = (*RESERVATIONS, NONE, ALL)
+    items = [item.lower() if item.lower() in known else item for item in settings.reserve()]
+    items += RESERVATIONS if ALL in items else ()
     is_closed = bool(static) and not loads_at_run_time
     defaults = () if is_closed or NONE in items else DEFAULTS
     names = dict.fromkeys([*defaults, *(item for item in items if item in RESERVATIONS)])
-    paths = [item for item in items if item not in (*RESERVATIONS, NONE)]
+    paths = [item for item in items if item not in known]
     samples = dict.fromkeys([*static, *paths, *others])
     unsure = (path for path in paths if path not in static)
-    return Wishes(tuple(names), tuple(samples), tuple(unsure), may_raise_rank=rank == DEFAULT_RANK)
+    return Wishes(
+        tuple(names), tuple(samples), tuple(unsure), rank == DEFAULT_RANK, RANK_FOR_ALL * (ALL in items)
+    )
 
 
 @dataclass(frozen=True)
 class Outlook:
     wants_towers: bool = False
     tokens: int = 0  # the length of the longest table among the samples
+    spare_tokens: int = 0  # beyond the base model's
 
     def vocabulary(self, base: int, may_grow: bool) -> int:
         """A draft model or sharded sampling would keep the base's, so the adapter is refused as it loads."""
-        return max(base, self.tokens) if may_grow else base
+        return max(base + self.spare_tokens, self.tokens) if may_grow else base
 
 
 def survey(wishes: Wishes, read: Reader) -> Outlook:
@@ -91,12 +101,12 @@ def survey(wishes: Wishes, read: Reader) -> Outlook:
             if path in wishes.unsure:
                 raise ValueError(
                     f"{settings.RESERVE} lists {path!r}, which is not one of {', '.join(RESERVATIONS)}, "
-                    f"{NONE}, and not a sound adapter: {refusal.cause}."
+                    f"{ALL}, {NONE}, and not a sound adapter: {refusal.cause}."
                 ) from None
             continue  # it is refused when it loads
         wants_towers |= any(is_in_tower(saved.name) and not saved.is_untrained for saved in adapter.modules)
         tokens = max(tokens, table_length(adapter))
-    return Outlook(wants_towers, tokens)
+    return Outlook(wants_towers, tokens, TOKEN_ROWS * (ADDED_TOKENS in wishes.reservations))
 
 
 @dataclass(frozen=True)
@@ -133,7 +143,9 @@ def allot(
             refusal = error.copy()
         if refusal:
             unmet[path] = refusal
-    rank = raised_rank(limits.rank, sampled, limits.allowed_ranks) if wishes.may_raise_rank else limits.rank
+    rank = limits.rank
+    if wishes.may_raise_rank:
+        rank = raised_rank(max(rank, wishes.rank), sampled, limits.allowed_ranks)
     needs = largest([sampled, reserved(wishes.reservations, model, rank)])
     allotment = Allotment(limits, rank, needs, unmet=unmet)
     if mask := _mask_of(model):

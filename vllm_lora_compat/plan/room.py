@@ -1,5 +1,6 @@
 """What device memory is set aside for, and what to say to an adapter that needs more."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,8 @@ TOKEN_ROWS = 256
 LABELS = 128
 DEFAULT_RANK = 16
 RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+NONE, ALL, ADDED_TOKENS = "none", "all", "added-tokens"
+RANK_FOR_ALL = 64
 Sizes = dict[Feature, int]
 
 
@@ -76,6 +79,7 @@ RESERVATIONS: dict[str, Callable[[Host, int], Sizes]] = {
     "tower": _tower,
     "projector": _projector,
     "tables": _table_rows(2**31),
+    ADDED_TOKENS: _table_rows(TOKEN_ROWS),
 }
 DEFAULTS = ("embedding-lora", "token-rows", "classifier")
 NEED_TOWER_ROUTING = frozenset({"tower", "projector"})
@@ -95,6 +99,25 @@ def largest(all_needs: Iterable[Needs]) -> Needs:
         for key, size in needs.items():
             merged[key] = max(size, merged.get(key, 0))
     return merged
+
+
+def is_engines_own(host: Host) -> bool:
+    return host.kind in (Kind.LINEAR, Kind.EXPERTS) and host.region is not Region.POOLER
+
+
+def extra_bytes(needs: Needs, model: ModelDescription, element: int) -> int:
+    """For each slot, beyond what vLLM's own LoRA layers take."""
+    total = 0
+    for (name, feature), size in needs.items():
+        host = model.hosts[name]
+        outputs = host.shape[-1] if host.kind is Kind.EMBEDDING else host.shape[0]
+        if feature is Feature.LOW_RANK:
+            total += 0 if is_engines_own(host) else size * sum(host.shape)
+        elif feature is Feature.SCALE_SHIFT or host.kind is Kind.NORM:
+            total += 2 * outputs
+        elif feature is not Feature.VOCABULARY:
+            total += size * math.prod(host.shape[1:])
+    return total * element
 
 
 def next_rank(needed: int, allowed: Iterable[int] = RANKS) -> int | None:
@@ -170,7 +193,15 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
         if host.obstacle:  # a tower that is not switched on
             names["tower"] = None
     if ADAPTER_PATH in names:
-        steps.append(f"{settings.RESERVE}={ADAPTER_PATH}" + ",tower" * ("tower" in names))
+        steps.append(reserving([ADAPTER_PATH, *["tower"] * ("tower" in names)]))
     elif names:
-        steps.append(f"{settings.RESERVE}={','.join(names)} (or the adapter's path, for just what it needs)")
+        steps.append(f"{reserving(list(names))} (or the adapter's path, for just what it needs)")
     return f"Restart with {' and '.join(dict.fromkeys(steps))}."
+
+
+def reserving(more: list[str]) -> str:
+    """The setting with what it holds now. Other tenants' paths are not shown."""
+    present = [item.lower() for item in settings.reserve()]
+    if set(present) <= {*RESERVATIONS, NONE, ALL}:
+        return f"{settings.RESERVE}={','.join(dict.fromkeys([*present, *more]))}"
+    return f"{','.join(more)} added to {settings.RESERVE}"

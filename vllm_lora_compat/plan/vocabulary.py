@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
-from vllm_lora_compat.plan.description import ModelDescription
+from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.names import WRONG_BASE
 from vllm_lora_compat.plan.shapes import saved_rows
@@ -21,8 +21,9 @@ def table_length(adapter: Adapter) -> int:
     return max((saved_rows(table) or 0 for table in tables), default=0)
 
 
-def vocabulary_of(model: ModelDescription, tables: Collection[SavedModule], capacity: int) -> int:
+def vocabulary_of(served: ServedModel, tables: Collection[SavedModule], capacity: int) -> int:
     """How many tokens the adapter knows. `tables` are the embedding and the head, changed or not."""
+    model = served.description
     lengths = {rows for table in tables if (rows := saved_rows(table))} or {model.vocabulary}
     if len(lengths) > 1:
         cause = (
@@ -37,9 +38,9 @@ def vocabulary_of(model: ModelDescription, tables: Collection[SavedModule], capa
         remedy = "Save the adapter again with save_pretrained(..., save_embedding_layers=True)."
         raise AdapterRefused(Code.VOCABULARY, f"{sizes}, and the new rows were not all saved", remedy)
     if tokens > capacity:
+        flag = f"--tokenizer {ADAPTER_PATH} and " * (not served.reads_adapter_tokenizer)
         remedy = (
-            f"Restart with --tokenizer {ADAPTER_PATH}, name the adapter in --lora-modules or "
-            f"{settings.RESERVE}, and leave speculative decoding off."
+            f"Restart with {flag}{ADAPTER_PATH} added to {settings.RESERVE}, and speculative decoding off."
         )
         raise AdapterRefused(Code.VOCABULARY, f"{sizes}, and no room was made for the new ones", remedy)
     return tokens

@@ -2,11 +2,14 @@
 
 import argparse
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from packaging.version import Version
 
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter import extras
+from vllm_lora_compat.adapter.extras import sentences
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.cli import folders
 from vllm_lora_compat.cli.check import (
@@ -21,11 +24,11 @@ from vllm_lora_compat.cli.check import (
 from vllm_lora_compat.cli.check.stock import Prediction
 from vllm_lora_compat.cli.installed import find_engine, left_out
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table
-from vllm_lora_compat.cli.task import GENERATE, engine_task
+from vllm_lora_compat.cli.task import GENERATE, engine_task, task_flags
 from vllm_lora_compat.engine.compat import aphrodite, releases
-from vllm_lora_compat.plan.description import ServedModel
-from vllm_lora_compat.plan.planner import Plan, sketch
-from vllm_lora_compat.plan.room import fit_to_room
+from vllm_lora_compat.plan.description import ModelDescription, ServedModel
+from vllm_lora_compat.plan.planner import Needs, Plan, sketch
+from vllm_lora_compat.plan.room import extra_bytes, fit_to_room, largest
 from vllm_lora_compat.plan.vocabulary import table_length
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
@@ -43,6 +46,27 @@ class Result:
     serve: str = ""
     warnings: list[str] = dataclasses.field(default_factory=list)
     checkpoints: list[str] = dataclasses.field(default_factory=list)
+    brings: list[str] = dataclasses.field(default_factory=list)  # what is applied beside its weights
+
+
+@dataclasses.dataclass
+class _Served:
+    """One server, for all the adapters that can share it."""
+
+    line: serving.Line
+    needs: Needs
+    model: ModelDescription
+    is_upper_bound: bool
+
+    def take(self, other: "_Served") -> bool:
+        if line := self.line.joined(other.line):
+            self.line, self.needs = line, largest([self.needs, other.needs])
+            self.is_upper_bound |= other.is_upper_bound
+        return line is not None
+
+    @property
+    def size(self) -> int:
+        return extra_bytes(self.needs, self.model, self.model.dtype.itemsize)
 
 
 def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
@@ -50,17 +74,27 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
     server = serving.read_arguments(serve_arguments) if serve_arguments else None
     if server and not server.enable_lora:
         raise Stop("these server arguments lack --enable-lora, so it would serve no adapter.", PROBLEM)
-    results = []
+    results, servers = [], list[_Served]()
     for name in options.adapters:
         folder, result = folders.adapter_folder(name), Result(name)
         result.checkpoints = [str(path) for path in folders.checkpoints_in(folder)]
         try:
-            _check(result, folder, release, server, options)
+            own = _check(result, folder, release, server, options)
+            if own and not any(each.take(own) for each in servers):
+                servers.append(own)
         except AdapterRefused as refusal:
             result.refusal = {"code": refusal.code.value, "cause": refusal.cause, "remedy": refusal.remedy}
         results.append(result)
-    data = {"engine_version": str(release), "adapters": [dataclasses.asdict(result) for result in results]}
-    blocks = [block for result in results for block in _blocks(result, release, server is not None)]
+    data: dict[str, object] = {
+        "engine_version": str(release),
+        "adapters": [dataclasses.asdict(result) for result in results],
+    }
+    data["servers"] = [{"serve": str(each.line), "extra_bytes_per_slot": each.size} for each in servers]
+    blocks: list[Table | str] = [_table(result, release, server is not None) for result in results]
+    for each in servers:
+        if len(each.line.adapters) > 1:
+            blocks.append(f"Extra memory for these together: {_memory(each.size, each.is_upper_bound)}.")
+        blocks.append(str(each.line))
     return Report(data, blocks, PROBLEM if any(result.refusal for result in results) else FINE)
 
 
@@ -79,7 +113,7 @@ def _release(given: str | None) -> Version:
 
 def _check(
     result: Result, folder: Path, release: Version, given: serving.Server | None, options: argparse.Namespace
-) -> None:
+) -> _Served | None:
     findings, server = Findings(), given or serving.Server()
     whole = new_embeddings.read(folder, release, findings)
     adapter = new_embeddings.as_planned(whole)
@@ -89,18 +123,24 @@ def _check(
     trained_on = folders.raw_config(folder).get("base_model_name_or_path")
     if trained_on and not differences.is_same_model(str(trained_on), result.base):
         result.warnings.append(f"It was trained on {trained_on}, which may not be {result.base}.")
-    result.warnings += differences.warnings_for(folder, base.folder)
+    saved, has_folders = extras.read_extras(folder, findings), _serves_folders(release)
+    for what, remedy in extras.differences(saved, extras.read_extras(base.folder, Findings())):
+        if has_folders and what not in extras.NEVER_APPLIED:
+            result.brings.append(what)
+        else:
+            result.warnings.append(extras.not_applied(what, remedy))
 
     chosen = (given.pooling_task or GENERATE) if given else None
-    task = engine_task(adapter, base.config.architectures, release, chosen)
+    task = engine_task(adapter, base.config.architectures, release, chosen, saved.is_pooled)
     dtype = precision.named("--dtype", server.dtype) or precision.automatic(base, release, task != GENERATE)
     lora_dtype = precision.named("--lora-dtype", server.lora_dtype)
     start_up = fitting.StartUp(given, release, folder, adapter)
     own_tokenizer = folders.base_folder(server.tokenizer, is_trusted) if server.tokenizer else base.folder
     is_grown = table_length(adapter) > 0 and bool(adapter.added_tokens) and not given
     served = outline.outline(base, release, task, dtype, start_up.tokens, own_tokenizer)
-    needs_tokenizer = is_grown and not adapter.added_tokens.items() <= (served.tokens() or {}).items()
-    served.reads_adapter_tokenizer |= needs_tokenizer
+    needs_tokenizer = is_grown and not has_folders
+    needs_tokenizer = needs_tokenizer and not adapter.added_tokens.items() <= (served.tokens() or {}).items()
+    served.reads_adapter_tokenizer |= needs_tokenizer or has_folders
     room = start_up.make_room(served)
     result.warnings += [*start_up.warnings(), *left_out()]
 
@@ -121,7 +161,7 @@ def _check(
     result.stock = None if misfit is Code.WRONG_SHAPE else stock.predict(case)
     result.warnings += stock.doubts(adapter)
     result.holds = _holds(whole, plan, served)
-    result.extra_bytes_per_slot = fitting.extra_bytes(plan.needs(), served.description, dtype.itemsize)
+    result.extra_bytes_per_slot = extra_bytes(needs := plan.needs(), served.description, dtype.itemsize)
     result.is_upper_bound = isinstance(served.base, outline.LocalWeights) and served.base.were_guessed
     fit_to_room(plan, served.description, room, findings)
     result.repairs, result.warnings = findings.notes, result.warnings + findings.warnings
@@ -130,10 +170,30 @@ def _check(
     precision.check_range(plan, served.description, lora_dtype)
     if adapter.has_engine_tables:
         new_embeddings.check_loadable(dataclasses.replace(case, rank=room.rank))
-    if not given:
-        result.serve = serving.command_line(
-            result.base, result.adapter, task, release, needs_tokenizer, is_trusted
-        )
+    flags_needed = [*task_flags(task, release), *["--trust-remote-code"] * is_trusted]
+    if has_folders and task != GENERATE:
+        flags_needed += _pooling_flags(folder, saved, base)
+    if given:
+        return None
+    line = serving.Line(result.base, tuple(flags_needed), (result.adapter,), result.adapter * needs_tokenizer)
+    result.serve = str(line)
+    return _Served(line, needs, served.description, result.is_upper_bound)
+
+
+def _serves_folders(release: Version) -> bool:
+    return (
+        release in releases.Range(releases.FIRST_WITH_FOLDERS) and "adapter-folder" not in settings.disabled()
+    )
+
+
+def _pooling_flags(folder: Path, saved: extras.Extras, base: outline.Base) -> list[str]:
+    """Raises the refusal that the server would. vLLM reads a text in parts only for decoders."""
+    if saved.activation:
+        sentences.activation_named(saved.activation)
+    config = base.config.get_text_config()
+    own = sentences.read_sentences(folder, saved.modules, config.hidden_size)
+    is_decoder = hasattr(config, "num_key_value_heads")
+    return list(sentences.WHOLE_TEXTS) if own and own.needs_whole_texts and is_decoder else []
 
 
 def _holds(adapter: Adapter, plan: Plan, served: ServedModel) -> str:
@@ -144,14 +204,14 @@ def _holds(adapter: Adapter, plan: Plan, served: ServedModel) -> str:
     return f"rank {adapter.config.rank}: {'; '.join(parts)}" if parts else ""
 
 
-def _memory(result: Result) -> str:
-    if not (size := result.extra_bytes_per_slot):
+def _memory(size: int | None, is_upper_bound: bool) -> str:
+    if not size:
         return "none"
     amount = f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
-    return f"{'at most ' * result.is_upper_bound}{amount} for each of --max-loras"
+    return f"{'at most ' * is_upper_bound}{amount} for each of --max-loras"
 
 
-def _blocks(result: Result, release: Version, has_server: bool) -> Iterator[Table | str]:
+def _table(result: Result, release: Version, has_server: bool) -> Table:
     rows = [("Adapter", result.adapter), ("Base", result.base), ("Holds", result.holds)]
     if predicted := result.stock:
         words = {
@@ -167,9 +227,8 @@ def _blocks(result: Result, release: Version, has_server: bool) -> Iterator[Tabl
         ]
     else:
         rows.append(("With the plugin", "fits this server" if has_server else "served as PEFT does"))
-        rows.append(("Extra memory", _memory(result)))
+        rows.append(("With its own", ", ".join(result.brings)))
+        rows.append(("Extra memory", _memory(result.extra_bytes_per_slot, result.is_upper_bound)))
     rows += [("Repair", note) for note in result.repairs] + [("Warning", text) for text in result.warnings]
     rows += [("Checkpoint inside", path) for path in result.checkpoints]
-    yield Table([row for row in rows if row[1]])
-    if result.serve:
-        yield result.serve
+    return Table([row for row in rows if row[1]])

@@ -1,7 +1,6 @@
 """Takes a server that is only described through the room policy, and sizes an adapter's own room."""
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +19,7 @@ from vllm_lora_compat.engine.shared import obstacles
 from vllm_lora_compat.mappers.fused import MEMBERS
 from vllm_lora_compat.plan import policy
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
-from vllm_lora_compat.plan.planner import Needs
-from vllm_lora_compat.plan.room import RANKS, Room
+from vllm_lora_compat.plan.room import RANKS, Room, is_engines_own
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 _HIGHEST_RANK = {Range(last="0.5.4"): 64, Range(last="0.7.3"): 256}
@@ -51,11 +49,12 @@ class StartUp:
             raise Stop(f"this server would not start: {error}") from None
         self._unmet: dict[str, AdapterRefused] = {}
 
-    @property
-    def tokens(self) -> int:
-        """The length that the tables are raised to, if they are shorter."""
+    def tokens(self, base: int) -> int:
+        """The length of the tables, given the base model's."""
         server = self._server
-        return self._outlook.vocabulary(0, not (server.has_drafter or server.enable_batch_sharded_sampling))
+        return self._outlook.vocabulary(
+            base, not (server.has_drafter or server.enable_batch_sharded_sampling)
+        )
 
     def make_room(self, served: ServedModel) -> Room:
         server, model = self._server, served.description
@@ -105,7 +104,7 @@ class _Likeness:
     @property
     def ranks(self) -> dict[str, int]:
         by_kind = {Kind.LINEAR: self.rank, Kind.EXPERTS: self.server.max_expert_lora_rank or self.rank}
-        wrapped = (host for host in self.model.hosts.values() if _is_engines_own(host) and not host.obstacle)
+        wrapped = (host for host in self.model.hosts.values() if is_engines_own(host) and not host.obstacle)
         return {host.name: by_kind[host.kind] for host in wrapped if self.is_target(host)}
 
     def is_target(self, host: Host) -> bool:
@@ -123,22 +122,3 @@ class _Likeness:
     def build(self, host: Host, feature: Feature, size: int) -> None:
         if host.kind in (Kind.HEAD, Kind.DIGITS) and self.server.enable_batch_sharded_sampling:
             raise obstacles.SHARDED_SAMPLING.copy()
-
-
-def _is_engines_own(host: Host) -> bool:
-    return host.kind in (Kind.LINEAR, Kind.EXPERTS) and host.region is not Region.POOLER
-
-
-def extra_bytes(needs: Needs, model: ModelDescription, element: int) -> int:
-    """For each slot, beyond what vLLM's own LoRA layers take."""
-    total = 0
-    for (name, feature), size in needs.items():
-        host = model.hosts[name]
-        outputs = host.shape[-1] if host.kind is Kind.EMBEDDING else host.shape[0]
-        if feature is Feature.LOW_RANK:
-            total += 0 if _is_engines_own(host) else size * sum(host.shape)
-        elif feature is Feature.SCALE_SHIFT or host.kind is Kind.NORM:
-            total += 2 * outputs
-        elif feature is not Feature.VOCABULARY:
-            total += size * math.prod(host.shape[1:])
-    return total * element

@@ -78,9 +78,9 @@ def read_base(folder: Path, trust_remote_code: bool) -> Base:
 
 
 def outline(
-    base: Base, release: Version, task: str, dtype: torch.dtype, tokens: int, tokenizer: Path
+    base: Base, release: Version, task: str, dtype: torch.dtype, tokens: Callable[[int], int], tokenizer: Path
 ) -> ServedModel:
-    """`task` is generate, classify or embed. The tables are made `tokens` long if they are shorter."""
+    """`task` is generate, classify or embed. `tokens` gives the tables' length from the base model's."""
     config = base.config
     text = config.get_text_config() if hasattr(config, "get_text_config") else config
     is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
@@ -91,7 +91,7 @@ def outline(
     for name, module in empty.named_modules(remove_duplicate=False):
         if not name.startswith(inside) and (host := _host(name, module, release, text.hidden_size)):
             if host.is_token_table:
-                host.shape = (max(tokens, model.vocabulary), host.shape[1])
+                host.shape = (tokens(model.vocabulary), host.shape[1])
             model.add(host)
             inside = (f"{name}.",) if host.kind is Kind.EXPERTS else inside
     if (head := model.table(Kind.HEAD)) and task == "generate":

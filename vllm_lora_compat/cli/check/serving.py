@@ -1,6 +1,7 @@
 """A server's command line: read to see what fits, or written to fit an adapter."""
 
 import argparse
+import itertools
 import os
 import re
 import shlex
@@ -9,11 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml  # type: ignore[import-untyped]
-from packaging.version import Version
 
+from vllm_lora_compat.adapter.hub import HubId
 from vllm_lora_compat.cli.check.stock import EXTRA_TOKENS
 from vllm_lora_compat.cli.report import Stop, first_line
-from vllm_lora_compat.cli.task import task_flags
 from vllm_lora_compat.engine.startup.late import path_in
 from vllm_lora_compat.plan.room import DEFAULT_RANK
 
@@ -116,22 +116,35 @@ def _words_in(path: Path) -> Iterator[str]:
             yield f"--{key}={value}"
 
 
-def command_line(
-    base: str, adapter: str, task: str, release: Version, needs_tokenizer: bool, trust_remote_code: bool
-) -> str:
+@dataclass(frozen=True)
+class Line:
     """Everything else that a start-up adapter needs, the plugin sets itself."""
-    name = "".join(char if char.isalnum() or char in "._" else "-" for char in Path(adapter).resolve().name)
-    words = [
-        "vllm",
-        "serve",
-        _as_value(base),
-        "--enable-lora",
-        "--lora-modules",
-        f"{name.lstrip('-') or 'adapter'}={adapter}",
-    ]
-    words += task_flags(task, release)
-    words += ["--trust-remote-code"] * trust_remote_code
-    return shlex.join([*words, *(["--tokenizer", _as_value(adapter)] * needs_tokenizer)])
+
+    base: str
+    flags: tuple[str, ...]
+    adapters: tuple[str, ...]
+    tokenizer: str = ""
+
+    def joined(self, other: "Line") -> "Line | None":
+        """None where one server cannot serve both."""
+        if (self.base, self.flags) != (other.base, other.flags) or (self.tokenizer and other.tokenizer):
+            return None
+        return Line(self.base, self.flags, self.adapters + other.adapters, self.tokenizer or other.tokenizer)
+
+    def __str__(self) -> str:
+        by_name: dict[str, str] = {}
+        for adapter in dict.fromkeys(self.adapters):
+            leaf = Path(adapter).resolve().name
+            stem = "".join(char if char.isalnum() or char in "._" else "-" for char in leaf).lstrip("-")
+            names = (f"{stem or 'adapter'}{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+            by_name[next(name for name in names if name not in by_name)] = adapter
+        modules = (f"{name}={adapter}" for name, adapter in by_name.items())
+        base, revision = self.base, []
+        if (hub_id := HubId.parse(base)) and hub_id.revision and not hub_id.subfolder:
+            base, revision = hub_id.repository, ["--revision", hub_id.revision]
+        words = ["vllm", "serve", _as_value(base), *revision, "--enable-lora", "--lora-modules", *modules]
+        tokenizer = ["--tokenizer", _as_value(self.tokenizer)] * bool(self.tokenizer)
+        return shlex.join([*words, *self.flags, *tokenizer])
 
 
 def _as_value(path: str) -> str:

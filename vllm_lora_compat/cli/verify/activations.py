@@ -31,8 +31,8 @@ class Asked:
     rounded: Answers | None = None  # PEFT's as if in bfloat16
 
 
-def on_one_scale(tuned: Asked, base: Asked, is_multi_label: bool) -> tuple[Asked, Asked, str]:
-    """Also returns the activation that the server gives the adapter."""
+def on_one_scale(tuned: Asked, base: Asked, is_multi_label: bool, own: str = "") -> tuple[Asked, Asked, str]:
+    """Also returns the activation that the server gives the adapter. `own` is the one its folder names."""
     assert tuned.peft is not None
     usual = SIGMOID if is_multi_label or _width(tuned.served) == 1 else SOFTMAX
     has_one_label = _width(base.served) == 1
@@ -45,6 +45,8 @@ def on_one_scale(tuned: Asked, base: Asked, is_multi_label: bool) -> tuple[Asked
         )
         # The default goes by each head's own number of labels.
         activation = usual if of_base == SOFTMAX or (of_base == SIGMOID and has_one_label) else of_base
+    if (named := own.rpartition(".")[2].lower()) in _FUNCTIONS:
+        activation = SIGMOID if named == SOFTMAX and _width(tuned.served) == 1 else named
     base = _read(base, of_base)
     if base.peft and sum(map(bool, base.peft)) < LEAST_PROBES:
         base = Asked(base.served, None)  # too saturated to show the server's noise

@@ -5,17 +5,19 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 import transformers
 from packaging.version import Version
 
+from vllm_lora_compat.adapter.extras import Extras, read_extras
 from vllm_lora_compat.adapter.saved import Adapter, read_folder
 from vllm_lora_compat.cli import folders
 from vllm_lora_compat.cli.installed import find_engine
-from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, counted, first_line
+from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, counted, first_line, require
 from vllm_lora_compat.cli.task import CLASSIFY, EMBED, GENERATE, engine_task, has_head, task_flags
-from vllm_lora_compat.cli.verify import activations, judging, reference
+from vllm_lora_compat.cli.verify import activations, chat, judging, reference
 from vllm_lora_compat.cli.verify.client import Client, ServerError
 from vllm_lora_compat.cli.verify.local import local_server
 from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Classification, Subject, Task
@@ -24,7 +26,10 @@ from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import Findings
 
+_OTHER_TEXT = "other text"
+_CHATTING = ("text", "image", "audio")
 _MEANINGS = {
+    _OTHER_TEXT: "the server does not read or end this adapter's text as its trainer does.",
     judging.MATCHES: "the server applies the adapter as PEFT does.",
     judging.IGNORED: "the server answers as the base model does.",
     judging.DIFFERS: "the server answers as neither PEFT nor the base model: it may apply only a part.",
@@ -52,8 +57,13 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         raise Stop(
             f"the base model {base} cannot be read: {first_line(error)} Give it with --base."
         ) from None
+    if (saved := read_extras(folder, findings)).is_pooled:
+        require("sentence_transformers")
     release = releases.NEWEST if options.url else _installed_release()
-    kind, name = options.task or usual_task(adapter, config, release), options.model or "adapter"
+    kind, name = (
+        options.task or usual_task(adapter, config, release, saved.is_pooled),
+        options.model or "adapter",
+    )
     if kind == "audio" and config.is_encoder_decoder:
         raise Stop("vLLM serves this model only for transcription, whose route gives no log-probabilities.")
     prompts = options.prompt or PROMPTS
@@ -75,16 +85,24 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         probes = task.probes()
         served = _ask_about_adapter(task, client, name, probes)
         served_base = _ask_about_base(task, client, base_name, probes)
+        faults = _chat_faults(client, name, folder, saved, subject) if kind in _CHATTING else []
     try:
-        tuned, untuned = reference.answers(task, folder, adapter, served, served_base, options.device)
+        tuned, untuned = reference.answers(task, folder, adapter, saved, served, served_base, options.device)
     except Exception as error:  # nor have PEFT's
         raise Stop(f"PEFT cannot run this adapter on {base}: {first_line(error)}", PROBLEM) from None
     activation = None
     if kind == CLASSIFY:
         is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
-        tuned, untuned, activation = activations.on_one_scale(tuned, untuned, is_multi_label)
+        tuned, untuned, activation = activations.on_one_scale(
+            tuned, untuned, is_multi_label, saved.activation
+        )
     origin = " (assumed)" if untuned.peft is None else " (scaled to the adapter)" * bool(tuned.rounded)
-    report = _report(compare(tuned, untuned), kind, len(probes), origin, activation)
+    found = compare(tuned, untuned)
+    if faults and found.verdict in (judging.MATCHES, judging.CANNOT_TELL):
+        found = dataclasses.replace(found, verdict=judging.DIFFERS, reason=_OTHER_TEXT)
+    report = _report(found, kind, len(probes), origin, activation)
+    report.blocks += faults
+    report.data["chat_faults"] = faults
     if kind != "audio" and any("audio" in module.name for module in adapter.modules):
         report.blocks.append(
             "These probes do not reach the audio encoder, which it changes: also run --task audio."
@@ -94,6 +112,16 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         repairs = "; ".join(findings.notes)
         report.blocks.append(f"PEFT may itself misread this adapter. The plugin has {repairs}; PEFT has not.")
     return report
+
+
+def _chat_faults(client: Client, name: str, folder: Path, saved: Extras, subject: Subject) -> list[str]:
+    if not (saved.templates or saved.end_token or saved.end_ids or saved.swift.tokens):
+        return []
+    try:
+        tokenizer = chat.tokenizer_of(folder, saved, subject.base, subject.trust_remote_code)
+    except Exception as error:  # as above
+        raise Stop(f"the adapter's tokenizer cannot be loaded: {first_line(error)}", PROBLEM) from None
+    return list(chat.faults(client, name, tokenizer, saved, subject.prompts[0]))
 
 
 def compare(tuned: activations.Asked, base: activations.Asked) -> judging.Judgement:
@@ -127,8 +155,8 @@ def _ask_about_base(task: Task, client: Client, name: str, probes: list[Any]) ->
         raise
 
 
-def usual_task(adapter: Adapter, config: object, release: Version) -> str:
-    task = engine_task(adapter, getattr(config, "architectures", None), release)
+def usual_task(adapter: Adapter, config: object, release: Version, is_pooled: bool = False) -> str:
+    task = engine_task(adapter, getattr(config, "architectures", None), release, None, is_pooled)
     if task != GENERATE:
         return task
     if has_head(adapter):

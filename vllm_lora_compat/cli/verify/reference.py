@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from vllm_lora_compat.adapter.extras import Extras
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.cli.report import counted, progress
 from vllm_lora_compat.cli.task import has_head
@@ -24,7 +25,13 @@ from vllm_lora_compat.plan.vocabulary import table_length
 
 @torch.no_grad()
 def answers(
-    task: Task, folder: Path, adapter: Adapter, served: Answers, served_base: Answers, device: str
+    task: Task,
+    folder: Path,
+    adapter: Adapter,
+    saved: Extras,
+    served: Answers,
+    served_base: Answers,
+    device: str,
 ) -> tuple[Asked, Asked]:
     """With the adapter and without, each beside the server's."""
     subject = task.subject
@@ -38,6 +45,7 @@ def answers(
         base = _ask(task, model, "the base model", served_base, also_rounded)
         if has_head(adapter) and not all(math.isfinite(x) for row in base.peft or () for x in row):
             base = Asked(served_base, None)
+    task.as_trained(folder, saved)
     if task.base_class or subject.labels not in (None, model.config.num_labels):
         del model
         labels = {"num_labels": subject.labels} if subject.labels else {}

@@ -1,13 +1,16 @@
 """Each way to question a model: the probes, and how the server and PEFT answer one."""
 
+import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from vllm_lora_compat.cli.verify import media
+from vllm_lora_compat.adapter.extras import Extras
+from vllm_lora_compat.cli.verify import chat, media
 from vllm_lora_compat.cli.verify.client import TOP, Client
 from vllm_lora_compat.cli.verify.judging import LEAST_PROBES, Answers, distance
 
@@ -37,6 +40,7 @@ class Subject:
 class Task:
     model_class = "AutoModelForCausalLM"
     base_class = ""  # where the server's base model is of another class
+    _own: Any = None  # the adapter's tokenizer
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
@@ -61,8 +65,13 @@ class Task:
     def calibrate(self, base_model: Any, served_base: Answers) -> None:
         """Learns from the base model what the server's API does not tell."""
 
+    def as_trained(self, folder: Path, saved: Extras) -> None:
+        """Once the base model has answered. Probes that are ids stay those of its tokenizer."""
+        self._own = chat.tokenizer_of(folder, saved, self.subject.base, self.subject.trust_remote_code)
+
     def _inputs(self, model: Any, text: str) -> Any:
-        return self.tokenizer(text, return_tensors="pt").to(model.device)
+        tokenizer = self.tokenizer if self._own is None else self._own
+        return tokenizer(text, return_tensors="pt").to(model.device)
 
 
 def _ends(length: int) -> list[int]:
@@ -126,6 +135,12 @@ class _WithMedium(Task):
         """Each one runs the encoder, so prompts are cut only where there are too few."""
         return super().probes()[: max(len(self.subject.prompts), LEAST_PROBES)]
 
+    def as_trained(self, folder: Path, saved: Extras) -> None:
+        if settings := saved.processors.get("image_processor"):
+            self.processor.image_processor = type(self.processor.image_processor).from_dict(settings)
+        template = saved.templates.get("default", "")
+        self.processor.chat_template = template if self.medium in template else self.processor.chat_template
+
     def _ask_about(self, model: Any, probe: str, **given: object) -> list[float]:
         messages = [{"role": "user", "content": [{"type": self.medium}, {"type": "text", "text": probe}]}]
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
@@ -187,14 +202,23 @@ class Embedding(Task):
     model_class = "AutoModel"
     _POOLINGS = (lambda rows: rows[-1], lambda rows: rows.mean(0), lambda rows: rows[0])
     _chosen = 0
+    _library: Any = None
+
+    def as_trained(self, folder: Path, saved: Extras) -> None:
+        super().as_trained(folder, saved)
+        if saved.is_pooled:
+            library = importlib.import_module("sentence_transformers")
+            self._library = library.SentenceTransformer(str(folder), device="cpu").float()
 
     def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
         return client.embed(model, probe)
 
     def ask_model(self, model: Any, probe: Any) -> list[float]:
-        vector = self._POOLINGS[self._chosen](
-            model(**self._inputs(model, probe)).last_hidden_state[0].float()
-        )
+        if self._library is not None:
+            vector = self._library.encode(probe, convert_to_tensor=True).float()
+        else:
+            rows = model(**self._inputs(model, probe)).last_hidden_state[0].float()
+            vector = self._POOLINGS[self._chosen](rows)
         scaled: list[float] = (vector / vector.square().mean().sqrt()).tolist()
         return scaled
 

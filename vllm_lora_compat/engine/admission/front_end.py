@@ -5,15 +5,21 @@ from __future__ import annotations
 import asyncio
 import inspect
 import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.engine.admission import core, metrics, polling, requests
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.folder import answers
+from vllm_lora_compat.engine.folder.profile import BASE, current, using
+from vllm_lora_compat.engine.folder.profiles import profiles_of
 from vllm_lora_compat.engine.shared.deployment import deployment_of
-from vllm_lora_compat.engine.shared.messages import ADMIT, REFUSED, Admitted, Verdict
+from vllm_lora_compat.engine.shared.messages import ADMIT, REFUSED, Admitted, Refusal, Verdict
 from vllm_lora_compat.engine.shared.process import last_refusal, this_process
 from vllm_lora_compat.engine.shared.verdicts import Verdicts
+from vllm_lora_compat.refusal import AdapterRefused
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCoreRequest, FrontEnd, InputProcessor, LoRARequest
@@ -26,11 +32,14 @@ def admitting(original: Function) -> Function:
         if not _processor(front).lora_config:
             return original(front, *args, **kwargs)
         call, client = _Call(front, signature.bind(front, *args, **kwargs)), front.engine_core
+        with call.refusing():
+            call.profile = call.profiles.find(call.adapter) if call.profiles else BASE
         if call.adapter and (in_this_process := symbols.LOCAL_CORE.of(client)):
             call.take(call.record(core.admit(in_this_process, call.adapter)))
         elif call.is_unsettled():
             call.take(call.record(Admitted.from_wire(symbols.CALL_CORE.of(client)(ADMIT, call.adapter))))
-        return call.proceed(original)
+        with call.as_its_folder_says():
+            return call.proceed(original)
 
     return add
 
@@ -42,13 +51,16 @@ def admitting_async(original: Function) -> Function:
         if not _processor(front).lora_config:
             return await original(front, *args, **kwargs)
         call = _Call(front, signature.bind(front, *args, **kwargs))
+        with call.refusing():
+            call.profile = await call.profiles.find_async(call.adapter) if call.profiles else BASE
         if call.adapter and call.is_unsettled():
             try:
                 call.take(await _ask(front.engine_core, call.adapter, call.record))
             except asyncio.CancelledError:
                 call.verdicts.forget(call.adapter.lora_int_id)  # the load may have succeeded all the same
                 raise
-        return await call.proceed(original)
+        with call.as_its_folder_says():
+            return await call.proceed(original)
 
     return add
 
@@ -88,7 +100,17 @@ class _Call:
         given = bound.arguments.get("lora_request")
         self.adapter: LoRARequest | None = given or getattr(self.prompt, "lora_request", None)
         self.verdict: Verdict | None = None
+        self.profiles, self.profile = profiles_of(self.processor), BASE
         self.started = time.monotonic()
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """For what the front end finds itself, before any worker is asked."""
+        try:
+            yield
+        except AdapterRefused as refusal:
+            metrics.count_load(REFUSED, refusal.code.value, time.monotonic() - self.started)
+            self.take(Admitted(refusal=Refusal.of(refusal)))
 
     def is_unsettled(self) -> bool:
         return self.adapter is not None and not self.verdicts.settled(self.adapter)
@@ -109,7 +131,15 @@ class _Call:
         if reply.refusal:
             _forget_images(self.processor, self.prompt)
             last_refusal.set(str(refusal := reply.refusal.error(self.adapter.lora_name)))
-            raise requests.as_client_error(refusal)
+            raise requests.as_client_error(refusal) from None
+        if self.profiles and reply.verdict.outcome:
+            self.profiles.keep_only(reply.held)
+
+    def as_its_folder_says(self) -> AbstractContextManager[None]:
+        if self.profiles and self.adapter:
+            is_new = bool(self.verdict and self.verdict.outcome)
+            self.profile = self.profiles.keep(self.adapter, self.profile, is_new)
+        return using(self.profile)
 
     def proceed(self, original: Function) -> Any:
         if self.adapter and self.verdict and not self.verdicts.get(self.adapter):
@@ -117,7 +147,8 @@ class _Call:
         if hasattr(self.prompt, "sampling_params"):  # processed before its adapter was admitted
             _hold_to_verdict(self.processor, self.prompt)
         verdict = self.verdicts.get(self.adapter) if self.adapter else None
-        params = self.bound.arguments.get("params")
+        if params := self.bound.arguments.get("params"):
+            self.bound.arguments["params"] = params = answers.with_defaults(params, self.profile)
         if verdict and verdict.answers_with_digit and params:  # some releases fork `n` from these
             self.bound.arguments["params"] = params = params.clone()
             requests.answer_with_digit(params)
@@ -147,6 +178,8 @@ def _hold_to_verdict(processor: InputProcessor, request: EngineCoreRequest) -> N
     except Exception:
         _forget_images(processor, request)
         raise
+    if request.lora_request and profiles_of(processor):
+        answers.complete(request, current.get())
     if verdict and verdict.answers_with_digit and request.sampling_params:
         requests.answer_with_digit(request.sampling_params)
 

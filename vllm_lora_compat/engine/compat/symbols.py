@@ -4,6 +4,7 @@ The gate, `doctor` and the check of the published wheels all read this table. `|
 symbol. What differs by model and not by release, such as a layer's sizes, is asked of the model instead.
 """
 
+from vllm_lora_compat.engine.compat.releases import FIRST_WITH_FOLDERS
 from vllm_lora_compat.engine.compat.symbol import Symbol, at
 
 # The request.
@@ -362,6 +363,50 @@ RESOLVE = _ANY_MODELS.member("resolve_lora", "resolver-cause", "0.8.5")
 ERROR_RESPONSE = at(
     ".entrypoints.openai.models.serving:create_error_response", "0.15.0", needed_by="resolver-cause"
 ) | at(".entrypoints.openai.serving_models:create_error_response", "0.7.0", "0.14.1")
+
+
+# What applies the rest of an adapter's folder.
+def _for_folders(place: str) -> Symbol:
+    return at(place, FIRST_WITH_FOLDERS, needed_by="adapter-folder")
+
+
+def _of_folders(owner: Symbol, name: str) -> Symbol:
+    return owner.member(name, "adapter-folder", FIRST_WITH_FOLDERS)
+
+
+START_PROCESSOR = _of_folders(_PROCESSOR, "__init__")
+SERVED_ENDS = _of_folders(_PROCESSOR, "generation_config_fields")
+SERVED_TOKENIZER = _of_folders(_RENDERER, "tokenizer")
+SERVED_END = _of_folders(_RENDERER, "get_eos_token_id")
+MEDIA_PROCESSOR = _of_folders(_RENDERER, "mm_processor")
+PROCESS_MEDIA = _of_folders(_RENDERER, "_process_multimodal")
+RENDER_CHAT = _of_folders(_RENDERER, "render_messages")
+RENDER_CHAT_ASYNC = _of_folders(_RENDERER, "render_messages_async")
+TEXT_THREADS = _of_folders(_RENDERER, "_executor")
+MEDIA_THREADS = _of_folders(_RENDERER, "_mm_executor")
+PREPARE_TOKENIZER = _of_folders(_RENDERER, "_prepare_tokenizer").optional()
+HF_RENDERER = _for_folders(".renderers.hf:HfRenderer")
+APPLY_TEMPLATE_ASYNC = _of_folders(HF_RENDERER, "_apply_chat_template_async")
+APPLY_TEMPLATE = _for_folders(".renderers.hf:safe_apply_chat_template")
+RESOLVE_TEMPLATE = _for_folders(".renderers.hf:resolve_chat_template")
+CACHE_TOKENIZER = _for_folders(".tokenizers.hf:get_cached_tokenizer")
+POOL_TOKENIZER = _for_folders(".tokenizers.hf:maybe_make_thread_pool")
+NORMALISES_ON_DEVICE = _for_folders(".config.multimodal:MultiModalConfig.mm_device_do_normalize").optional()
+ADD_ENDS = _for_folders(".sampling_params:SamplingParams.update_from_generation_config")
+POOLING_MARKS = _for_folders(".pooling_params:PoolingParams.extra_kwargs")
+STEP_LENGTHS = _for_folders(".v1.pool.metadata:PoolingCursor.num_scheduled_tokens_cpu")
+NEW_REQUEST_STATE = _for_folders(".v1.engine.output_processor:RequestState.from_new_request")
+POOLING_OUTPUT = _for_folders(".v1.engine.output_processor:RequestState._new_pooling_output")
+ADD_OFFLINE = _for_folders(".entrypoints.common.offline:OfflineInferenceMixin._render_and_add_requests")
+CHECK_MODEL = _for_folders(".entrypoints.serve.engine.serving:BaseServing._check_model")
+IS_BASE_MODEL = _for_folders(".entrypoints.serve.engine.serving:BaseServing._is_model_supported")
+MODELS_RENDERER = _of_folders(_MODELS, "renderer")
+_CHAT, _POOLING = ".entrypoints.openai.chat_completion", ".entrypoints.pooling"
+CREATE_CHAT = _for_folders(f"{_CHAT}.serving:OpenAIServingChat.create_chat_completion")
+CREATE_CHATS = _for_folders(f"{_CHAT}.batch_serving:OpenAIServingChatBatch.create_batch_chat_completion")
+CHECK_POOLING_MODEL = _for_folders(f"{_POOLING}.base.serving:PoolingBaseServing._check_model")
+RENDER_FOR_POOLING = _for_folders(f"{_POOLING}.base.io_processor:PoolingIOProcessor.render")
+BUILD_CLASSIFICATION = _for_folders(f"{_POOLING}.classify.serving:ServingClassification._build_response")
 
 # For the `layers` command alone.
 ARGUMENT_PARSER = at(".utils.argparse_utils:FlexibleArgumentParser", "0.11.1") | at(

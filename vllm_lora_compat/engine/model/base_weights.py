@@ -195,7 +195,7 @@ def served_model(live: LiveModel, weights: EngineWeights) -> ServedModel:
             package.logger.warning("The served tokenizer cannot be read on this worker: %r", error)
             return None
 
-    has_own = symbols.GET_LORA_TOKENIZER.exists()
+    has_own = deployment.reads_tokenizers or symbols.GET_LORA_TOKENIZER.exists()
     return ServedModel(
         live.description,
         weights,

@@ -36,6 +36,8 @@ class Deployment:
     has_drafter: bool = False
     was_untied: bool = False  # the config ties the tables, but the checkpoint holds both
     workers: int = 1
+    serves_folders: bool = False  # the front end applies what an adapter's folder holds beside the weights
+    reads_tokenizers: bool = False  # and that includes its tokenizer
 
     def read_config(self, config: VllmConfig) -> Deployment:
         model, load, parallel = config.model_config, config.load_config, config.parallel_config

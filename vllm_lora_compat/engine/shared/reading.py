@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter import files
+from vllm_lora_compat.adapter.hub import HubId
 from vllm_lora_compat.adapter.saved import Adapter, read_folder, read_memory
 from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
@@ -68,7 +70,7 @@ def read_path(path: str, findings: Findings, name: str = "") -> Adapter:
 def folder_of(name: str, path: str) -> Path:
     """Downloads the adapter if `path` is a Hub id."""
     try:
-        folder = Path(symbols.ADAPTER_PATH.get()(path))
+        folder = _download(path) or Path(symbols.ADAPTER_PATH.get()(path))
     except Exception as error:  # the hubs' errors have no common class
         cause = f"{printable(path)} is not a folder, and downloading it failed ({printable(error)})"
         raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path or the Hub id.") from None
@@ -85,6 +87,16 @@ def folder_of(name: str, path: str) -> Path:
         cause = f"Loading lora {printable(name)} failed: No adapter found for {printable(path)}"
         raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path or the Hub id.")
     return folder
+
+
+def _download(path: str) -> Path | None:
+    """The engine knows neither subfolders nor revisions. None for any other id, and one that is not there."""
+    if (hub_id := HubId.parse(path)) and (hub_id.subfolder or hub_id.revision):
+        try:
+            return hub_id.download(files.names())
+        except Exception as error:  # it may as well have been meant as a path
+            logger.warning("The Hub did not give %s: %s", printable(path), printable(error))
+    return None
 
 
 def has_engine_tables(folder: Path) -> bool:

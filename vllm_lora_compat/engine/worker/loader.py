@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat import settings
+from vllm_lora_compat.adapter import extras
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
@@ -72,7 +73,7 @@ def _load(
         name = printable(request.lora_name)
         notes = "".join(f"; {note}" for note in findings.notes)
         logger.info("Adapter '%s' applies %s%s.", name, summary, notes)
-        for warning in (*findings.left_out(), *findings.warnings):
+        for warning in (*findings.left_out(), *findings.warnings, *_not_applied(state, request)):
             logger.warning("Adapter '%s': %s", name, warning)
     return lora
 
@@ -87,9 +88,27 @@ def _judge(
         return policy.judge(adapter, served, room, findings, work)
 
 
+def _not_applied(state: WorkerState, request: LoRARequest) -> list[str]:
+    """Where the front end serves only the weights."""
+    weights = state.served.base
+    if state.layers.live.deployment.serves_folders or reading.is_in_memory(request):
+        return []
+    assert isinstance(weights, base_weights.EngineWeights)
+    saved = extras.read_extras(reading.folder_of(request.lora_name, reading.path_of(request)), Findings())
+    try:
+        base = extras.read_extras(weights.checkpoint.config_folder(), Findings())
+    except AdapterRefused:
+        base = extras.Extras()
+    if symbols.GET_LORA_TOKENIZER.exists():  # which brings these two with it
+        saved = replace(saved, templates={}, end_token="")
+    return [extras.not_applied(*each) for each in extras.differences(saved, base)]
+
+
 def as_served_to(request: LoRARequest, adapter: Adapter, served: ServedModel) -> ServedModel:
     """An old engine falls back on its own tokenizer if a newer transformers saved the adapter's."""
-    has_others = served.reads_adapter_tokenizer and adapter.added_tokens
+    has_others = (
+        served.reads_adapter_tokenizer and adapter.added_tokens and symbols.GET_LORA_TOKENIZER.exists()
+    )
     if not has_others or adapter.added_tokens.items() <= (served.tokens() or {}).items():
         return served
     try:

@@ -17,7 +17,7 @@ from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.engine.worker import compile_cache, holding, weight_updates
 from vllm_lora_compat.engine.worker.state import ATTRIBUTE, WorkerState, state_of
 from vllm_lora_compat.plan import policy
-from vllm_lora_compat.plan.room import Room
+from vllm_lora_compat.plan.room import Room, extra_bytes, reserved
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAConfig, LoRAModelManager, ModelRunner
@@ -50,7 +50,9 @@ def _raise_limits(config: LoRAConfig, allotment: policy.Allotment) -> None:
         logger.warning("No room can be made for all of %s: %s.", path, refusal.cause)
     if allotment.rank > config.max_lora_rank:
         config.max_lora_rank = allotment.rank  # type: ignore[assignment]
-        logger.info("Raised --max-lora-rank to %d to fit the start-up adapters.", allotment.rank)
+        logger.info(
+            "Raised --max-lora-rank to %d for the start-up adapters and reservations.", allotment.rank
+        )
     if allotment.labels:
         config.max_lora_cls_labels = allotment.labels
 
@@ -81,6 +83,13 @@ def _make_room(state: WorkerState, allotment: policy.Allotment) -> None:
     state.room = policy.make_room(allotment, layers.live.description, layers)
     mebibytes = layers.device_bytes() / 2**20
     logger.info("Reserved %.1f MiB of device memory for %d slot layers.", mebibytes, len(layers.holders))
+    model, slots = layers.live.description, state.manager.lora_slots
+    names = layers.live.deployment.wishes.reservations
+    sizes = (
+        extra_bytes(reserved([name], model, allotment.rank), model, model.dtype.itemsize) for name in names
+    )
+    if costs := [f"{name} {slots * size / 2**20:.1f}" for name, size in zip(names, sizes, strict=True)]:
+        logger.info("Each reservation alone takes about, in MiB for the whole model: %s.", ", ".join(costs))
     layers.live.modules.clear()  # or a layer that a platform swaps out later would stay in memory
 
 

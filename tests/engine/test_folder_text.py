@@ -1,0 +1,280 @@
+"""An adapter's own template, tokens and end, against transformers on its folder."""
+
+import json
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import transformers
+
+from tests.support import in_engine
+from tests.support.adapters import TABLES, train
+from tests.support.command import report
+from tests.support.hub import hub
+from tests.support.machine import reserve
+from tests.support.models import END, IMAGE_PROMPT, VOCABULARY, base_model, make_tokenizer, scratch
+from tests.support.offline import offline, reference
+from tests.support.oracle import IMAGE, Completion, assert_matches_base, assert_matches_peft, greedy
+from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, serve
+
+whole_folder = pytest.mark.releases(">=0.35")
+BASE_TEMPLATE = (
+    "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
+    "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+)
+TURNS = "{%% for m in messages %%}%s{{ m.role }}:{{ m.content }}{{ eos_token }}{%% endfor %%}"
+CHAT = [{"role": "user", "content": "Is <cat> a <dog>?"}]
+TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+
+
+@pytest.fixture(scope="module")
+def base():
+    plain = base_model("qwen2")
+    path = shutil.copytree(plain.path, scratch() / "qwen2-chat", dirs_exist_ok=True)
+    (path / "chat_template.jinja").write_text(BASE_TEMPLATE)
+    return replace(plain, path=path)
+
+
+def with_tokens(base, start, end, seed):
+    adapter = train(base, vocabulary=VOCABULARY + 2, modules_to_save=TABLES, seed=seed)
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens([start])
+    tokenizer.add_special_tokens({"eos_token": end})
+    tokenizer.chat_template = TURNS % start
+    tokenizer.save_pretrained(adapter.path)
+    return adapter
+
+
+@pytest.fixture(scope="module")
+def tenants(base):
+    """They give the same two ids different meanings."""
+    return [with_tokens(base, "<cat>", "<purr>", 1), with_tokens(base, "<dog>", "<woof>", 2)]
+
+
+@pytest.fixture(scope="module")
+def server(base, tenants):
+    options = {"max_loras": 3, "trust_request_chat_template": True, "return_tokens_as_token_ids": None}
+    options |= {"enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
+    with serve(base, settings=RUN_TIME_LOADING | reserve("all"), command=FORKED, **options) as server:
+        for adapter in tenants:
+            server.load(adapter)
+        yield server
+
+
+def library_ids(owner, messages=CHAT, **options):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(owner.path)
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **options)
+
+
+def chat(server, adapter, messages=CHAT, **options):
+    body = {"temperature": 0, "max_tokens": 3, "return_token_ids": True} | options
+    return server.call(
+        "/v1/chat/completions", model=adapter.name if adapter else "base", messages=messages, **body
+    )
+
+
+def forced(server, adapter, token, **options):
+    return chat(server, adapter, logit_bias={token: 100}, **options)
+
+
+def loaded(server, adapter):
+    server.load(adapter)
+    return adapter
+
+
+@whole_folder
+def test_each_gets_its_own_ids_in_one_batch(server, base, tenants):
+    models = [None, *tenants] * 2
+    options = {"logprobs": True, "top_logprobs": 5, "return_tokens_as_token_ids": True, "ignore_eos": True}
+    with ThreadPoolExecutor(len(models)) as pool:
+        replies = list(pool.map(lambda model: chat(server, model, **options), models))
+    assert len({tuple(reply["prompt_token_ids"]) for reply in replies}) == 3
+    for model, reply in zip(models, replies, strict=True):
+        assert reply["prompt_token_ids"] == library_ids(model or base)
+        (choice,) = reply["choices"]
+        tops = (step["top_logprobs"] for step in choice["logprobs"]["content"])
+        steps = [{int(top["token"].partition(":")[2]): top["logprob"] for top in each} for each in tops]
+        answer = Completion(reply["prompt_token_ids"], choice["token_ids"], steps)
+        assert_matches_peft(model, answer) if model else assert_matches_base(base, answer)
+
+
+@whole_folder
+def test_added_tokens_are_read_and_written_as_their_own(server, tenants):
+    for adapter, word in zip(tenants, ("<cat>", "<dog>"), strict=True):
+        reply = server.call("/tokenize", model=adapter.name, prompt=word, return_token_strs=True)
+        assert (reply["tokens"], reply["token_strs"]) == ([VOCABULARY], [word])
+        assert server.call("/detokenize", model=adapter.name, tokens=[VOCABULARY])["prompt"] == word
+        choices = forced(server, adapter, VOCABULARY, n=2, temperature=1)["choices"]
+        assert [each["message"]["content"] for each in choices] == [3 * word] * 2
+        events = re.findall(r"data: (\{.*)", forced(server, adapter, VOCABULARY, stream=True))
+        assert "".join(json.loads(each)["choices"][0]["delta"]["content"] for each in events) == 3 * word
+    assert len(server.call("/tokenize", model="base", prompt="<cat>")["tokens"]) == len("<cat>")
+
+
+@whole_folder
+def test_its_end_tokens_stop_it_and_no_other(server, base, tenants):
+    def ends(adapter, token, **options):
+        return {each["finish_reason"] for each in forced(server, adapter, token, **options)["choices"]}
+
+    listed = json.dumps({"eos_token_id": [45, 10**9]}).encode("utf-16")
+    listed = loaded(server, train(base).with_file("generation_config.json", listed))
+    assert ends(tenants[0], VOCABULARY + 1, n=2, temperature=1) == ends(tenants[0], END) == {"stop"}
+    assert ends(listed, 45) == ends(listed, 45, min_tokens=1) == {"stop"}
+    assert ends(None, 45) == ends(tenants[0], 45) == ends(listed, 45, ignore_eos=True) == {"length"}
+    assert "end token is not in the model's vocabulary" in server.log()
+
+
+@whole_folder
+def test_a_requests_template_wins_and_the_bases_shows_what_its_own_cannot(server, base, tenants):
+    assert chat(server, tenants[0], chat_template="{{ '<cat>' }}")["prompt_token_ids"] == [VOCABULARY]
+    expected = library_ids(tenants[0], tools=TOOLS, chat_template=BASE_TEMPLATE)
+    for _ in range(2):
+        assert chat(server, tenants[0], tools=TOOLS)["prompt_token_ids"] == expected
+    assert server.log().count("cannot show tools") == 1
+
+
+@whole_folder
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{% if %}", "Expected an expression"),
+        ("{{ 'a' * 10 ** 8 }}", "too long|more than"),
+        ("{% set n = 10 ** 10 if 'cat' in messages[0].content else 1 %}{{ 'a' | center(n) }}", "MiB"),
+        (
+            "{% set many = range(99999 if 'cat' in messages[0].content else 1) %}"
+            "{% for a in many %}{% for b in many %}{% endfor %}{% endfor %}.",
+            "more than 1 s",
+        ),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+    ids=["syntax", "constant", "memory", "time", "escape"],
+)
+def test_a_bad_template_fails_only_its_own_chats(server, base, tenants, template, cause):
+    adapter = loaded(server, train(base).with_file("chat_template.jinja", template.encode()))
+    with pytest.raises(RequestFailed, match=f"400.*chat template failed.*({cause})"):
+        chat(server, adapter)
+    reply = server.call(
+        "/v1/completions", model=adapter.name, prompt=[17], max_tokens=1, temperature=0, return_token_ids=True
+    )
+    assert reply["choices"][0]["token_ids"] == greedy(adapter.oracle, [17], 1)
+    assert chat(server, tenants[0])["prompt_token_ids"] == library_ids(tenants[0])
+
+
+@whole_folder
+def test_a_reload_brings_the_new_folder_and_a_refused_one_does_not(server, tenants):
+    def reload(source):
+        server.call(
+            "/v1/load_lora_adapter", lora_name=name.name, lora_path=str(source.path), load_inplace=True
+        )
+
+    name, newer = loaded(server, tenants[0].copy()), tenants[1].copy()
+    with pytest.raises(RequestFailed):
+        reload(tenants[1].with_config(peft_type="NONE"))
+    assert chat(server, name)["prompt_token_ids"] == library_ids(tenants[0])
+    reload(newer)
+    shutil.rmtree(newer.path)
+    assert chat(server, name)["prompt_token_ids"] == library_ids(tenants[1])
+
+
+@whole_folder
+def test_ms_swifts_tokens_and_system_prompt(server, base):
+    adapter = train(base, vocabulary=VOCABULARY + 112, modules_to_save=TABLES)
+    for path in adapter.path.glob("tokenizer*"):
+        path.unlink()
+    args = {"swift_version": "4.6.0", "new_special_tokens": ["<dog>"], "template": "qwen", "system": "Sit."}
+    adapter = loaded(server, adapter.with_file("args.json", json.dumps(args).encode()))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base.path)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<dog>"]})
+    reply = forced(server, adapter, VOCABULARY)
+    assert reply["prompt_token_ids"] == tokenizer.encode(f"[Sit.][{CHAT[0]['content']}]")
+    assert reply["choices"][0]["message"]["content"] == 3 * "<dog>"
+    assert "its template 'qwen', which cannot be applied" in server.log()
+
+
+@whole_folder
+def test_a_copy_of_the_bases_files_brings_nothing_and_no_code_is_run(server, base, tenants, tmp_path):
+    copy = train(base)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base.path)
+    tokenizer(["a", "bb"], padding=True, truncation=True, max_length=1)  # as a trainer leaves it
+    tokenizer.save_pretrained(copy.path)
+    assert f"'{loaded(server, copy).name}' brings" not in server.log()
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    coded = tenants[0].with_file("tokenizer_config.json", json.dumps(config).encode())
+    coded = loaded(server, coded.with_file("own.py", f"open({str(tmp_path / 'ran')!r}, 'w')".encode()))
+    assert server.call("/tokenize", model=coded.name, prompt="<cat>")["tokens"] == [VOCABULARY]
+    assert not (tmp_path / "ran").exists()
+
+
+@whole_folder
+@pytest.mark.slow
+def test_verify_sees_whether_the_folder_is_applied(base, tenants):
+    adapter = train(base, seed=4).with_file("chat_template.jinja", (TURNS % "#").encode())
+    adapter = adapter.with_file("generation_config.json", b'{"eos_token_id": 45}')
+    for settings, verdict, faults in (
+        ({}, "matches", 0),
+        ({"VLLM_LORA_COMPAT_DISABLE": "adapter-folder"}, "differs", 2),
+    ):
+        with serve(base, static=[adapter], settings=settings, command=FORKED) as server:
+            data = report("verify", adapter.path, "--url", server.url, "--model", adapter.name)[1]
+            assert (data["verdict"], len(data["chat_faults"])) == (verdict, faults)
+
+
+@whole_folder
+@pytest.mark.slow
+def test_the_servers_template_wins_and_a_hub_id_names_a_subfolder(base, tenants, tmp_path):
+    shutil.copytree(tenants[0].path, tmp_path / "run" / "checkpoint-2")
+    with hub(tmp_path / "cache") as remote:
+        remote.publish("org/run", tmp_path / "run", branch="second")
+        modules = ("--lora-modules", f"{tenants[0].name}=org/run/checkpoint-2@second")
+        with serve(base, *modules, settings=remote.settings, chat_template="{{ '<cat>!' }}") as server:
+            assert chat(server, tenants[0])["prompt_token_ids"] == [VOCABULARY, *make_tokenizer().encode("!")]
+
+
+@whole_folder
+@pytest.mark.slow
+def test_an_offline_batch(base, tenants):
+    models = [tenants[0], None, tenants[1]]
+    with offline(base, reserve(*tenants)) as engine:
+        found = engine.run(in_engine.chat, [CHAT] * 3, [reference(each) for each in models])
+    assert found == [library_ids(each or base) for each in models]
+
+
+@whole_folder
+@pytest.mark.slow
+def test_its_image_size_is_used_and_a_text_template_gives_way():
+    base = base_model("qwen2_vl")
+    adapter = train(base, target_modules=["q_proj"])
+    processor = transformers.AutoProcessor.from_pretrained(base.path)
+    processor.image_processor = transformers.Qwen2VLImageProcessor(min_pixels=28 * 28, max_pixels=56 * 56)
+    processor.chat_template = "{% for m in messages %}{{ '>' + m.content }}{% endfor %}"
+    processor.save_pretrained(adapter.path)
+    harmful = adapter.with_file("processor_config.json", b'{"image_processor": {"patch_size": 7}}')
+    with serve(base, static=[adapter, harmful], command=FORKED) as server:
+        for model, owner in ((adapter, adapter), (None, base), (harmful, base), (adapter, adapter)):
+            own = transformers.AutoProcessor.from_pretrained(owner.path)
+            expected = own(text=[IMAGE_PROMPT], images=[IMAGE])["input_ids"][0]
+            assert chat(server, model, server.about_image(), max_tokens=1)["prompt_token_ids"] == list(
+                expected
+            )
+        assert len(expected) < len(
+            transformers.AutoProcessor.from_pretrained(base.path)(text=[IMAGE_PROMPT], images=[IMAGE])[
+                "input_ids"
+            ][0]
+        )
+        assert chat(server, adapter)["prompt_token_ids"] == make_tokenizer().encode(f">{CHAT[0]['content']}")
+        assert "cannot show image" in server.log() and "not applied (patch_size)" in server.log()
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.11")
+def test_the_log_names_what_is_not_applied(base):
+    adapter = train(base).with_file("chat_template.jinja", b"{{ messages }}")
+    adapter = adapter.with_file("generation_config.json", b'{"eos_token_id": 45}')
+    with offline(base, {"VLLM_LORA_COMPAT_DISABLE": "adapter-folder"}) as engine:
+        assert_matches_peft(adapter, *engine.complete([adapter]))
+        assert re.findall("The (.*) saved with the adapter is not", engine.log()) == [
+            "chat template",
+            "end token",
+        ]

@@ -1,0 +1,1 @@
+"""Answers a request as its adapter's whole folder says: template, tokens, end, labels and pooling."""

@@ -1,0 +1,58 @@
+"""How one adapter's requests are answered, and the one whose request is being worked on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from vllm_lora_compat.adapter.extras.sentences import Layer, Sentences
+from vllm_lora_compat.engine.folder.templates import Template
+from vllm_lora_compat.engine.folder.tokenizers import Found
+
+
+@dataclass
+class Profile:
+    """Each part is empty where the base model's applies."""
+
+    name: str = ""
+    tokens: Found = field(default_factory=Found)
+    templates: dict[str, Template] = field(default_factory=dict)
+    base_shows: set[str] = field(default_factory=set)  # what the base's templates can show
+    system: str = ""
+    end_ids: tuple[int, ...] = ()
+    image_arguments: dict[str, object] = field(default_factory=dict)
+    labels: dict[int, str] = field(default_factory=dict)
+    activation: Layer | None = None
+    sentences: Sentences | None = None
+    prompt: str = ""
+    unlogged_warnings: list[str] = field(default_factory=list)
+    logged_fallbacks: set[str] = field(default_factory=set)
+
+    def summary(self) -> str:
+        parts = {
+            "chat template": self.templates,
+            "system prompt": self.system,
+            "tokenizer": self.tokens.tokenizer is not None,
+            "end token": self.end_ids,
+            "image settings": self.image_arguments,
+            "labels": self.labels,
+            "activation": self.activation is not None,
+            "pooling": self.sentences,
+            "default prompt": self.prompt,
+        }
+        return ", ".join(name for name, part in parts.items() if part)
+
+
+BASE = Profile()
+current: ContextVar[Profile] = ContextVar("profile", default=BASE)
+
+
+@contextmanager
+def using(profile: Profile) -> Iterator[None]:
+    token = current.set(profile)
+    try:
+        yield
+    finally:
+        current.reset(token)

@@ -1,0 +1,168 @@
+"""Makes a front end's one renderer follow the current profile, and chooses that for each request."""
+
+from __future__ import annotations
+
+import abc
+import contextvars
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.folder import processors, templates
+from vllm_lora_compat.engine.folder.profile import BASE, current, using
+from vllm_lora_compat.engine.folder.profiles import ATTRIBUTE, Profiles, profiles_of
+from vllm_lora_compat.engine.shared.deployment import deployment_of
+from vllm_lora_compat.engine.shared.process import this_process
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import InputProcessor, LoRARequest
+
+    _Renderer = Any
+else:
+    _Renderer = abc.ABC  # as the engine's, or Python will not swap an instance's class
+
+
+class _Following(_Renderer):  # type: ignore[misc]
+    @property
+    def tokenizer(self) -> object:
+        own = current.get().tokens.tokenizer
+        return vars(self)["tokenizer"] if own is None else own
+
+    @tokenizer.setter
+    def tokenizer(self, served: object) -> None:
+        self.__dict__.update(tokenizer=served)
+
+    def get_eos_token_id(self) -> object:
+        with using(BASE):  # the profile's own are added to it
+            return super().get_eos_token_id()
+
+    def render_messages(self, messages: list[Any], params: Any) -> object:
+        return super().render_messages(*_as_trained(messages, params))
+
+    async def render_messages_async(self, messages: list[Any], params: Any) -> object:
+        return await super().render_messages_async(*_as_trained(messages, params))
+
+
+def process_media(original: Function) -> Function:
+    """On the class, since a renderer binds this method as it is built."""
+    signature = inspect.signature(original)
+
+    def process(*args: object, **kwargs: object) -> object:
+        if not (own := current.get().image_arguments):
+            return original(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        given = call.arguments["mm_processor_kwargs"] or {}
+        ours = {key: value for key, value in own.items() if key not in processors.named_in(given)}
+        call.arguments["mm_processor_kwargs"] = {
+            **given,
+            "images_kwargs": ours | given.get("images_kwargs", {}),
+        }
+        return original(*call.args, **call.kwargs)
+
+    return process
+
+
+def _as_trained(messages: list[Any], params: Any) -> tuple[list[Any], Any]:
+    profile, variables = current.get(), params.chat_template_kwargs
+    roles = (message.get("role") for message in messages if isinstance(message, Mapping))
+    if profile.system and {"system", "developer"}.isdisjoint(roles):
+        messages = [{"role": "system", "content": profile.system}, *messages]
+    if not profile.templates or params.chat_template is not None or variables.get("chat_template"):
+        return messages, params
+    needs = templates.needs_of(messages, variables.get("tools"))
+    name = "tool_use" if templates.TOOLS in needs and "tool_use" in profile.templates else DEFAULT_TEMPLATE
+    if (template := profile.templates.get(name)) is None:
+        return messages, params
+    if template.fault:
+        raise templates.failure(template.fault)
+    if not (lacking := (needs - template.shows) & profile.base_shows):
+        return messages, replace(params, chat_template=template)
+    for kind in lacking - profile.logged_fallbacks:
+        profile.logged_fallbacks.add(kind)
+        message = "Adapter '%s': its chat template cannot show %s, so such requests get the base model's."
+        logger.warning(message, profile.name, kind)
+    return messages, params
+
+
+def start_processor(original: Function) -> Function:
+    def start(processor: InputProcessor, *args: object, **kwargs: object) -> None:
+        original(processor, *args, **kwargs)
+        if processor.lora_config and not profiles_of(processor):
+            _follow(processor.renderer, profiles := Profiles(processor))
+            # The workers are started after this, and learn from it what need not be refused or named.
+            deployment = deployment_of(processor.lora_config)
+            deployment.serves_folders, deployment.reads_tokenizers = True, profiles.tokenizers is not None
+
+    return start
+
+
+def _follow(renderer: Any, profiles: Profiles) -> None:
+    changes = profiles.journal.of("adapter-folder")
+    changes.set(renderer, ATTRIBUTE, profiles)
+    changes.mix_in(renderer, _Following)
+    for executor in (symbols.TEXT_THREADS.of(renderer), symbols.MEDIA_THREADS.of(renderer)):
+        changes.set(executor, "submit", _in_context(executor.submit))
+    if name := symbols.APPLY_TEMPLATE_ASYNC.name_on(renderer):
+        changes.set(renderer, name, templates.apply_apart(getattr(renderer, name)))
+    this_process.worker_journals.add(profiles.journal)
+
+
+def _in_context(submit: Function) -> Function:
+    return lambda call, /, *args, **kwargs: submit(contextvars.copy_context().run, call, *args, **kwargs)
+
+
+async def _choose(handler: Any, request: Any) -> None:
+    """For the rest of this HTTP request's task."""
+    if profiles := profiles_of(handler.models):
+        current.set(await profiles.find_async(handler.models.lora_requests.get(request.model)))
+
+
+def check_model(original: Function) -> Function:
+    """Every route calls it before it renders, and a resolver may load the adapter in it."""
+
+    async def check(handler: object, request: object) -> object:
+        error = await original(handler, request)
+        await _choose(handler, request)
+        return error
+
+    return check
+
+
+def create_chat(original: Function) -> Function:
+    """These routes take the tokenizer before they check the model."""
+
+    async def create(handler: Any, request: Any, *args: object, **kwargs: object) -> object:
+        is_known = request.model in handler.models.lora_requests or handler._is_model_supported(request.model)
+        if is_known or not profiles_of(handler):
+            await _choose(handler, request)
+        elif error := await handler._check_model(request):
+            return error
+        return await original(handler, request, *args, **kwargs)
+
+    return create
+
+
+def add_offline(original: Function) -> Function:
+    """The engine renders each prompt as it takes it from the iterator."""
+
+    def add(llm: object, prompts: Iterable[object], *args: object, **kwargs: Any) -> object:
+        if (profiles := profiles_of(llm)) and (adapters := kwargs.get("lora_requests")):
+            prompts = _each_as_its_own(iter(prompts), adapters, profiles)
+        return original(llm, prompts, *args, **kwargs)
+
+    return add
+
+
+def _each_as_its_own(
+    prompts: Iterator[object], adapters: Sequence[LoRARequest | None], profiles: Profiles
+) -> Iterator[object]:
+    for adapter in adapters:
+        with using(profiles.find(adapter)):
+            prompt = next(prompts, None)
+        if prompt is not None:
+            yield prompt
+    yield from prompts
