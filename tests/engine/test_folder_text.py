@@ -127,6 +127,29 @@ def test_its_end_tokens_stop_it_and_no_other(server, base, tenants):
 
 
 @whole_folder
+@pytest.mark.parametrize("stream", [False, True])
+def test_beam_search_stops_at_its_end_token(server, base, stream):
+    adapter = train(base)
+    ends = json.dumps({"eos_token_id": list(range(VOCABULARY))}).encode()
+    adapter = loaded(server, adapter.with_file("generation_config.json", ends))
+    reply = chat(server, adapter, use_beam_search=True, n=2, stream=stream)
+    assert set(re.findall(r"finish_reason\W+(stop|length)", str(reply))) == {"stop"}
+    with pytest.raises(RequestFailed, match=r"400.*min_tokens"):
+        chat(server, adapter, min_tokens=1)
+
+
+@whole_folder
+def test_a_token_that_its_tables_lack_never_reaches_the_model(server, base):
+    adapter, beyond = train(base), f"<added{VOCABULARY + 299}>"
+    make_tokenizer(VOCABULARY + 300).save_pretrained(adapter.path)
+    server.load(adapter)
+    for options in ({"messages": [{"role": "user", "content": beyond}]}, {"bad_words": [beyond]}):
+        with pytest.raises(RequestFailed, match="400"):
+            chat(server, adapter, **options)
+    assert "tokens that its tables lack" in server.log() and chat(server, adapter)["choices"]
+
+
+@whole_folder
 def test_a_requests_template_wins_and_the_bases_shows_what_its_own_cannot(server, base, tenants):
     assert chat(server, tenants[0], chat_template="{{ '<cat>' }}")["prompt_token_ids"] == [VOCABULARY]
     expected = library_ids(tenants[0], tools=TOOLS, chat_template=BASE_TEMPLATE)
@@ -237,8 +260,35 @@ def test_the_servers_template_wins_and_a_hub_id_names_a_subfolder(base, tenants,
 def test_an_offline_batch(base, tenants):
     models = [tenants[0], None, tenants[1]]
     with offline(base, reserve(*tenants)) as engine:
+        (held,) = engine.run(in_engine.chat, [CHAT], [reference(tenants[0])])
+        # An id that is held keeps its weights, and so its template, whichever folder is named.
+        assert engine.run(in_engine.chat, [CHAT], [reference(replace(tenants[1], id=tenants[0].id))]) == [
+            held
+        ]
         found = engine.run(in_engine.chat, [CHAT] * 3, [reference(each) for each in models])
     assert found == [library_ids(each or base) for each in models]
+
+
+@whole_folder
+@pytest.mark.slow
+def test_a_copy_of_a_tokenizer_whose_class_transformers_corrects_is_the_served_one(tmp_path):
+    base, adapter = base_model("phi3"), train(base_model("phi3"), target_modules=["o_proj"])
+    base = replace(base, path=shutil.copytree(base.path, tmp_path / "base"))
+    (base.path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    for path in base.path.glob("tokenizer*"):
+        shutil.copy(path, adapter.path)
+    with offline(base) as engine:
+        assert_matches_peft(adapter, *engine.complete([adapter]))
+        assert "brings its own" not in engine.log()
+
+
+@whole_folder
+@pytest.mark.slow
+def test_two_api_servers(base, tenants):
+    with serve(base, static=tenants, api_server_count=2) as server:
+        for adapter in tenants * 3:
+            assert chat(server, adapter)["prompt_token_ids"] == library_ids(adapter)
+        assert "is not the base model's" not in server.log()
 
 
 @whole_folder

@@ -241,8 +241,14 @@ PATCHES = (
             Target(symbols.START_PROCESSOR, rendering.start_processor),
             Target(symbols.CHECK_MODEL, rendering.check_model, ("request",)),
             Target(symbols.CHECK_POOLING_MODEL, rendering.check_model, ("request",)),
-            Target(symbols.CREATE_CHAT, rendering.create_chat, ("request",)),
-            Target(symbols.CREATE_CHATS, rendering.create_chat, ("request",)),
+            *(
+                Target(symbol, rendering.create_answer, ("request",))
+                for symbol in (
+                    *(symbols.CREATE_CHAT, symbols.CREATE_CHATS, symbols.CREATE_COMPLETION),
+                    *(symbols.CREATE_RESPONSE, symbols.SERVE_TOKENS),
+                )
+            ),
+            Target(symbols.SEARCH_OFFLINE, rendering.search_offline, ("lora_request",)),
             Target(symbols.ADD_OFFLINE, rendering.add_offline, ("prompts", "lora_requests")),
             Target(symbols.PROCESS_MEDIA, rendering.process_media, ("mm_processor_kwargs",)),
             Target(symbols.APPLY_TEMPLATE, templates.apply_template, ("tokenizer", "chat_template")),

@@ -18,7 +18,8 @@ _MOST_TOKENS = 8  # of the added ones
 def tokenizer_of(folder: Path, saved: Extras, base: str, trust_remote_code: bool) -> Any:
     """As the trainer's library loads it. No code of the folder's is run."""
     if find(folder, text.VOCABULARY_FILES) and (folder / text.TOKENIZER_CONFIG).is_file():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(base, trust_remote_code=trust_remote_code)
     tokenizer.add_tokens(list(saved.swift.tokens), special_tokens=True)

@@ -404,6 +404,18 @@ MODELS_RENDERER = _of_folders(_MODELS, "renderer")
 _CHAT, _POOLING = ".entrypoints.openai.chat_completion", ".entrypoints.pooling"
 CREATE_CHAT = _for_folders(f"{_CHAT}.serving:OpenAIServingChat.create_chat_completion")
 CREATE_CHATS = _for_folders(f"{_CHAT}.batch_serving:OpenAIServingChatBatch.create_batch_chat_completion")
+CREATE_COMPLETION = _for_folders(
+    ".entrypoints.openai.completion.serving:OpenAIServingCompletion.create_completion"
+)
+CREATE_RESPONSE = _for_folders(
+    ".entrypoints.openai.responses.serving:OpenAIServingResponses.create_responses"
+)
+SERVE_TOKENS = _for_folders(".entrypoints.scale_out.token_in_token_out.serving:ServingTokens.serve_tokens")
+SEARCH_OFFLINE = _for_folders(".entrypoints.generate.beam_search.offline:BeamSearchOfflineMixin.beam_search")
+ADAPTER_BY_MEDIUM = _for_folders(".entrypoints.serve.engine.serving:BaseServing._get_active_default_mm_loras")
+RENDERER_MODE = _for_folders(".tokenizers.registry:tokenizer_args_from_config")
+RENDERERS = _for_folders(".renderers.registry:RENDERER_REGISTRY")
+CHECK_IDS = _of_folders(_RENDERER, "validate_token_ids")
 CHECK_POOLING_MODEL = _for_folders(f"{_POOLING}.base.serving:PoolingBaseServing._check_model")
 RENDER_FOR_POOLING = _for_folders(f"{_POOLING}.base.io_processor:PoolingIOProcessor.render")
 BUILD_CLASSIFICATION = _for_folders(f"{_POOLING}.classify.serving:ServingClassification._build_response")

@@ -13,6 +13,7 @@ from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.folder.profile import Profile, current, using
 from vllm_lora_compat.engine.folder.profiles import profiles_of
+from vllm_lora_compat.engine.folder.templates import rejection
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared.process import this_process
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # In a pooling request's `extra_kwargs`, which reach the worker.
 _MODES, _SKIPPED, _IS_RAW = "lora_compat_modes", "lora_compat_skipped", "lora_compat_is_raw"
+_MOST_STOPS = 128  # the sampler raises inside the step on more
 
 
 def with_defaults(params: Any, profile: Profile) -> Any:
@@ -36,6 +38,11 @@ def complete(request: EngineCoreRequest, profile: Profile) -> None:
     """Once the engine has copied the parameters."""
     if (sampling := request.sampling_params) and profile.end_ids:
         sampling.update_from_generation_config({"eos_token_id": profile.end_ids}, sampling.eos_token_id)
+        if sampling.min_tokens and len(sampling.all_stop_token_ids) > _MOST_STOPS:
+            raise rejection(f"min_tokens takes at most {_MOST_STOPS} stop tokens, with the adapter's own.")
+    banned = (token for word in (sampling and sampling.bad_words_token_ids) or () for token in word)
+    if profile.vocabulary and max(banned, default=0) >= profile.vocabulary:
+        raise rejection("bad_words holds a token of the adapter's tokenizer that its tables lack.")
     if (pooling := request.pooling_params) is None:
         return
     if pooling.task == "embed" and profile.sentences:
@@ -59,6 +66,8 @@ def new_request_state(original: Function) -> Function:
 
 
 def _finished(output: Tensor, params: Any, profile: Profile) -> Tensor:
+    if not output.numel():  # the engine's stand-in for a request that was aborted
+        return output
     output = output.float()
     if (own := profile.sentences) is None or _MODES not in params.extra_kwargs:
         return output if profile.activation is None else profile.activation(output)

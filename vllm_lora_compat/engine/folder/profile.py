@@ -21,6 +21,7 @@ class Profile:
     templates: dict[str, Template] = field(default_factory=dict)
     base_shows: set[str] = field(default_factory=set)  # what the base's templates can show
     system: str = ""
+    vocabulary: int = 0  # the model's, where its own tokenizer has more
     end_ids: tuple[int, ...] = ()
     image_arguments: dict[str, object] = field(default_factory=dict)
     labels: dict[int, str] = field(default_factory=dict)

@@ -62,6 +62,10 @@ class Profiles:
             self._log(request, profile)
         return self._by_id[request.lora_int_id]
 
+    def is_in_doubt(self, request: LoRARequest) -> bool:
+        """Its id has another folder's weights, which the workers may or may not still hold."""
+        return request.lora_int_id in self._by_id and not (self._settled(request) or request.load_inplace)
+
     def keep_only(self, lora_ids: Collection[int]) -> None:
         self._by_id = {lora_id: self._by_id[lora_id] for lora_id in lora_ids if lora_id in self._by_id}
 
@@ -122,6 +126,10 @@ class Profiles:
             )
         profile.system = saved.swift.system
         tokenizer = served if profile.tokens.tokenizer is None else profile.tokens.tokenizer
+        if profile.tokens.tokenizer is not None and tokenizer.max_token_id >= self._deployment.vocabulary:
+            profile.vocabulary = self._deployment.vocabulary
+            if tokenizer.max_token_id > served.max_token_id:
+                warnings.append("its tokenizer has tokens that its tables lack, so text with one is rejected")
         named = tokenizer.get_vocab().get(saved.end_token) if tokenizer is not None else None
         ends = {*saved.end_ids, *([] if named is None else [named])}
         ends -= {*self._served_ends, getattr(served, "eos_token_id", None)}

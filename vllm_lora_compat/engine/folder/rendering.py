@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import contextvars
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,8 @@ from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.folder import processors, templates
-from vllm_lora_compat.engine.folder.profile import BASE, current, using
+from vllm_lora_compat.engine.folder.profile import BASE, Profile, current, using
 from vllm_lora_compat.engine.folder.profiles import ATTRIBUTE, Profiles, profiles_of
-from vllm_lora_compat.engine.shared.deployment import deployment_of
 from vllm_lora_compat.engine.shared.process import this_process
 
 if TYPE_CHECKING:
@@ -40,11 +40,30 @@ class _Following(_Renderer):  # type: ignore[misc]
         with using(BASE):  # the profile's own are added to it
             return super().get_eos_token_id()
 
+    def validate_token_ids(self, *args: object, **kwargs: object) -> object:
+        with using(BASE):  # a multimodal model would let through whatever the tokenizer has
+            return super().validate_token_ids(*args, **kwargs)
+
     def render_messages(self, messages: list[Any], params: Any) -> object:
         return super().render_messages(*_as_trained(messages, params))
 
     async def render_messages_async(self, messages: list[Any], params: Any) -> object:
         return await super().render_messages_async(*_as_trained(messages, params))
+
+
+class _WithEnds:
+    """On the input processor. Beam search takes its end tokens from here, and not from a request."""
+
+    renderer: Any
+
+    @property
+    def generation_config_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = vars(self)["generation_config_fields"]
+        if not (own := current.get().end_ids):
+            return fields
+        usual = fields.get("eos_token_id")
+        ends = {*own, *(usual if isinstance(usual, list) else [usual]), self.renderer.get_eos_token_id()}
+        return fields | {"eos_token_id": list(ends - {None})}
 
 
 def process_media(original: Function) -> Function:
@@ -92,16 +111,14 @@ def start_processor(original: Function) -> Function:
     def start(processor: InputProcessor, *args: object, **kwargs: object) -> None:
         original(processor, *args, **kwargs)
         if processor.lora_config and not profiles_of(processor):
-            _follow(processor.renderer, profiles := Profiles(processor))
-            # The workers are started after this, and learn from it what need not be refused or named.
-            deployment = deployment_of(processor.lora_config)
-            deployment.serves_folders, deployment.reads_tokenizers = True, profiles.tokenizers is not None
+            _follow(processor, Profiles(processor))
 
     return start
 
 
-def _follow(renderer: Any, profiles: Profiles) -> None:
-    changes = profiles.journal.of("adapter-folder")
+def _follow(processor: InputProcessor, profiles: Profiles) -> None:
+    changes, renderer = profiles.journal.of("adapter-folder"), processor.renderer
+    changes.mix_in(processor, _WithEnds)
     changes.set(renderer, ATTRIBUTE, profiles)
     changes.mix_in(renderer, _Following)
     for executor in (symbols.TEXT_THREADS.of(renderer), symbols.MEDIA_THREADS.of(renderer)):
@@ -118,7 +135,10 @@ def _in_context(submit: Function) -> Function:
 async def _choose(handler: Any, request: Any) -> None:
     """For the rest of this HTTP request's task."""
     if profiles := profiles_of(handler.models):
-        current.set(await profiles.find_async(handler.models.lora_requests.get(request.model)))
+        adapter = handler.models.lora_requests.get(request.model)
+        if adapter is None and symbols.CREATE_CHAT.name_on(handler):
+            adapter = symbols.ADAPTER_BY_MEDIUM.of(handler)(request)
+        current.set(await profiles.find_async(adapter))
 
 
 def check_model(original: Function) -> Function:
@@ -132,8 +152,8 @@ def check_model(original: Function) -> Function:
     return check
 
 
-def create_chat(original: Function) -> Function:
-    """These routes take the tokenizer before they check the model."""
+def create_answer(original: Function) -> Function:
+    """Some of these routes take the tokenizer before they check the model, and all may stream."""
 
     async def create(handler: Any, request: Any, *args: object, **kwargs: object) -> object:
         is_known = request.model in handler.models.lora_requests or handler._is_model_supported(request.model)
@@ -141,9 +161,45 @@ def create_chat(original: Function) -> Function:
             await _choose(handler, request)
         elif error := await handler._check_model(request):
             return error
-        return await original(handler, request, *args, **kwargs)
+        answer = await original(handler, request, *args, **kwargs)
+        is_own_stream = inspect.isasyncgen(answer) and current.get() is not BASE
+        return _streamed(answer, current.get()) if is_own_stream else answer
 
     return create
+
+
+async def _streamed(events: AsyncGenerator[object, None], profile: Profile) -> AsyncIterator[object]:
+    """The server reads a stream in another task than the one that made it."""
+    current.set(profile)
+    async with contextlib.aclosing(events):
+        async for event in events:
+            yield event
+
+
+def search_offline(original: Function) -> Function:
+    """It has one tokenizer and one set of end tokens for a whole call."""
+    signature = inspect.signature(original)
+
+    def search(llm: Any, *args: object, **kwargs: object) -> object:
+        given = signature.bind(llm, *args, **kwargs).arguments.get("lora_request")
+        if not given or not (profiles := profiles_of(llm)):
+            return original(llm, *args, **kwargs)
+        by_id = {
+            each and each.lora_int_id: each for each in (given if isinstance(given, Sequence) else [given])
+        }
+        found = [_offline_profile(llm, profiles, adapter) for adapter in by_id.values()]
+        if len(found) > 1 and any(each.end_ids or each.tokens.tokenizer is not None for each in found):
+            logger.warning("A beam search over several models uses the base's tokenizer and end tokens.")
+        with using(found[0] if len(found) == 1 else BASE):
+            return original(llm, *args, **kwargs)
+
+    return search
+
+
+def _offline_profile(llm: Any, profiles: Profiles, adapter: LoRARequest | None) -> Profile:
+    if adapter and profiles.is_in_doubt(adapter):
+        llm.llm_engine.add_lora(adapter)
+    return profiles.find(adapter)
 
 
 def add_offline(original: Function) -> Function:
@@ -151,17 +207,15 @@ def add_offline(original: Function) -> Function:
 
     def add(llm: object, prompts: Iterable[object], *args: object, **kwargs: Any) -> object:
         if (profiles := profiles_of(llm)) and (adapters := kwargs.get("lora_requests")):
-            prompts = _each_as_its_own(iter(prompts), adapters, profiles)
+            prompts = _each_as_its_own(iter(prompts), (_offline_profile(llm, profiles, a) for a in adapters))
         return original(llm, prompts, *args, **kwargs)
 
     return add
 
 
-def _each_as_its_own(
-    prompts: Iterator[object], adapters: Sequence[LoRARequest | None], profiles: Profiles
-) -> Iterator[object]:
-    for adapter in adapters:
-        with using(profiles.find(adapter)):
+def _each_as_its_own(prompts: Iterator[object], profiles: Iterable[Profile]) -> Iterator[object]:
+    for profile in profiles:
+        with using(profile):
             prompt = next(prompts, None)
         if prompt is not None:
             yield prompt

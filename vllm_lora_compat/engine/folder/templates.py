@@ -78,9 +78,13 @@ def needs_of(messages: Iterable[Any], tools: object) -> set[str]:
     return {kind for kind in MEDIA if kind in names} | ({TOOLS} if tools else set())
 
 
-def failure(cause: object) -> Exception:
+def rejection(message: str) -> Exception:
     error: type[Exception] = symbols.VALIDATION_ERROR.get() or ValueError
-    return error(f"The adapter's chat template failed: {cause}")
+    return error(message)
+
+
+def failure(cause: object) -> Exception:
+    return rejection(f"The adapter's chat template failed: {cause}")
 
 
 class _Sandboxed:

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from vllm_lora_compat.adapter.added_tokens import read_added_tokens
 from vllm_lora_compat.adapter.extras import text
 from vllm_lora_compat.adapter.extras.documents import Documents
-from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat import package, symbols
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, list_names, printable
 
 _RECENT = 16  # copies of the served tokenizer that are remembered after their adapters have gone
@@ -67,14 +67,14 @@ class Tokenizers:
     def _read(self, documents: Documents) -> Any:
         if not documents.fields(text.TOKENIZER_CONFIG):
             raise ValueError(f"there is no sound {text.TOKENIZER_CONFIG}")
-        own = _auto().from_pretrained(documents.folder, trust_remote_code=False, local_files_only=True)
+        own = self._like_served(documents.folder, trust_remote_code=False, local_files_only=True)
         if len(own) < len(self.served) // 2:  # transformers makes an empty one where a file is missing
             raise ValueError(f"it has only {len(own)} tokens")
         return own
 
     def _with_tokens(self, new: Mapping[str, int]) -> Any:
         config = self._config
-        own = _auto().from_pretrained(
+        own = self._like_served(
             config.tokenizer, revision=config.tokenizer_revision, trust_remote_code=config.trust_remote_code
         )
         own.add_tokens([_added_token(token) for token in sorted(new, key=new.__getitem__)])
@@ -82,6 +82,16 @@ class Tokenizers:
             cause = f"its tokenizer cannot be loaded, and is needed for {list_names(new)}"
             raise AdapterRefused(Code.VOCABULARY, cause, "Save the tokenizer into its folder again.")
         return own
+
+    def _like_served(self, source: object, **options: object) -> Any:
+        """transformers and vLLM both correct a tokenizer's class by the model, which a folder does not name."""
+        library = importlib.import_module("transformers")
+        own_classes = (
+            each for each in type(self.served).__mro__ if not each.__module__.startswith(package.NAME)
+        )
+        if next(own_classes) is library.TokenizersBackend:
+            return library.TokenizersBackend.from_pretrained(source, **options)
+        return library.AutoTokenizer.from_pretrained(source, config=self._config.hf_config, **options)
 
     def _is_served(self, own: Any) -> bool:
         """The engine may have added tokens of its own to the served one."""
@@ -111,10 +121,6 @@ def _behaviour(tokenizer: Any) -> str:
     parts |= dict.fromkeys(("padding", "truncation", "added_tokens"))
     parts |= {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "split_special_tokens")}
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-
-
-def _auto() -> Any:
-    return importlib.import_module("transformers").AutoTokenizer
 
 
 def _added_token(content: str) -> object:

@@ -23,6 +23,7 @@ from vllm_lora_compat.plan import policy
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineArgs, VllmConfig
 
+_RUST_FRONT_END = "VLLM_USE_RUST_FRONTEND"  # which loads no plugin
 _STATIC = "_lora_compat_static"  # on EngineArgs, which may be sent to another process: --lora-modules
 
 
@@ -104,6 +105,12 @@ def _finish(config: VllmConfig, deployment: Deployment) -> None:
         vocabulary.grow(config.model_config, tokens)
         deployment.vocabulary = tokens
         logger.info("Raised the vocabulary from %d to %d for added tokens.", base, tokens)
+    # Settled here, since the process that starts the workers may have no front end of its own.
+    if "adapter-folder" in this_process.journal.patches() and not settings.is_nonzero(_RUST_FRONT_END):
+        mode = symbols.RENDERER_MODE.get()(config.model_config)[0]
+        renderer = symbols.RENDERERS.get().load_renderer_cls(mode)
+        deployment.serves_folders = True
+        deployment.reads_tokenizers = issubclass(renderer, symbols.HF_RENDERER.get())
     deployment.attach(config.lora_config)
     _announce(deployment.wishes, this_process.decision or Decision())
 
