@@ -13,7 +13,7 @@ from tests.support.models import base_model
 from tests.support.oracle import PROMPT, TOLERANCE, logits
 from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, serve
 
-pytestmark = [pytest.mark.releases(">=0.35"), pytest.mark.slow]
+pytestmark = [pytest.mark.releases(">=0.32"), pytest.mark.slow]
 TEXTS = ["A short one.", "And another, which is rather longer than the first of the two."]
 
 

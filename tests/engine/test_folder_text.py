@@ -15,11 +15,11 @@ from tests.support.command import report
 from tests.support.hub import hub
 from tests.support.machine import reserve
 from tests.support.models import END, IMAGE_PROMPT, VOCABULARY, base_model, make_tokenizer, scratch
-from tests.support.offline import offline, reference
-from tests.support.oracle import IMAGE, Completion, assert_matches_base, assert_matches_peft, greedy
+from tests.support.offline import EngineError, offline, reference
+from tests.support.oracle import IMAGE, Completion, assert_matches_base, assert_matches_peft, greedy, logits
 from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, serve
 
-whole_folder = pytest.mark.releases(">=0.35")
+whole_folder = pytest.mark.releases(">=0.32")
 BASE_TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
     "{% for m in messages %}[{{ m.content }}]{% endfor %}"
@@ -79,6 +79,10 @@ def forced(server, adapter, token, **options):
     return chat(server, adapter, logit_bias={token: 100}, **options)
 
 
+def ending_at(adapter, ids):
+    return adapter.with_file("generation_config.json", json.dumps({"eos_token_id": ids}).encode())
+
+
 def loaded(server, adapter):
     server.load(adapter)
     return adapter
@@ -130,12 +134,21 @@ def test_its_end_tokens_stop_it_and_no_other(server, base, tenants):
 @pytest.mark.parametrize("stream", [False, True])
 def test_beam_search_stops_at_its_end_token(server, base, stream):
     adapter = train(base)
-    ends = json.dumps({"eos_token_id": list(range(VOCABULARY))}).encode()
-    adapter = loaded(server, adapter.with_file("generation_config.json", ends))
-    reply = chat(server, adapter, use_beam_search=True, n=2, stream=stream)
+    likeliest = logits(adapter.oracle, library_ids(base))[-1].topk(2).indices.tolist()
+    adapter = loaded(server, ending_at(adapter, likeliest))
+    reply = chat(server, adapter, use_beam_search=True, n=2, stream=stream, length_penalty=0)
     assert set(re.findall(r"finish_reason\W+(stop|length)", str(reply))) == {"stop"}
-    with pytest.raises(RequestFailed, match=r"400.*min_tokens"):
-        chat(server, adapter, min_tokens=1)
+
+
+@whole_folder
+def test_too_many_end_tokens_are_refused_before_they_reach_the_engine(server, base):
+    with pytest.raises(RequestFailed, match=r"65 end tokens, and the limit is 64"):
+        server.load(ending_at(train(base), list(range(65))))
+    adapter = loaded(server, ending_at(train(base), list(range(64))))
+    for options in ({}, {"min_tokens": 1, "ignore_eos": True}):
+        with pytest.raises(RequestFailed, match=r"400.*at most 128 stop tokens"):
+            chat(server, adapter, stop_token_ids=list(range(100, 200)), **options)
+    assert chat(server, adapter)["choices"]
 
 
 @whole_folder
@@ -261,10 +274,11 @@ def test_an_offline_batch(base, tenants):
     models = [tenants[0], None, tenants[1]]
     with offline(base, reserve(*tenants)) as engine:
         (held,) = engine.run(in_engine.chat, [CHAT], [reference(tenants[0])])
-        # An id that is held keeps its weights, and so its template, whichever folder is named.
-        assert engine.run(in_engine.chat, [CHAT], [reference(replace(tenants[1], id=tenants[0].id))]) == [
-            held
-        ]
+        again = [CHAT], [reference(replace(tenants[1], id=tenants[0].id))]
+        try:  # an id that is held keeps its weights, and so its template, whichever folder is named
+            assert engine.run(in_engine.chat, *again) == [held]
+        except EngineError as error:
+            assert "is already used" in str(error)  # vLLM's own answer, where it checks
         found = engine.run(in_engine.chat, [CHAT] * 3, [reference(each) for each in models])
     assert found == [library_ids(each or base) for each in models]
 

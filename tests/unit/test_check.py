@@ -64,7 +64,7 @@ def test_the_suggested_command_has_what_the_plugin_cannot_set_itself(base, good)
         *("vllm", "serve", str(base.path), "--enable-lora", "--lora-modules", f"{good.name}={good.path}")
     ]
     grown = train(base, modules_to_save=TABLES, vocabulary=VOCABULARY + 3)
-    assert check(grown, "--engine-version", "0.34.0")["serve"].endswith(f"--tokenizer {grown.path}")
+    assert check(grown, "--engine-version", "0.30.0")["serve"].endswith(f"--tokenizer {grown.path}")
     assert "--tokenizer" not in check(grown)["serve"]
     classifier = train_classifier(base_model("llama"), 3)
     assert check(classifier)["serve"].endswith("--runner pooling --convert classify")
@@ -186,7 +186,7 @@ def test_llama_factorys_converted_pissa_is_named(good):
 def test_warns_of_another_base_and_of_settings_that_vllm_will_not_use(good):
     adapter = good.with_file("tokenizer_config.json", b'{"eos_token": "</s>", "chat_template": "{{ x }}"}')
     assert (check(adapter)["brings"], check(adapter)["warnings"]) == (["chat template", "end token"], [])
-    other = ("--base", base_model("qwen2_tied").path, "--engine-version", "0.34.0")
+    other = ("--base", base_model("qwen2_tied").path, "--engine-version", "0.30.0")
     warnings = " ".join(check(adapter, *other)["warnings"])
     assert all(part in warnings for part in ("was trained on", "chat template", "end token"))
     assert check(good)["warnings"] == []

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # In a pooling request's `extra_kwargs`, which reach the worker.
 _MODES, _SKIPPED, _IS_RAW = "lora_compat_modes", "lora_compat_skipped", "lora_compat_is_raw"
-_MOST_STOPS = 128  # the sampler raises inside the step on more
+_MOST_STOPS = 128  # the engine's core raises on more
 
 
 def with_defaults(params: Any, profile: Profile) -> Any:
@@ -38,8 +38,9 @@ def complete(request: EngineCoreRequest, profile: Profile) -> None:
     """Once the engine has copied the parameters."""
     if (sampling := request.sampling_params) and profile.end_ids:
         sampling.update_from_generation_config({"eos_token_id": profile.end_ids}, sampling.eos_token_id)
-        if sampling.min_tokens and len(sampling.all_stop_token_ids) > _MOST_STOPS:
-            raise rejection(f"min_tokens takes at most {_MOST_STOPS} stop tokens, with the adapter's own.")
+        stops = sampling.all_stop_token_ids if sampling.min_tokens else sampling.stop_token_ids
+        if len(stops or ()) > _MOST_STOPS:
+            raise rejection(f"A request takes at most {_MOST_STOPS} stop tokens, with the adapter's own.")
     banned = (token for word in (sampling and sampling.bad_words_token_ids) or () for token in word)
     if profile.vocabulary and max(banned, default=0) >= profile.vocabulary:
         raise rejection("bad_words holds a token of the adapter's tokenizer that its tables lack.")

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import InputProcessor, LoRARequest
 
 ATTRIBUTE = "lora_compat"  # on the renderer, which every part of a front end holds
+_MOST_ENDS = 64  # half of the stop tokens that vLLM takes for a request
 
 
 def profiles_of(owner: object) -> Profiles | None:
@@ -135,6 +136,9 @@ class Profiles:
         ends -= {*self._served_ends, getattr(served, "eos_token_id", None)}
         # The sampler indexes logits by these.
         profile.end_ids = tuple(end for end in ends if 0 <= end < self._deployment.vocabulary)
+        if len(profile.end_ids) > _MOST_ENDS:
+            cause = f"it names {len(profile.end_ids)} end tokens, and the limit is {_MOST_ENDS}"
+            raise AdapterRefused(Code.SIDE_FILE, cause, "Shorten eos_token_id in its generation_config.json.")
         is_unknown = saved.end_token and tokenizer is not None and named is None
         if is_unknown or len(profile.end_ids) < len(ends):
             warnings.append("its end token is not in the model's vocabulary, so it cannot stop an answer")

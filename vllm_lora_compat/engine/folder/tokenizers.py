@@ -84,12 +84,12 @@ class Tokenizers:
         return own
 
     def _like_served(self, source: object, **options: object) -> Any:
-        """transformers and vLLM both correct a tokenizer's class by the model, which a folder does not name."""
-        library = importlib.import_module("transformers")
+        """transformers and vLLM correct a tokenizer's class by the model, which a folder does not name."""
+        library: Any = importlib.import_module("transformers")
         own_classes = (
             each for each in type(self.served).__mro__ if not each.__module__.startswith(package.NAME)
         )
-        if next(own_classes) is library.TokenizersBackend:
+        if next(own_classes).__name__ == "TokenizersBackend":
             return library.TokenizersBackend.from_pretrained(source, **options)
         return library.AutoTokenizer.from_pretrained(source, config=self._config.hf_config, **options)
 
