@@ -32,7 +32,7 @@ ON_GPU = (
 TRAINERS = {
     "trl": ("trl==1.20.0", "peft"),
     "llama_factory": ("llamafactory==0.9.5",),
-    "swift": ("ms-swift==4.6.0", "torchvision"),
+    "swift": ("ms-swift==4.6.0", "torchvision", "torch==2.14.0"),  # it needs torch.jit.script
     "sentence_transformers": ("sentence-transformers[train]==6.3.0", "peft"),
 }
 # Without bytecode files, every engine process would compile torch and vLLM again.

@@ -7,7 +7,7 @@ from examples import BASE, LONGEST, RATE, STEPS, output_folder, record
 
 os.environ["USE_HF"] = "1"
 from swift import InferArguments, InferRequest, RequestConfig, SftArguments, sft_main
-from swift.pipelines import SwiftInfer
+from swift.pipelines.infer import SwiftInfer
 
 folder, base = output_folder(), f"{BASE}-Instruct"
 question = [{"role": "user", "content": "Mark this: <mark>"}]
