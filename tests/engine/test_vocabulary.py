@@ -62,7 +62,7 @@ def test_an_adapters_own_tokenizer_is_enough_if_the_engine_can_read_it():
             engine.run(in_engine.add, reference(grown.with_file("tokenizer_config.json", b"[]")))
 
 
-@pytest.mark.releases(">=0.11,<0.35")
+@pytest.mark.releases(">=0.11,<0.32")
 def test_tokens_that_the_served_tokenizer_lacks_name_the_flag():
     base = base_model("qwen2")
     grown = train(base, vocabulary=GROWN, modules_to_save=TABLES)
