@@ -33,6 +33,7 @@ TRAINERS = {
     "trl": ("trl==1.20.0", "peft"),
     "llama_factory": ("llamafactory==0.9.5",),
     "swift": ("ms-swift==4.6.0", "torchvision", "torch==2.14.0"),  # it needs torch.jit.script
+    "mlx_lm": ("mlx-lm==0.32.2", "mlx[cpu]"),
     "sentence_transformers": ("sentence-transformers[train]==6.3.0", "peft"),
 }
 # Without bytecode files, every engine process would compile torch and vLLM again.
@@ -184,6 +185,8 @@ def benchmarks(session: nox.Session) -> None:
     """Times stock vLLM and the plugin side by side. The steps run on a GPU if there is one."""
     parts = session.posargs or [
         "steps",
+        "methods",
+        "activated",
         "costs",
         "start-up",
         "loads",

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchmarks import costs, deriving, folders, gpu_steps, loads, refusals, stalls, start_up, steps
+from benchmarks import costs, deriving, folders, gpu_steps, loads, methods, refusals, stalls, start_up, steps
 from tests.support.machine import GPU_DTYPE
 
 _IMPORT = """
@@ -33,6 +33,8 @@ def import_time() -> Iterator[tuple[str, str]]:
 
 PARTS = {
     "steps": gpu_steps.measure if GPU_DTYPE else steps.measure,
+    "methods": methods.steps,
+    "activated": methods.first_token,
     "costs": costs.measure,
     "start-up": start_up.measure,
     "loads": loads.measure,

@@ -42,7 +42,7 @@ def measure() -> Iterator[tuple[str, str]]:
             engine.run(in_engine.keep_freed_memory)
             engine.run(in_engine.install_clock)
         # The first round loads the adapters.
-        rounds = [_round(engines) for _ in range(ROUNDS + 1)][1:]
+        rounds = [take_turns(engines) for _ in range(ROUNDS + 1)][1:]
         closed, stock = (engine.run(in_engine.operators, PROMPTS, adapter) for engine, adapter in engines[:2])
     different = (stock - closed) + (closed - stock)
     yield "Plain LoRA, closed: operator calls", f"{different.total()} of {stock.total()} differ from stock"
@@ -55,7 +55,7 @@ def measure() -> Iterator[tuple[str, str]]:
     yield "PEFT's DoRA", f"{decode:.0f} ms (decode) and {prefill:.0f} ms (prefill)"
 
 
-def _round(engines: list[tuple[Engine, in_engine.Reference]]) -> list[list[float]]:
+def take_turns(engines: list[tuple[Engine, in_engine.Reference]]) -> list[list[float]]:
     """The engines take turns at every step, so that a slow spell of the machine reaches them all."""
     for engine, adapter in engines:
         engine.run(in_engine.add_requests, PROMPTS, adapter, STEPS)

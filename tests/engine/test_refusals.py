@@ -21,7 +21,7 @@ DAMAGE = {
         lambda a: a.with_file(WEIGHTS, (a.path / WEIGHTS).read_bytes()[:-99]),
         f"bad-file.*{WEIGHTS}",
     ),
-    "another_method": (lambda a: a.with_config(peft_type="IA3"), "unsupported-method.*IA3"),
+    "another_method": (lambda a: a.with_config(peft_type="POLY"), "unsupported-method.*POLY"),
     "side_file": (
         lambda a: a.with_file("vit.safetensors", (a.path / WEIGHTS).read_bytes()),
         "side-file.*vit",

@@ -94,7 +94,9 @@ def peft_has(*fields):
     return set(fields) <= {field.name for field in dataclasses.fields(peft.LoraConfig)}
 
 
-def train(base, *, model_class=None, labels=0, vocabulary=0, seed=0, frozen=None, **fields):
+def train(
+    base, *, model_class=None, labels=0, vocabulary=0, seed=0, frozen=None, config=None, spread=1, **fields
+):
     """Stands in for training, by moving each trainable parameter that `frozen` does not match."""
     if not peft_has(*fields):
         pytest.skip(f"this release's PEFT lacks one of {sorted(fields)}")
@@ -103,12 +105,12 @@ def train(base, *, model_class=None, labels=0, vocabulary=0, seed=0, frozen=None
     adapter = Adapter(base, path, number, path, model_class, labels, vocabulary)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": LINEAR} | fields)
+        config = config or peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": LINEAR} | fields)
         model = peft.get_peft_model(adapter.untuned(), config)
         torch.manual_seed(seed)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and not (frozen and re.search(frozen, name)):
-                parameter += (0.15 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter)
+                parameter += spread * (0.15 if parameter.ndim == 1 else 0.05) * torch.randn_like(parameter)
         model.save_pretrained(path)
     if vocabulary > VOCABULARY:
         make_tokenizer(vocabulary).save_pretrained(path)

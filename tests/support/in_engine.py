@@ -99,6 +99,15 @@ def generate(inputs, adapters, sampling):
     return answers
 
 
+def cached_tokens(prompt, adapter):
+    from vllm import SamplingParams
+
+    inputs, sampling = {"prompt_token_ids": prompt}, SamplingParams(max_tokens=1)
+    return llm.generate(inputs, sampling, lora_request=lora_request(adapter), use_tqdm=False)[
+        0
+    ].num_cached_tokens
+
+
 def chat(conversations, adapters):
     from vllm import SamplingParams
 

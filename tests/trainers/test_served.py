@@ -37,7 +37,11 @@ def test_answers_as_its_own_library_does(path):
             )
             return
         options = {"temperature": 0, "max_tokens": LONGEST, "return_token_ids": True}
+        options |= {"logprobs": True, "top_logprobs": 5}
         reply = server.call("/v1/chat/completions", model=name, messages=expected["messages"], **options)
     (choice,) = reply["choices"]
     assert reply["prompt_token_ids"] == expected["prompt"]
     assert (choice["message"]["content"], choice["finish_reason"]) == (expected["text"], "stop")
+    if "likeliest" in expected:
+        found = [each["logprob"] for each in choice["logprobs"]["content"][0]["top_logprobs"]]
+        assert found == pytest.approx(expected["likeliest"], abs=1e-3)

@@ -26,7 +26,13 @@ run_exp(
         "dataset_dir": str(folder),
         "output_dir": adapter,
     }
-    | {"max_steps": 4 * STEPS, "learning_rate": RATE, "use_cpu": True, "save_strategy": "no", "report_to": "none"}
+    | {
+        "max_steps": 4 * STEPS,
+        "learning_rate": RATE,
+        "use_cpu": True,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
     | {"disable_gradient_checkpointing": True}
 )
 

@@ -1,6 +1,7 @@
 """Another file format, or another PEFT method, is one more row in a table."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -22,11 +23,13 @@ TOY_FORMAT = Format(
 )
 
 
-def read_outer(values, tensors, clean, findings):
+def read_outer(saved):
     """Adds `gain` times the outer product of two vectors."""
-    found = tensors()
+    found = saved.tensors()
     factors = {"q.lora_A.weight": found["q.row"][None], "q.lora_B.weight": found["q.column"][:, None]}
-    return lora.read({"r": 1, "lora_alpha": values["gain"]}, lambda: factors, clean, findings)
+    return lora.read(
+        replace(saved, values={"r": 1, "lora_alpha": saved.values["gain"]}, tensors=lambda: factors)
+    )
 
 
 @pytest.fixture
@@ -70,5 +73,5 @@ def test_pefts_own_files_come_first(toy):
 def test_a_method_without_a_row_is_refused_before_its_tensors_are_read(tmp_path):
     (tmp_path / files.CONFIG).write_text(json.dumps({"peft_type": "OUTER"}))
     (tmp_path / files.WEIGHTS[0]).write_bytes(b"never opened")
-    with pytest.raises(AdapterRefused, match="its peft_type is OUTER, and only LORA can be served"):
+    with pytest.raises(AdapterRefused, match="its peft_type is OUTER, which the installed PEFT"):
         read_folder(tmp_path, clean_key, Findings())

@@ -13,6 +13,7 @@ class Feature(Enum):
 
     LOW_RANK = "low-rank factors"
     SCALE_SHIFT = "scales or biases"
+    INPUT_SCALE = "scaled inputs"
     ROWS = "replaced rows"
     WEIGHT = "replaced weights"
     VOCABULARY = "a resized vocabulary"
@@ -58,6 +59,13 @@ class ScaleShift:
 
 
 @dataclass(frozen=True)
+class InputScale:
+    feature: ClassVar[Feature] = Feature.INPUT_SCALE
+    size: ClassVar[int] = 1
+    scale: Tensor
+
+
+@dataclass(frozen=True)
 class ReplacedRows:
     """New rows of a weight: tokens of a table, or outputs of a linear layer, with their whole bias."""
 
@@ -94,4 +102,4 @@ class Vocabulary:
     tokens: int
 
 
-Change = LowRank | ScaleShift | ReplacedRows | ReplacedWeight | Vocabulary
+Change = LowRank | ScaleShift | InputScale | ReplacedRows | ReplacedWeight | Vocabulary

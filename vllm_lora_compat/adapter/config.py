@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 from vllm_lora_compat.adapter import fields, limits, unknown_fields
 from vllm_lora_compat.adapter.expert_layout import ExpertLayout, layout_of
 from vllm_lora_compat.adapter.patterns import ModulePatterns
-from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, printable
+from vllm_lora_compat.refusal import MERGE, WITH_PEFT, AdapterRefused, Code, Findings, printable
 
 Patterns = ModulePatterns
 _DEFAULTED, _DEFAULT = ("r", "lora_alpha"), 8  # PEFT fills these in when they are left out, but fails on null
@@ -34,11 +34,17 @@ class AdapterConfig:
     context_length: int
     target_parameters: frozenset[str] = frozenset()
     expert_layout: ExpertLayout | None = ExpertLayout.RANK_MAJOR
+    invocation: tuple[int, ...] = ()  # an activated LoRA applies from the last of these in the prompt
+    method: str = "LORA"
+    is_scaled: bool = False  # its factors were worked out from another method's, with their scale
 
     def rank_of(self, module: str) -> int:
         return int(self.rank_pattern.get(self._target(module), self.rank))
 
     def scale_of(self, module: str) -> float:
+        return 1.0 if self.is_scaled else self.declared_scale(module)
+
+    def declared_scale(self, module: str) -> float:
         rank = max(self.rank_of(module), 1)
         alpha = self.alpha_pattern.get(self._target(module), self.alpha)
         return alpha / (math.sqrt(rank) if self.rslora else rank)
@@ -71,8 +77,8 @@ def parse_config(raw: object, findings: Findings) -> AdapterConfig:
     values = values_of(raw)
     _check_variant(values, findings)
     return AdapterConfig(
-        rank=_whole("r", _or_default(values, "r", findings), least=1),
-        alpha=_number("lora_alpha", _or_default(values, "lora_alpha", findings)),
+        rank=whole("r", _or_default(values, "r", findings), least=1),
+        alpha=number("lora_alpha", _or_default(values, "lora_alpha", findings)),
         rslora=_switch(values, "use_rslora"),
         rank_pattern=_patterns(values, "rank_pattern"),
         alpha_pattern=_patterns(values, "alpha_pattern"),
@@ -86,22 +92,38 @@ def parse_config(raw: object, findings: Findings) -> AdapterConfig:
         ties_adapters=_switch(values, "ensure_weight_tying"),
         task=str(values.get("task_type", "")),
         peft_version=_version(values.get("peft_version")),
-        context_length=_whole("context_length", values.get("context_length", 0)),
+        context_length=whole("context_length", values.get("context_length", 0)),
         target_parameters=frozenset(
             map(str, _listed("target_parameters", values.get("target_parameters") or []))
         ),
         expert_layout=layout_of(values),
+        invocation=_invocation(values),
     )
 
 
 def _check_variant(values: Mapping[str, object], findings: Findings) -> None:
     for field, (name, mergeable) in fields.REFUSED.items():
         if values.get(field):
-            remedy = f"{MERGE}." if mergeable else "Serve it with PEFT, or train it again as a plain LoRA."
+            remedy = f"{MERGE}." if mergeable else WITH_PEFT
             raise AdapterRefused(Code.UNSUPPORTED_METHOD, f"it uses {name} ({field})", remedy)
     for field in sorted(values.keys() - fields.KNOWN):
         if values[field]:
             unknown_fields.check(field, values, _version(values.get("peft_version")), findings)
+
+
+def _invocation(values: Mapping[str, object]) -> tuple[int, ...]:
+    field = "alora_invocation_tokens"
+    ids = tuple(
+        whole(field, each) for each in _listed(field, values.get(field, []), limits.INVOCATION_TOKENS)
+    )
+    # PEFT looks for the invocation only in that task, and does not hold back what an initialisation changed.
+    is_plain = not any(map(values.get, fields.MERGED)) and not _residual_init(
+        values.get("init_lora_weights", True)
+    )
+    if ids and not (values.get("task_type") == "CAUSAL_LM" and is_plain):
+        cause = "activated LoRA is served only as a plain LoRA whose task_type is CAUSAL_LM"
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, WITH_PEFT)
+    return ids
 
 
 def _or_default(values: Mapping[str, object], field: str, findings: Findings) -> object:
@@ -133,7 +155,7 @@ def _patterns(values: Mapping[str, object], field: str) -> Patterns:
     patterns = values.get(field) or {}
     if not isinstance(patterns, Mapping):
         raise _bad(f"{field} must be an object")
-    read = _whole if field == "rank_pattern" else _number
+    read = whole if field == "rank_pattern" else number
     try:
         return ModulePatterns(field, {str(key): read(field, value) for key, value in patterns.items()})
     except re.error as error:
@@ -144,9 +166,7 @@ def _token_indices(value: object) -> dict[str, tuple[int, ...]]:
     field = "trainable_token_indices"
     by_module = value if isinstance(value, Mapping) else {"": value}
     limits.check(f"the number of modules in {field}", len(by_module), limits.SAVED_MODULES)
-    return {
-        str(name): tuple(_whole(field, i) for i in _listed(field, ids)) for name, ids in by_module.items()
-    }
+    return {str(name): tuple(whole(field, i) for i in _listed(field, ids)) for name, ids in by_module.items()}
 
 
 def _listed(field: str, value: object, most: int = limits.CONFIG_VALUES) -> list[object]:
@@ -156,17 +176,17 @@ def _listed(field: str, value: object, most: int = limits.CONFIG_VALUES) -> list
     return list(value)
 
 
-def _number(field: str, value: object) -> float:
+def number(field: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 2**63:
         raise _bad(f"{field} must be a number, not {'null' if value is None else printable(repr(value))}")
     return value
 
 
-def _whole(field: str, value: object, least: int = 0) -> int:
-    number = _number(field, value)
-    if number != int(number) or number < least:
-        raise _bad(f"{field} must be a whole number of at least {least}, not {number}")
-    return int(number)
+def whole(field: str, value: object, least: int = 0) -> int:
+    found = number(field, value)
+    if found != int(found) or found < least:
+        raise _bad(f"{field} must be a whole number of at least {least}, not {found}")
+    return int(found)
 
 
 def _switch(values: Mapping[str, object], field: str) -> bool:

@@ -22,18 +22,38 @@ class SavedModule:
     copied_weight: Tensor | None = None  # from `modules_to_save`
     base_weight: Tensor | None = None  # overwrites the base model's, and so any weight tied to it
     bias: Tensor | None = None
+    input_scale: Tensor | None = None
+    output_scale: Tensor | None = None  # on the bias too
+    has_spare_inputs: bool = False  # `a` is shared with wider layers, and this one uses its first columns
 
     @property
     def weight(self) -> Tensor | None:
         return self.base_weight if self.copied_weight is None else self.copied_weight
 
     @property
+    def has_more_than_factors(self) -> bool:
+        scales = (self.magnitude, self.input_scale, self.output_scale)
+        return any(
+            each is not None for each in (self.weight, self.bias, self.b_bias, self.token_rows, *scales)
+        )
+
+    @property
     def is_untrained(self) -> bool:
         """It is a pair of factors whose B is still zero."""
-        others = (self.weight, self.bias, self.magnitude, self.b_bias, self.token_rows)
-        if self.b is None or any(other is not None for other in others):
+        if self.b is None or self.has_more_than_factors:
             return False
         return not (self.b[:1].any() or self.b.any())  # the first row nearly always decides
+
+
+@dataclass
+class Unmerged:
+    """A method's own config and tensors, for PEFT to merge."""
+
+    values: dict[str, object]
+    layers: dict[str, dict[str, Tensor]] = field(
+        default_factory=dict
+    )  # by module, then by the rest of the key
+    shared: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass
@@ -44,9 +64,18 @@ class Adapter:
     value_head: SavedModule | None = None
     stamp: str = ""  # of the files that it was read from
     has_engine_tables: bool = False  # its embedding and head were left out, for the engine's own loader
+    unmerged: Unmerged | None = None  # planning turns it into more `modules`
+    was_merged: bool = False
+    virtual_tokens: Tensor | None = None  # their embeddings
+    trainer: str = ""  # whose own format it was saved in, if not PEFT's
 
     @property
     def uses_base(self) -> bool:
         """Whether serving it takes anything from the base model's weights."""
-        parts = ((m.weight, m.bias, m.b_bias, m.magnitude, m.token_rows) for m in self.modules)
-        return bool(self.config.residual_init) or any(t is not None for each in parts for t in each)
+        is_derived = self.config.residual_init or self.unmerged or self.was_merged
+        return bool(is_derived) or any(module.has_more_than_factors for module in self.modules)
+
+    @property
+    def changed_names(self) -> list[str]:
+        trained = (module.name for module in self.modules if not module.is_untrained)
+        return [*trained, *(self.unmerged.layers if self.unmerged else ())]

@@ -19,6 +19,7 @@ APPLIED = frozenset(
         "init_lora_weights",
         "ensure_weight_tying",
         "target_parameters",
+        "alora_invocation_tokens",
         "lora_B_layout",  # this and the next are Unsloth's
         "unsloth_fused_expert_lora",
         "context_length",  # not PEFT's: long-context adapters for old vLLM releases
@@ -61,15 +62,27 @@ NO_EFFECT = frozenset(
 
 # Refused when set: the method's name, and whether merging it into the base model is a way out.
 REFUSED = {
-    "alora_invocation_tokens": ("activated LoRA", False),
     "arrow_config": ("Arrow routing", False),
-    "kasa_config": ("KaSA", True),
     "layer_replication": ("layer replication", True),
-    "use_bdlora": ("block-diagonal LoRA", True),
     "use_qalora": ("QA-LoRA", False),
 }
 
-KNOWN = APPLIED | SHOWN_BY_TENSORS | NO_EFFECT | frozenset(REFUSED)
+# Variants that the installed PEFT merges for us: KaSA and block-diagonal LoRA.
+MERGED = frozenset({"kasa_config", "use_bdlora"})
+
+KNOWN = APPLIED | SHOWN_BY_TENSORS | NO_EFFECT | MERGED | frozenset(REFUSED)
+
+# These mean the same for whichever method has them.
+OF_EVERY_METHOD = frozenset(
+    {
+        "peft_type",
+        "peft_version",
+        "task_type",
+        "modules_to_save",
+        "trainable_token_indices",
+        "ensure_weight_tying",
+    }
+)
 
 # Values of `init_lora_weights` that leave the base weights alone.
 PLAIN_INITS = frozenset({"true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"})

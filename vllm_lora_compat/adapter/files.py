@@ -23,7 +23,9 @@ SIDE_FILES = {
 }
 # Object-store mounts may change a file's other fields while it stays the same.
 CONTENT_FIELDS = ("st_size", "st_mtime_ns")
-_TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|pytorch_model_fsdp")
+_TRAINER_STATE = re.compile(
+    r"training_args|optimizer|scheduler|scaler|rng_state|pytorch_model_fsdp|\d+_adapters"
+)
 
 
 def read_config(folder: Path) -> object:

@@ -1,7 +1,7 @@
 """Tensors under PEFT's LoRA keys, grouped by module and checked for damage."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Fin
 # Given a key, returns it without what trainers wrap around module names, and what was removed.
 KeyCleaner = Callable[[str], tuple[str, list[str]]]
 # Loading such files in PEFT and saving them again would only hide the fault.
-_FROM_TRAINER = (
+FROM_TRAINER = (
     "If its files were edited or converted, use those that the trainer wrote. "
     "Otherwise merge it in the trainer, and serve that."
 )
@@ -25,27 +25,16 @@ def group_tensors(
     tensors: Mapping[str, Tensor], config: AdapterConfig, clean: KeyCleaner, findings: Findings
 ) -> list[SavedModule]:
     """Damage is raised at once; a tensor of an unknown kind is recorded in `findings`."""
-    limits.check("the number of tensors", len(tensors), limits.TENSORS)
-    limits.check("the length of a tensor's key", max(map(len, tensors), default=0), limits.KEY_LENGTH)
     damage = Findings()
     parts: dict[str, dict[tuple[Role, Owner], Tensor]] = {}
     adapter_names = set()
-    for raw_key, tensor in tensors.items():
-        cleaned, removed = clean(raw_key)
-        for segment in removed:
-            findings.repair(Repair.WRAPPER, segment)
-        key = _usable_key(cleaned, config, findings)
+    for text, tensor in _with_clean_keys(tensors, clean, findings):
+        key = _usable_key(text, config, findings)
         if key is None:
             continue
         adapter_names.add(key.adapter_name)
-        if tensor.numel() and not is_finite(tensor):
-            remedy = "Training diverged or the file is damaged: use an earlier checkpoint."
-            damage.fault(cleaned, AdapterRefused(Code.NOT_FINITE, "holds NaN or infinity", remedy))
         earlier = parts.setdefault(key.module, {}).setdefault((key.role, key.owner), tensor)
-        if earlier is not tensor and not torch.equal(earlier, tensor):
-            damage.fault(
-                cleaned, AdapterRefused(Code.AMBIGUOUS, "is saved twice, differently", _FROM_TRAINER)
-            )
+        _check_values(text, tensor, earlier, damage)
     _check_one_adapter(adapter_names - {""}, findings)
     modules = []
     for name, found in parts.items():
@@ -61,6 +50,36 @@ def group_tensors(
     return modules
 
 
+def cleaned(tensors: Mapping[str, Tensor], clean: KeyCleaner, findings: Findings) -> dict[str, Tensor]:
+    """With the same checks, for a method that has keys of its own."""
+    damage, found = Findings(), dict[str, Tensor]()
+    for text, tensor in _with_clean_keys(tensors, clean, findings):
+        _check_values(text, tensor, found.setdefault(text, tensor), damage)
+    if refused := damage.refusal():
+        raise refused
+    return found
+
+
+def _with_clean_keys(
+    tensors: Mapping[str, Tensor], clean: KeyCleaner, findings: Findings
+) -> Iterator[tuple[str, Tensor]]:
+    limits.check("the number of tensors", len(tensors), limits.TENSORS)
+    limits.check("the length of a tensor's key", max(map(len, tensors), default=0), limits.KEY_LENGTH)
+    for raw_key, tensor in tensors.items():
+        text, removed = clean(raw_key)
+        for segment in removed:
+            findings.repair(Repair.WRAPPER, segment)
+        yield text, tensor
+
+
+def _check_values(key: str, tensor: Tensor, earlier: Tensor, damage: Findings) -> None:
+    if tensor.numel() and not is_finite(tensor):
+        remedy = "Training diverged or the file is damaged: use an earlier checkpoint."
+        damage.fault(key, AdapterRefused(Code.NOT_FINITE, "holds NaN or infinity", remedy))
+    if earlier is not tensor and not torch.equal(earlier, tensor):
+        damage.fault(key, AdapterRefused(Code.AMBIGUOUS, "is saved twice, differently", FROM_TRAINER))
+
+
 def is_finite(tensor: Tensor) -> bool:
     # NaN and infinity both reach the extremes, which are found much faster than by isfinite.
     low, high = torch.aminmax(tensor if tensor.element_size() > 1 else tensor.float())
@@ -69,8 +88,9 @@ def is_finite(tensor: Tensor) -> bool:
 
 def _usable_key(text: str, config: AdapterConfig, findings: Findings) -> Key | None:
     key = parse_key(text)
-    if key is None:
-        findings.fault(text, AdapterRefused(Code.UNKNOWN_TENSOR, "not a LoRA tensor", MERGE_OR_PARTIAL))
+    if key is None or (config.is_scaled and key.role not in (Role.WEIGHT, Role.BIAS, Role.TOKEN_ROWS)):
+        cause = "not a LoRA tensor" if config.method == "LORA" else f"not one of {config.method}'s tensors"
+        findings.fault(text, AdapterRefused(Code.UNKNOWN_TENSOR, cause, MERGE_OR_PARTIAL))
         return None
     is_whole = key.role in (Role.WEIGHT, Role.BIAS)
     if key.role is Role.TRAINING_STATE or (key.owner is Owner.BASE and not is_whole):
@@ -97,7 +117,7 @@ def _assemble(
     part = {role: tensor for (role, owner), tensor in found.items() if owner is Owner.UNMARKED}
     is_embedding = Role.EMBEDDING_A in part or Role.EMBEDDING_B in part
     if is_embedding and (Role.A in part or Role.B in part):
-        raise AdapterRefused(Code.AMBIGUOUS, "has both linear and embedding factors", _FROM_TRAINER)
+        raise AdapterRefused(Code.AMBIGUOUS, "has both linear and embedding factors", FROM_TRAINER)
     factors = (Role.EMBEDDING_A, Role.EMBEDDING_B) if is_embedding else (Role.A, Role.B)
     module = SavedModule(
         name,
@@ -114,7 +134,7 @@ def _assemble(
     if part.keys() - {Role.TOKEN_ROWS}:
         wanted = [*factors, Role.MAGNITUDE] if config.dora else factors
         if missing := [role.value for role in wanted if role not in part]:
-            raise AdapterRefused(Code.MISSING_TENSOR, f"{' and '.join(missing)} is missing", _FROM_TRAINER)
+            raise AdapterRefused(Code.MISSING_TENSOR, f"{' and '.join(missing)} is missing", FROM_TRAINER)
         _check_factors(module, config)
     if module.b_bias is not None and not config.lora_bias:
         findings.note("applied lora_B.bias, which the config does not declare and PEFT drops")
@@ -133,14 +153,14 @@ def _check_factors(module: SavedModule, config: AdapterConfig) -> None:
         remedy = "If it was trained with ZeRO-3 or FSDP, gather the weights before saving."
         raise AdapterRefused(Code.WRONG_SHAPE, "the factors are empty or flat, not matrices", remedy)
     if not (a.is_floating_point() and b.is_floating_point()):
-        raise AdapterRefused(Code.BAD_FILE, "the factors are not floating-point numbers", _FROM_TRAINER)
+        raise AdapterRefused(Code.BAD_FILE, "the factors are not floating-point numbers", FROM_TRAINER)
     if a.ndim == 2 and a.shape[0] != b.shape[1]:
         cause = f"the shapes of the factors, {list(a.shape)} and {list(b.shape)}, do not share a rank"
-        raise AdapterRefused(Code.WRONG_SHAPE, cause, _FROM_TRAINER)
+        raise AdapterRefused(Code.WRONG_SHAPE, cause, FROM_TRAINER)
 
 
 def _token_ids(rows: Tensor, ids: tuple[int, ...] | None) -> tuple[int, ...]:
     if ids is None or rows.ndim != 2 or len(rows) != len(ids) or len(set(ids)) != len(ids):
         cause = f"trainable_token_indices does not give one token for each row of shape {list(rows.shape)}"
-        raise AdapterRefused(Code.BAD_CONFIG, cause, _FROM_TRAINER)
+        raise AdapterRefused(Code.BAD_CONFIG, cause, FROM_TRAINER)
     return ids

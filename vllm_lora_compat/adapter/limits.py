@@ -18,6 +18,8 @@ KEY_LENGTH = 1024
 TOKENIZER_BYTES = 64 << 20
 TEMPLATE_LENGTH = 128 << 10
 SENTENCE_MODULES = 16
+VIRTUAL_TOKENS = 4096
+INVOCATION_TOKENS = 256
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _WORKERS_ON_A_MACHINE = 8
 
@@ -28,10 +30,13 @@ def check(what: str, amount: int, limit: int) -> None:
         raise AdapterRefused(Code.TOO_LARGE, cause, "Check that these files are an adapter that PEFT saved.")
 
 
-def check_memory(what: str, size: int, workers: int = 1) -> None:
+def host_allowance(workers: int = 1) -> int:
     """Each worker keeps its own copy of an adapter."""
-    limit = settings.host_bytes() or int(0.8 * _memory()) // min(workers, _WORKERS_ON_A_MACHINE)
-    if size > limit:
+    return settings.host_bytes() or int(0.8 * _memory()) // min(workers, _WORKERS_ON_A_MACHINE)
+
+
+def check_memory(what: str, size: int, workers: int = 1) -> None:
+    if size > (limit := host_allowance(workers)):
         cause = (
             f"{what} would take {size / 2**30:.3g} GiB of host memory, and the limit is {limit / 2**30:.3g}"
         )

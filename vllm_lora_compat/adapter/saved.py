@@ -31,7 +31,7 @@ def read_folder(
             raise
         remedy = f"Serve the folder {_CONVERTED} inside it, which LLaMA-Factory converted to a plain LoRA."
         raise AdapterRefused(refusal.code, refusal.cause, remedy) from None
-    adapter.stamp = stamp
+    adapter.stamp, adapter.trainer = stamp, saved_as.trainer
     files.check_side_files(folder, findings, read_by_engine)
     adapter.added_tokens = read_added_tokens(folder, findings)
     if path := files.find(folder, files.VALUE_HEADS):

@@ -1,5 +1,6 @@
 """Tells a trainer's own notes in the config from the switch of a LoRA variant that is new to us."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Mapping
@@ -27,7 +28,8 @@ def check(field: str, values: Mapping[str, object], written_by: Version | None, 
     is_newer = written_by is not None and written_by.release[:2] > fields.NEWEST_PEFT
     if field.endswith("_layout"):  # the order of a tensor's rows or columns, which no shape shows
         raise _unknown(field)
-    if is_newer and (defaults := _installed_defaults(written_by)) is not None:
+    method = str(values.get("peft_type", "LORA")).upper()
+    if is_newer and (defaults := _installed_defaults(written_by, method)) is not None:
         if field in defaults and values[field] != defaults[field]:
             raise _unknown(field)
         is_newer = False  # PEFT has been asked
@@ -49,12 +51,16 @@ def _unknown(field: str) -> AdapterRefused:
 
 
 @functools.lru_cache(maxsize=8)
-def _installed_defaults(written_by: Version) -> dict[str, object] | None:
+def _installed_defaults(written_by: Version, method: str) -> dict[str, object] | None:
     """None unless a PEFT is installed that is as new."""
     try:
         if Version(metadata.version("peft")).release[:2] < written_by.release[:2]:
             return None
-        from peft import LoraConfig
+        from peft import PEFT_TYPE_TO_CONFIG_MAPPING
     except ImportError:
         return None
-    return dict(LoraConfig().to_dict())
+    defined = dataclasses.fields(PEFT_TYPE_TO_CONFIG_MAPPING[method])  # type: ignore[index]
+    return {
+        each.name: each.default_factory() if callable(each.default_factory) else each.default
+        for each in defined
+    }

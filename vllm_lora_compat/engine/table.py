@@ -8,13 +8,14 @@ from functools import partial
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.engine import audit
-from vllm_lora_compat.engine.admission import core, front_end, metrics, next_in_line, v0_engine
+from vllm_lora_compat.engine.admission import core, front_end, metrics, next_in_line, prompts, v0_engine
 from vllm_lora_compat.engine.attach import vocabulary
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.releases import (
     FIRST_PROBED,
     FIRST_SELF_CHECKED,
     FIRST_WITH_FOLDERS,
+    FIRST_WITH_PROMPTS,
     Range,
 )
 from vllm_lora_compat.engine.fixes import (
@@ -35,7 +36,15 @@ from vllm_lora_compat.engine.model import base_files
 from vllm_lora_compat.engine.patching.journal import Changes
 from vllm_lora_compat.engine.patching.patch import Patch, Target
 from vllm_lora_compat.engine.startup import engine_args
-from vllm_lora_compat.engine.worker import loader, model_manager, prompt_logprobs, self_check, staging, start
+from vllm_lora_compat.engine.worker import (
+    invocations,
+    loader,
+    model_manager,
+    prompt_logprobs,
+    self_check,
+    staging,
+    start,
+)
 
 _SOURCE = "https://github.com/vllm-project/vllm/blob/"
 _V1 = Range("0.8.0")
@@ -261,6 +270,18 @@ PATCHES = (
         "vLLM gives every adapter the base model's template, tokenizer, end token, labels and pooling.",
         _SOURCE + "main/vllm/renderers/base.py",
         "Each adapter has its own renderer and pooler.",
+    ),
+    Patch(
+        "prompt-changes",
+        (
+            Target(symbols.BLOCK_KEYS, prompts.block_keys, ("request", "start_token_idx", "end_token_idx")),
+            Target(symbols.LOAD_LORA_MODEL, invocations.load_lora_model),
+        ),
+        Range(FIRST_WITH_PROMPTS),
+        "vLLM has no virtual tokens, and applies an adapter to all of a request's tokens.",
+        _SOURCE + "main/vllm/v1/worker/gpu/lora_utils.py",
+        "vLLM serves prompt tuning and activated LoRA.",
+        needs=("admission", "layers"),
     ),
     Patch(
         "unloading",

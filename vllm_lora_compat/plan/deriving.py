@@ -84,6 +84,9 @@ class Derivations:
             raise unreadable("they are in no file here, and are sharded over workers that cannot be asked")
         return self._exchange.total((f"{name[0]} of {self._owner}", name[1]), own)
 
+    def advance(self, done: int, total: int) -> None:
+        """Between base weights, where a load can report its progress or be cancelled."""
+
     def take_due(self, dropped_hosts: Container[str] = ()) -> list[Task]:
         due, self._due = self._due, {}
         return [task for task in due.values() if task.site.host.name not in dropped_hosts]

@@ -94,6 +94,11 @@ class ModelDescription:
     engine_name: Callable[[str], str] = str  # the model's own mapper
     # What a module is called in the checkpoint, and by other releases of transformers.
     other_names: Callable[[str], list[str]] = lambda _name: []
+    # transformers' linear layers, in the order that PEFT meets them. Empty if it cannot build the model.
+    linear_names: Callable[[], list[str]] = list
+    # What transformers' embedding multiplies its rows by. None if that is not all that it does.
+    embedding_scale: Callable[[], float | None] = lambda: None
+    prompt_obstacle: AdapterRefused | None = None  # why virtual tokens and invocations cannot be served
     checkpoint_names: Callable[[], Container[str]] = tuple
     vocabulary: int = 0  # the checkpoint's; the tables are larger when room was made for added tokens
     is_tied: bool = False
@@ -125,3 +130,4 @@ class ServedModel:
     live_weight: Callable[[Site], Tensor | None] = lambda _site: None
     # This worker's part of a sharded one, where `base` has no checkpoint to read.
     live_piece: Callable[[Site, Parameter], Piece | None] = lambda _site, _parameter: None
+    needs_only_shapes: bool = False  # so one merged layer may stand for all that are like it

@@ -64,8 +64,7 @@ def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
     if host.obstacle:
         raise host.obstacle.copy()
     saved, (experts, inner, hidden) = module.saved, host.shape
-    extras = (saved.weight, saved.bias, saved.b_bias, saved.magnitude, saved.token_rows)
-    if saved.a is None or saved.is_embedding or any(tensor is not None for tensor in extras):
+    if saved.a is None or saved.is_embedding or saved.has_more_than_factors or saved.has_spare_inputs:
         raise AdapterRefused(
             Code.UNSUPPORTED_LAYER, "experts take plain low-rank factors only", MERGE_OR_PARTIAL
         )

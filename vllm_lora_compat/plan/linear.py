@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_lora_compat.adapter.changes import Change, Factors, Feature, LowRank, ReplacedRows, ScaleShift
+from vllm_lora_compat.adapter.changes import (
+    Change,
+    Factors,
+    Feature,
+    InputScale,
+    LowRank,
+    ReplacedRows,
+    ScaleShift,
+)
 from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import Host, Site
@@ -23,6 +31,7 @@ class Member:
     rows: int
     update: Update
     replaced: tuple[Tensor, Tensor] | None = None  # weight and bias
+    input_scale: Tensor | None = None
 
     @property
     def features(self) -> list[Feature]:
@@ -30,6 +39,7 @@ class Member:
             Feature.LOW_RANK: self.update.factors,
             Feature.SCALE_SHIFT: self.update.scale_shift,
             Feature.ROWS: self.replaced,
+            Feature.INPUT_SCALE: self.input_scale is not None,
         }
         return [feature for feature, part in parts.items() if part]
 
@@ -37,15 +47,20 @@ class Member:
 def members_of(job: Job, site: Site, saved: SavedModule) -> list[Member]:
     # A head that the checkpoint lacks is random in the engine, so it is never compared.
     weight = saved.weight if is_in_head(site.name) else job.if_changed(site, "weight", saved.weight)
+    scale = saved.input_scale if saved.input_scale is not None and (saved.input_scale != 1).any() else None
+    if scale is not None and weight is None and site.shape != site.host.shape:
+        weight = job.served.base.read(site, "weight")  # the other parts of a fused layer share the inputs
     update = update_of(job, site, saved) if weight is None else Update()
-    replaced = None if weight is None else folded(job, site, saved, weight)
-    return [Member(start, site.shape[0], update, replaced) for start in (site.start, *site.repeats)]
+    replaced, scale = (None, scale) if weight is None else (folded(job, site, saved, weight), None)
+    return [Member(start, site.shape[0], update, replaced, scale) for start in (site.start, *site.repeats)]
 
 
 def folded(job: Job, site: Site, saved: SavedModule, weight: Tensor) -> tuple[Tensor, Tensor]:
     """One weight and bias that do all that the saved module does."""
     bias = job.base_bias(site, len(weight)) if saved.bias is None else saved.bias.float()
     update = update_of(job, site, saved, bias)
+    if saved.input_scale is not None:
+        weight = weight.float() * saved.input_scale
     if update.factors:
         weight = weight.float() + update.factors.product()
     if after := update.scale_shift:
@@ -66,8 +81,10 @@ def combine(host: Host, members: list[Member]) -> list[Change]:
                 whole.scale[member.start : member.start + member.rows] = part.scale
                 whole.shift[member.start : member.start + member.rows] = part.shift
         changes.append(whole)
+    changes += [InputScale(member.input_scale) for member in members if member.input_scale is not None]
     if replaced := [(torch.arange(m.start, m.start + m.rows), *m.replaced) for m in members if m.replaced]:
-        changes.append(ReplacedRows(*(torch.cat(column) for column in zip(*replaced, strict=True))))
+        columns = zip(*replaced, strict=True)
+        changes.append(ReplacedRows(*(torch.cat(each) if len(each) > 1 else each[0] for each in columns)))
     return changes
 
 

@@ -1,6 +1,6 @@
 """Places each saved module on the module of the served model that it was trained for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -84,6 +84,8 @@ class _Placer:
         members.append((site, self._in_engine_order(self._oriented(saved, site), site)))
 
     def _oriented(self, saved: SavedModule, site: Site) -> SavedModule:
+        if saved.has_spare_inputs and saved.a is not None:
+            saved = replace(saved, a=saved.a[:, : site.shape[-1]])
         return shapes.as_out_by_in(saved) if self._resolver.is_transposed(site) else saved
 
     def _in_engine_order(self, saved: SavedModule, site: Site) -> SavedModule:

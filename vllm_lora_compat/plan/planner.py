@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Change, Feature, ReplacedRows, Vocabulary
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
-from vllm_lora_compat.plan import counting, cut_head, experts, linear, tables, vocabulary, whole
+from vllm_lora_compat.plan import counting, cut_head, experts, linear, prompts, tables, vocabulary, whole
 from vllm_lora_compat.plan.counting import Source
 from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModel, Site
@@ -34,6 +34,8 @@ class Plan:
     elsewhere: int = 0
     on_other_stages: int = 0
     sources: dict[str, list[Source]] = field(default_factory=dict)  # by host
+    virtual_tokens: int = 0
+    invocation: tuple[int, ...] = ()
 
     def needs(self) -> Needs:
         return {
@@ -49,6 +51,8 @@ class Plan:
         parts = counting.by_feature(source for host, source in left if host.is_local)
         if any(feature is Feature.VOCABULARY for _, feature in self.needs()):
             parts.append(f"{Feature.VOCABULARY.value} ({self.vocabulary} tokens)")
+        parts += [f"{self.virtual_tokens} virtual tokens"] * bool(self.virtual_tokens)
+        parts += ["from its invocation on"] * bool(self.invocation and parts)
         unchanged = sum(not source.features for found in self.sources.values() for source in found)
         away = self.on_other_stages + sum(
             bool(source.features) and not host.is_local for host, source in left
@@ -117,7 +121,22 @@ def sketch(
         plan.changes.setdefault(head.name, []).append(Vocabulary(plan.vocabulary))
     plan.changes = {name: changes for name, changes in plan.changes.items() if changes}
     vocabulary.check_added_tokens(job, adapter.added_tokens, _trained_tokens(plan, model))
+    if adapter.virtual_tokens is not None:
+        plan.changes |= prompts.virtual_rows(model, adapter.virtual_tokens)
+        plan.virtual_tokens = len(adapter.virtual_tokens)
+    if adapter.config.invocation:
+        _activate(plan, job)
     return plan
+
+
+def _activate(plan: Plan, job: Job) -> None:
+    model, plan.invocation = job.served.description, job.config.invocation
+    if model.prompt_obstacle:
+        raise model.prompt_obstacle.copy()
+    for name in list(plan.changes):
+        with _recording(job.findings, name):
+            prompts.check_activated(model.hosts[name], changes := plan.changes.pop(name))
+            plan.changes[name] = changes
 
 
 def _settle_tables(job: Job, placement: Placement) -> int:

@@ -15,6 +15,7 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.mappers.towers import is_in_tower
+from vllm_lora_compat.plan import merging
 from vllm_lora_compat.plan.deriving import Derivations, Exchange
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
 from vllm_lora_compat.plan.planner import Needs, Plan, make_plan, sketch
@@ -40,7 +41,10 @@ from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 Reader = Callable[[str, Findings], Adapter]  # from a folder or a Hub id
 # The order in which a module's slot layers apply.
-_ORDER = (Feature.ROWS, Feature.LOW_RANK, Feature.SCALE_SHIFT, Feature.VOCABULARY, Feature.WEIGHT)
+_ORDER = (
+    *(Feature.ROWS, Feature.LOW_RANK, Feature.SCALE_SHIFT),
+    *(Feature.VOCABULARY, Feature.WEIGHT, Feature.INPUT_SCALE),
+)
 _NOT_A_TARGET = AdapterRefused(
     Code.UNSUPPORTED_LAYER,
     "is not a LoRA target here",
@@ -94,6 +98,7 @@ class Outlook:
 def survey(wishes: Wishes, read: Reader) -> Outlook:
     """By names alone, as there is no model yet. Raises ValueError for a reservation that means nothing."""
     wants_towers, tokens = not NEED_TOWER_ROUTING.isdisjoint(wishes.reservations), 0
+    spare = TOKEN_ROWS * (ADDED_TOKENS in wishes.reservations)
     for path in wishes.samples:
         try:
             adapter = read(path, Findings())
@@ -104,9 +109,10 @@ def survey(wishes: Wishes, read: Reader) -> Outlook:
                     f"{ALL}, {NONE}, and not a sound adapter: {refusal.cause}."
                 ) from None
             continue  # it is refused when it loads
-        wants_towers |= any(is_in_tower(saved.name) and not saved.is_untrained for saved in adapter.modules)
+        wants_towers |= any(map(is_in_tower, adapter.changed_names))
         tokens = max(tokens, table_length(adapter))
-    return Outlook(wants_towers, tokens, TOKEN_ROWS * (ADDED_TOKENS in wishes.reservations))
+        spare = max(spare, 0 if adapter.virtual_tokens is None else len(adapter.virtual_tokens))
+    return Outlook(wants_towers, tokens, spare)
 
 
 @dataclass(frozen=True)
@@ -136,7 +142,8 @@ def allot(
     for path in wishes.samples:
         findings = Findings()
         try:
-            plan = sketch(read(path, findings), served, findings, Derivations(path, exchange))
+            merging.merge(adapter := read(path, findings), served, findings, Derivations())
+            plan = sketch(adapter, served, findings, Derivations(path, exchange))
             sampled = largest([sampled, plan.needs()])
             refusal = findings.refusal()
         except AdapterRefused as error:
@@ -217,4 +224,5 @@ def judge(
     def fit(plan: Plan, found: Findings) -> None:
         fit_to_room(plan, served.description, room, found)
 
+    merging.merge(adapter, served, findings, derivations or Derivations(), room.sizes)
     return make_plan(adapter, served, findings, derivations, fit)

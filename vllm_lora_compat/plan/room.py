@@ -49,6 +49,12 @@ def _dora(host: Host, _rank: int) -> Sizes:
     return {Feature.SCALE_SHIFT: 1} if host.kind is Kind.LINEAR or host.is_token_table else {}
 
 
+def _ia3(host: Host, _rank: int) -> Sizes:
+    if host.kind is not Kind.LINEAR:
+        return {}
+    return {Feature.SCALE_SHIFT: 1} | ({} if len(host.slices) > 1 else {Feature.INPUT_SCALE: 1})
+
+
 def _bias(host: Host, rank: int) -> Sizes:
     if host.kind in (Kind.LINEAR, Kind.HEAD):
         return {Feature.SCALE_SHIFT: 1}
@@ -76,6 +82,7 @@ RESERVATIONS: dict[str, Callable[[Host, int], Sizes]] = {
     "dora": _dora,
     "norms": _norms,
     "bias": _bias,
+    "ia3": _ia3,
     "tower": _tower,
     "projector": _projector,
     "tables": _table_rows(2**31),
@@ -113,6 +120,8 @@ def extra_bytes(needs: Needs, model: ModelDescription, element: int) -> int:
         outputs = host.shape[-1] if host.kind is Kind.EMBEDDING else host.shape[0]
         if feature is Feature.LOW_RANK:
             total += 0 if is_engines_own(host) else size * sum(host.shape)
+        elif feature is Feature.INPUT_SCALE:
+            total += 2 * host.shape[1]
         elif feature is Feature.SCALE_SHIFT or host.kind is Kind.NORM:
             total += 2 * outputs
         elif feature is not Feature.VOCABULARY:
@@ -192,6 +201,8 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
         names[next((n for n in covering if is_dora or n != "dora"), ADAPTER_PATH)] = None
         if host.obstacle:  # a tower that is not switched on
             names["tower"] = None
+    if "ia3" in names:  # which has room for scales on outputs too
+        names.pop("dora", None)
     if ADAPTER_PATH in names:
         steps.append(reserving([ADAPTER_PATH, *["tower"] * ("tower" in names)]))
     elif names:

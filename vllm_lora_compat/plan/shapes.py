@@ -20,7 +20,8 @@ def saved_rows(saved: SavedModule) -> int | None:
         return len(saved.weight)
     if saved.a is not None and saved.b is not None:
         return saved.a.shape[1] if saved.is_embedding else len(saved.b)
-    return len(saved.bias) if saved.bias is not None and saved.bias.ndim else None
+    vectors = (each for each in (saved.bias, saved.output_scale) if each is not None and each.ndim)
+    return next(map(len, vectors), None)
 
 
 def as_out_by_in(saved: SavedModule) -> SavedModule:
@@ -33,7 +34,7 @@ def as_out_by_in(saved: SavedModule) -> SavedModule:
 
 def with_rows(saved: SavedModule, order: Tensor) -> SavedModule:
     """For a linear layer whose outputs the engine keeps in another order."""
-    by_output = ("b", "b_bias", "magnitude", "copied_weight", "base_weight", "bias")
+    by_output = ("b", "b_bias", "magnitude", "copied_weight", "base_weight", "bias", "output_scale")
     held = {name: getattr(saved, name) for name in by_output}
     return replace(saved, **{name: tensor[order] for name, tensor in held.items() if tensor is not None})
 
@@ -60,6 +61,8 @@ def fit(saved: SavedModule, site: Site) -> Site:
     wanted = {
         "weight": (saved.weight, shape),
         "bias": (saved.bias, shape[:1]),
+        "its scale on outputs": (saved.output_scale, (outputs,)),
+        "its scale on inputs": (saved.input_scale, (inputs,)),
         "lora_B.bias": (saved.b_bias, (outputs,)),
         "trainable_tokens_delta": (saved.token_rows, (len(saved.token_ids), shape[-1])),
     }
@@ -76,6 +79,10 @@ def fit(saved: SavedModule, site: Site) -> Site:
 
 def _check_kind(saved: SavedModule, site: Site) -> None:
     kind = site.host.kind
+    on_inputs, on_outputs = saved.input_scale is not None, saved.output_scale is not None
+    if kind not in (Kind.LINEAR, Kind.CLASSIFIER) and (on_inputs or (on_outputs and kind is not Kind.HEAD)):
+        cause = f"this kind of layer ({kind.value}) cannot be scaled for one adapter"
+        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
     if saved.token_rows is not None and kind not in TABLES:
         part = "token rows"
     elif saved.a is not None and (kind is Kind.NORM or saved.is_embedding != (kind is Kind.EMBEDDING)):

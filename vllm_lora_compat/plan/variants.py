@@ -39,7 +39,10 @@ def update_of(job: Job, site: Site, saved: SavedModule, bias: Tensor | None = No
             raise AdapterRefused(Code.NOT_FINITE, cause, "Train it again without DoRA on this module.")
     if factors is not None and not (_any(factors.b) and factors.scale and _any(factors.a)):
         factors = None  # never trained, like a frozen tower's: it needs no room
-    return Update(factors, _scale_shift(job, site, saved, scale, bias))
+    after = _scale_shift(job, site, saved, scale, bias)
+    if (last := saved.output_scale) is not None and (last != 1).any():
+        after = ScaleShift(after.scale * last, after.shift * last) if after else ScaleShift(last, last * 0)
+    return Update(factors, after)
 
 
 def _any(tensor: Tensor) -> bool:
@@ -47,7 +50,7 @@ def _any(tensor: Tensor) -> bool:
 
 
 def checked_scale(job: Job, name: str, rank: int) -> float:
-    if rank != (declared := job.config.rank_of(name)):
+    if not job.config.is_scaled and rank != (declared := job.config.rank_of(name)):
         cause = f"the factors have rank {rank}, but the config says {declared}, so the scale is unknown"
         raise AdapterRefused(Code.WRONG_SHAPE, cause, "Use the adapter_config.json saved with these weights.")
     return job.config.scale_of(name)

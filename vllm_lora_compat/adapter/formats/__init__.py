@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-from vllm_lora_compat.adapter.formats import peft_folder
+from vllm_lora_compat.adapter.formats import mistral_finetune, mlx_lm, peft_folder
 from vllm_lora_compat.adapter.formats.format import Format
 
 # The first that recognises a folder reads it.
 FORMATS: list[Format] = [
     peft_folder.FORMAT,
+    mlx_lm.FORMAT,
+    mistral_finetune.FORMAT,
 ]
 
 

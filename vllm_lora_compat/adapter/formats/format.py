@@ -15,3 +15,4 @@ class Format:
     recognises: Callable[[Path], bool]
     read_config: Callable[[Path], object]
     read_tensors: Callable[[Path], Mapping[str, Tensor]]
+    trainer: str = ""  # empty for PEFT's own

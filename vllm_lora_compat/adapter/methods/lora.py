@@ -1,20 +1,15 @@
-"""LoRA and its variants. They need no translation: an `Adapter` is in their terms."""
+"""LoRA and its variants. Most need no translation: an `Adapter` is in their terms."""
 
-from collections.abc import Callable, Mapping
-
-from torch import Tensor
-
+from vllm_lora_compat.adapter import fields
 from vllm_lora_compat.adapter.config import parse_config
 from vllm_lora_compat.adapter.contents import Adapter
-from vllm_lora_compat.adapter.grouping import KeyCleaner, group_tensors
-from vllm_lora_compat.refusal import Findings
+from vllm_lora_compat.adapter.grouping import group_tensors
+from vllm_lora_compat.adapter.methods import merged
+from vllm_lora_compat.adapter.methods.translation import Saved
 
 
-def read(
-    values: Mapping[str, object],
-    tensors: Callable[[], Mapping[str, Tensor]],
-    clean: KeyCleaner,
-    findings: Findings,
-) -> Adapter:
-    config = parse_config(values, findings)
-    return Adapter(config, group_tensors(tensors(), config, clean, findings))
+def read(saved: Saved) -> Adapter:
+    config = parse_config(saved.values, saved.findings)
+    if any(saved.values.get(field) for field in fields.MERGED):
+        return merged.read(saved)
+    return Adapter(config, group_tensors(saved.tensors(), config, saved.clean, saved.findings))

@@ -26,6 +26,8 @@ from vllm_lora_compat.cli.installed import find_engine, left_out
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table
 from vllm_lora_compat.cli.task import GENERATE, engine_task, task_flags
 from vllm_lora_compat.engine.compat import aphrodite, releases
+from vllm_lora_compat.plan import merging
+from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import ModelDescription, ServedModel
 from vllm_lora_compat.plan.planner import Needs, Plan, sketch
 from vllm_lora_compat.plan.room import extra_bytes, fit_to_room, largest
@@ -146,6 +148,7 @@ def _check(
 
     flags = (server.enable_tower_connector_lora, server.enable_lora_embedding_modules)
     rank = given.max_lora_rank if given else None
+    merging.merge(adapter, served, findings, Derivations())
     plan = sketch(adapter, served, findings)  # room depends on shapes alone
     misfit = refusal.code if (refusal := findings.refusal()) else None
     case = stock.Case(
@@ -163,6 +166,7 @@ def _check(
     result.holds = _holds(whole, plan, served)
     result.extra_bytes_per_slot = extra_bytes(needs := plan.needs(), served.description, dtype.itemsize)
     result.is_upper_bound = isinstance(served.base, outline.LocalWeights) and served.base.were_guessed
+    findings.warnings += merging.cost_warnings(adapter, served)
     fit_to_room(plan, served.description, room, findings)
     result.repairs, result.warnings = findings.notes, result.warnings + findings.warnings
     if refusal := findings.refusal():
@@ -201,7 +205,8 @@ def _holds(adapter: Adapter, plan: Plan, served: ServedModel) -> str:
     parts += [
         "new_embeddings and any factors on the tables, for vLLM's own layers"
     ] * adapter.has_engine_tables
-    return f"rank {adapter.config.rank}: {'; '.join(parts)}" if parts else ""
+    kind = adapter.config.method if adapter.config.is_scaled else f"rank {adapter.config.rank}"
+    return f"{kind}: {'; '.join(parts)}" if parts else ""
 
 
 def _memory(size: int | None, is_upper_bound: bool) -> str:

@@ -41,7 +41,7 @@ def rows_in(folder: Path) -> dict[str, int] | None:
 def check_loadable(case: stock.Case) -> None:
     """The server has vLLM's loader read the whole adapter, and mends only the keys for it."""
     theirs = stock.predict(replace(case, repairs={}))
-    if theirs.outcome == stock.REFUSES:
+    if theirs and theirs.outcome == stock.REFUSES:
         cause = f"vLLM cannot load its new_embeddings file (its loader refuses {'; '.join(theirs.parts)})"
         raise AdapterRefused(Code.SIDE_FILE, cause, _REMEDY)
     if not stock.applies_new_embeddings(case):

@@ -15,8 +15,9 @@ from transformers import PretrainedConfig
 from vllm_lora_compat import settings
 from vllm_lora_compat.cli.report import Stop, first_line
 from vllm_lora_compat.engine.compat import releases
-from vllm_lora_compat.engine.model.transformers_names import other_names
+from vllm_lora_compat.engine.model.transformers_names import embedding_scale, linear_names, other_names
 from vllm_lora_compat.engine.shared import obstacles
+from vllm_lora_compat.layers.samples import noise
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower
@@ -54,6 +55,8 @@ class LocalWeights:
         except AdapterRefused:
             self.were_guessed = True
             shape = (self._tokens, *site.shape[1:]) if site.host.is_token_table else site.shape
+            if site.host.kind is Kind.LINEAR and parameter == "weight":  # of full rank, in little memory
+                return (noise(sum(shape)) / 50).as_strided(shape, (1, 1))
             return torch.full((), 0.123).expand(shape if parameter == "weight" else shape[:1])
 
     def is_quantised(self, site: Site) -> bool:
@@ -88,6 +91,11 @@ def outline(
     inside: tuple[str, ...] = ()
     empty = _empty_model(base, task)
     model.other_names = other_names(lambda: empty, lambda: model.sites)
+    model.linear_names, model.embedding_scale = linear_names(lambda: empty), embedding_scale(lambda: empty)
+    has_patch = (
+        release in releases.Range(releases.FIRST_WITH_PROMPTS) and "prompt-changes" not in settings.disabled()
+    )
+    model.prompt_obstacle = obstacles.prompt_obstacle(has_patch, task == "generate")
     for name, module in empty.named_modules(remove_duplicate=False):
         if not name.startswith(inside) and (host := _host(name, module, release, text.hidden_size)):
             if host.is_token_table:
@@ -111,7 +119,8 @@ def outline(
             return None
 
     weights = LocalWeights(base.folder, model, bool(getattr(config, "quantization_config", None)))
-    return ServedModel(model, weights, vocabulary, release in releases.Range(last="0.10.2"))
+    has_own = release in releases.Range(last="0.10.2")
+    return ServedModel(model, weights, vocabulary, has_own, needs_only_shapes=True)
 
 
 def _empty_model(base: Base, task: str) -> nn.Module:

@@ -58,7 +58,14 @@ class Case:
         return self.release in Range(first)
 
 
-def predict(case: Case) -> Prediction:
+def predict(case: Case) -> Prediction | None:
+    """None for a LoRA variant, whose tensors it may take for plain ones."""
+    if case.adapter.trainer:
+        return Prediction(REFUSES, [f"{case.adapter.trainer}'s files"])
+    if (config := case.adapter.config).invocation:
+        return None
+    if config.is_scaled:
+        return None if config.method == "LORA" else Prediction(REFUSES, [f"its method, {config.method}"])
     faults = [
         *_from_config(case),
         *_from_names(case),

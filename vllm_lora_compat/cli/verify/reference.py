@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,12 @@ from typing import Any
 import peft
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from vllm_lora_compat.adapter import files
 from vllm_lora_compat.adapter.extras import Extras
+from vllm_lora_compat.adapter.formats import format_of
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.cli.report import counted, progress
 from vllm_lora_compat.cli.task import has_head
@@ -20,6 +24,7 @@ from vllm_lora_compat.cli.verify.activations import Asked
 from vllm_lora_compat.cli.verify.judging import Answers
 from vllm_lora_compat.cli.verify.tasks import Classification, Task
 from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.mappers.trainer_prefixes import PEFT_PREFIX
 from vllm_lora_compat.plan.vocabulary import table_length
 
 
@@ -52,10 +57,29 @@ def answers(
         model, _ = _load(task, task.model_class, device, ignore_mismatched_sizes=True, **labels)
     if (tokens := table_length(adapter)) and tokens != len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(tokens)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _as_pefts(folder, adapter) as readable:
         warnings.simplefilter("ignore", FutureWarning)
-        tuned = peft.PeftModel.from_pretrained(model, str(folder), torch_device=device).eval()
+        tuned = peft.PeftModel.from_pretrained(model, str(readable), torch_device=device).eval()
     return _ask(task, tuned, "PEFT", served, also_rounded), base
+
+
+@contextlib.contextmanager
+def _as_pefts(folder: Path, adapter: Adapter) -> Iterator[Path]:
+    """Another trainer's files, as the plugin reads them."""
+    if not adapter.trainer:
+        yield folder
+        return
+    saved_as = format_of(folder)
+    with tempfile.TemporaryDirectory() as copy:
+        values: Any = saved_as.read_config(folder)
+        peft.LoraConfig(**values, target_modules=[each.name for each in adapter.modules]).save_pretrained(
+            copy
+        )
+        tensors = {
+            PEFT_PREFIX + key: each.contiguous() for key, each in saved_as.read_tensors(folder).items()
+        }
+        save_file(tensors, Path(copy, files.WEIGHTS[0]))
+        yield Path(copy)
 
 
 def _load(task: Task, model_class: str, device: str, **options: object) -> tuple[Any, bool]:

@@ -26,7 +26,7 @@ def keep_encodings_apart(request: Request) -> None:
     for feature in shared:
         feature.mm_hash, feature.identifier = feature.identifier, f"{key}:{feature.identifier}"
     if shared:
-        _hash_blocks_again(request)
+        hash_blocks_again(request)
 
 
 def salt_request(core: EngineCore, request: Request, salt: str) -> None:
@@ -34,11 +34,14 @@ def salt_request(core: EngineCore, request: Request, salt: str) -> None:
     if not symbols.CACHE_SALT.name_on(request):
         _reset_once(core, salt)
         return
-    request.cache_salt = f"{request.cache_salt or ''}:{salt}"
+    if own := getattr(request, "lora_compat_keys", None):  # its first blocks are still the base model's
+        request.lora_compat_keys = (*own, salt)  # type: ignore[attr-defined]
+    else:
+        request.cache_salt = f"{request.cache_salt or ''}:{salt}"
     for feature in symbols.MM_FEATURES.of(request) or ():
         if symbols.MM_HASH.of(feature) not in (None, feature.identifier):  # encoded for this adapter
             feature.identifier = f"{salt}:{feature.identifier}"
-    _hash_blocks_again(request)
+    hash_blocks_again(request)
 
 
 def salt_waiting(core: EngineCore, lora_id: int, salt: str) -> None:
@@ -52,7 +55,7 @@ def salt_waiting(core: EngineCore, lora_id: int, salt: str) -> None:
             salt_request(core, request, salt)
 
 
-def _hash_blocks_again(request: Request) -> None:
+def hash_blocks_again(request: Request) -> None:
     if symbols.BLOCK_HASHES.of(request):
         request.block_hashes.clear()
         if symbols.UPDATE_BLOCK_HASHES.name_on(request):

@@ -6,14 +6,14 @@ import functools
 import inspect
 from typing import TYPE_CHECKING, cast
 
-from vllm_lora_compat.engine.admission import cache_salts, requests
+from vllm_lora_compat.engine.admission import cache_salts, prompts, requests
 from vllm_lora_compat.engine.admission.workers import Workers
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.patching.journal import Changes
 from vllm_lora_compat.engine.shared.messages import ADMIT, CANCEL, RELEASE, Admitted, Refusal
 from vllm_lora_compat.engine.shared.process import this_process
-from vllm_lora_compat.refusal import AdapterRefused
+from vllm_lora_compat.refusal import AdapterRefused, Code
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCore, LoRARequest, Request
@@ -94,6 +94,9 @@ def add_request(original: Function) -> Function:
         adapter = request.lora_request = verdicts.ledger.arrived(request.lora_request)
         try:
             verdict = verdicts.get(adapter) or workers_of(core).admit(adapter)
+            longest = symbols.WHOLE_CONFIG.of(core.model_executor).model_config.max_model_len
+            if objection := prompts.objection(request, verdict, longest):  # the front end usually has
+                raise AdapterRefused(Code.UNSUPPORTED_METHOD, "it cannot take this request", objection)
         except AdapterRefused as refusal:
             if not symbols.OUTPUT_QUEUE.name_on(core):
                 raise  # in the caller's own process
@@ -103,6 +106,7 @@ def add_request(original: Function) -> Function:
                 has_clients = symbols.CLIENT_INDEX.name_on(request)
                 symbols.OUTPUT_QUEUE.of(core).put_nowait((client, outputs) if has_clients else outputs)
             return None
+        prompts.apply(request, verdict)
         if verdict.answers_with_digit and request.sampling_params:
             requests.answer_with_digit(request.sampling_params)
         if verdict.changes_encoders:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from vllm_lora_compat.engine.admission import core, metrics, polling, requests
+from vllm_lora_compat.engine.admission import core, metrics, polling, prompts, requests
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.folder import answers
@@ -175,6 +175,10 @@ def _hold_to_verdict(processor: InputProcessor, request: EngineCoreRequest) -> N
         requests.check_tokens(
             request.prompt_token_ids, request.sampling_params, processor.lora_config, verdict
         )
+        if verdict and (
+            objection := prompts.objection(request, verdict, processor.model_config.max_model_len)
+        ):
+            raise symbols.VALIDATION_ERROR.get()(objection)
     except Exception:
         _forget_images(processor, request)
         raise

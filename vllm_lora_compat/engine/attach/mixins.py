@@ -89,11 +89,13 @@ class HeadStack(SkippingStack):
 _Stack = TypeVar("_Stack", bound=Stack)
 
 
-def hook(module: nn.Module, mixin: type, stack: _Stack, changes: Changes) -> _Stack:
+def hook(
+    module: nn.Module, mixin: type, stack: _Stack, changes: Changes, name: str = "lora_compat"
+) -> _Stack:
     """Returns the module's stack, which is this one unless it already had another."""
     changes.mix_in(module, mixin)
-    if not isinstance(present := module._modules.get("lora_compat"), type(stack)):
-        changes.set_item(module._modules, "lora_compat", stack)
+    if not isinstance(present := module._modules.get(name), type(stack)):
+        changes.set_item(module._modules, name, stack)
         return stack
     return present
 
@@ -110,6 +112,15 @@ class Linear(Hooked):
         output = result[0] if isinstance(result, tuple) else result
         output = self.lora_compat(x.flatten(0, -2), output.flatten(0, -2)).view(output.shape)
         return (output, *result[1:]) if isinstance(result, tuple) else output
+
+
+class LinearInputs(nn.Module):
+    requires_unquantized_input = True
+    lora_compat_inputs: Stack
+
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
+        rows = x.flatten(0, -2)
+        return super().forward(self.lora_compat_inputs(rows, rows).view(x.shape), *args, **kwargs)
 
 
 class Embedding(Hooked):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.engine.attach import engine_head, shared_layers, wrapping
 from vllm_lora_compat.engine.attach.engine_layers import EngineLayer, allowed_ranks, engine_layers
@@ -23,7 +24,7 @@ from vllm_lora_compat.engine.model.routing import Routing
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared import reading
 from vllm_lora_compat.engine.shared.deployment import Deployment
-from vllm_lora_compat.engine.shared.obstacles import unsupported
+from vllm_lora_compat.engine.shared.obstacles import prompt_obstacle, unsupported
 from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.plan import policy
 from vllm_lora_compat.plan.deriving import Exchange
@@ -52,9 +53,17 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
     live = describe(manager, deployment, Routing(manager, deployment, imagines_towers, expects_probe))
     weights = EngineWeights(live)
     live.description.is_tied = weights.are_tied()
+
+    def empty() -> torch.nn.Module:
+        return transformers_names.empty_model(weights.checkpoint.config_folder())
+
+    live.description.linear_names = transformers_names.linear_names(empty)
+    live.description.embedding_scale = transformers_names.embedding_scale(empty)
+    is_patched = "prompt-changes" in this_process.journal.patches()
+    is_on = is_patched or (settings.is_audit() and symbols.PROMPT_LOGPROB_START.exists() and expects_probe)
+    live.description.prompt_obstacle = prompt_obstacle(is_on, deployment.generates)
     live.description.other_names = transformers_names.other_names(
-        lambda: transformers_names.empty_model(weights.checkpoint.config_folder()),
-        lambda: [*live.description.sites, *weights.module_names()],
+        empty, lambda: [*live.description.sites, *weights.module_names()]
     )
     live.description.checkpoint_names = functools.cache(lambda: set(weights.module_names()))
     declare.check_declared(live, weights, declared)

@@ -127,9 +127,19 @@ class Builder:
                 len(host.slices) or 1
             )  # side by side, as the parts of a fused layer have factors of their own
         slots = self.live.routing.token_slots(host.name, host.region)
+        layout, inputs = (
+            replace(self.layout, dtype=self._dtype(base)),
+            len(range(host.shape[1])[shard.inputs]),
+        )
+        if feature is Feature.INPUT_SCALE:
+            stack = mixins.hook(
+                self._called(host), mixins.LinearInputs, Stack(slots), self._changes, "lora_compat_inputs"
+            )
+            # Not in place: the input may also be the residual.
+            stack.add(scales := ChannelScaleShift(replace(layout, in_place=False), inputs))
+            return Holder(scales, lambda change: (change.scale[shard.inputs].clone(), torch.zeros(inputs)))
         stack = mixins.hook(self._called(host), mixins.Linear, Stack(slots), self._changes)
-        layout = replace(self.layout, dtype=self._dtype(base))
-        return _on_outputs(stack, layout, shard, len(range(host.shape[1])[shard.inputs]), feature, size)
+        return _on_outputs(stack, layout, shard, inputs, feature, size)
 
     def _embedding(self, host: Host, feature: Feature, size: int) -> Holder:
         base = self.live.modules[host.name]

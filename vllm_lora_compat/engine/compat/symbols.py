@@ -444,6 +444,26 @@ BUILD_CLASSIFICATION = at(
     f"{_POOLING}.classify.serving:ServingClassification._build_response", "0.12.0", needed_by=_FOLDER
 )
 
+# Virtual tokens and activated LoRA.
+_PROMPTS, _CORE_REQUEST = "prompt-changes", at(".v1.request:Request", "0.6.4")
+ALL_TOKENS = _CORE_REQUEST.member("_all_token_ids", _PROMPTS)
+PROMPT_LENGTH = _CORE_REQUEST.member("num_prompt_tokens", _PROMPTS)
+PROMPT_LOGPROB_START = at(
+    ".sampling_params:SamplingParams.prompt_logprob_start", "0.31.0", needed_by=_PROMPTS
+)
+ROUTES_START = at(".sampling_params:SamplingParams.routed_experts_prompt_start", "0.22.0", needed_by=_PROMPTS)
+BLOCK_KEYS = at(".v1.core.kv_cache_utils:generate_block_hash_extra_keys", "0.6.6", needed_by=_PROMPTS)
+ADAPTER_KEYS = at(".v1.core.kv_cache_utils:_gen_lora_extra_hash_keys", "0.7.3", needed_by=_PROMPTS)
+ADD_REQUESTS = _RUNNER.member("add_requests", _PROMPTS, "0.15.0")
+RUNNER_ADAPTERS = _RUNNER.member("lora_state", _PROMPTS, "0.15.0")
+RUNNER_REQUESTS = _RUNNER.member("req_states", _PROMPTS)
+MAP_ROWS = at(".v1.worker.gpu.lora_utils:LoraState.make_lora_inputs", "0.15.0", needed_by=_PROMPTS)
+PREFILLED = at(".v1.worker.gpu.states:RequestState.num_computed_prefill_tokens", "0.12.0", needed_by=_PROMPTS)
+_PUNICA_BASE = at(".lora.punica_wrapper.punica_base:PunicaWrapperBase", "0.6.5")
+RUN_STARTS = _PUNICA_BASE.member("_seq_start_locs", _PROMPTS)
+RUN_LENGTHS = _PUNICA_BASE.member("_seq_lengths", _PROMPTS)
+RUN_SLOTS = _PUNICA_BASE.member("_lora_indices_per_batch", _PROMPTS)
+
 # For the `layers` command alone.
 ARGUMENT_PARSER = at(".utils.argparse_utils:FlexibleArgumentParser", "0.11.1") | at(
     ".utils:FlexibleArgumentParser", until="0.11.0"

@@ -126,18 +126,18 @@ class Routing:
         if region in self._own:
             return self._own[region]
         if region is Region.LANGUAGE or self.imagines_towers:
-            return self._view(self._language_wrapper(), symbols.TOKEN_INDICES)
+            return self._view(self.language_wrapper(), symbols.TOKEN_INDICES)
         return self._view(
             self._manager._get_punica_wrapper(self._prefix + name), symbols.TOKEN_INDICES, may_overflow=True
         )
 
     def request_slots(self) -> Slots:
         """For the rows that are sampled from, or pooled."""
-        return self._view(self._language_wrapper(), symbols.SAMPLER_INDICES)
+        return self._view(self.language_wrapper(), symbols.SAMPLER_INDICES)
 
     def follow_schedule(self, changes: Changes) -> None:
         """Keeps the host's copy of the language model's indices, on devices whose graphs we can detect."""
-        wrapper, tokens, requests = self._language_wrapper(), self.token_slots(), self.request_slots()
+        wrapper, tokens, requests = self.language_wrapper(), self.token_slots(), self.request_slots()
         if (
             requests.schedule
             or not self.updates_in_place
@@ -155,7 +155,7 @@ class Routing:
             changes.set(slots, "schedule", Schedule())
         changes.set(wrapper, symbols.UPDATE_INDICES.name_on(wrapper), update)
 
-    def _language_wrapper(self) -> object:
+    def language_wrapper(self) -> object:
         wrappers = symbols.PUNICA_WRAPPERS.of(self._manager)
         return next(iter(wrappers.values())) if wrappers else symbols.PUNICA_WRAPPER.of(self._manager)
 

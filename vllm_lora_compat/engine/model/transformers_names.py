@@ -41,6 +41,40 @@ def other_names(
     return find
 
 
+def linear_names(build: Callable[[], nn.Module]) -> Callable[[], list[str]]:
+    @functools.cache
+    def names() -> list[str]:
+        try:
+            modules = list(build().named_modules())
+        except Exception as error:  # as above
+            logger.debug("transformers cannot build this model: %r", error)
+            return []
+        return [
+            name for name, each in modules if isinstance(each, nn.Linear) or type(each).__name__ == "Conv1D"
+        ]
+
+    return names
+
+
+def embedding_scale(build: Callable[[], nn.Module]) -> Callable[[], float | None]:
+    @functools.cache
+    def scale() -> float | None:
+        try:
+            model = build()
+            embedding = model.get_input_embeddings()  # type: ignore[operator]
+        except Exception as error:  # as above
+            logger.debug("transformers cannot build this model: %r", error)
+            return None
+        tables = (
+            each for each in model.modules() if isinstance(each, nn.Embedding) and each is not embedding
+        )
+        if any(each.num_embeddings >= embedding.num_embeddings for each in tables):  # it looks ids up twice
+            return None
+        return 1.0 if type(embedding) is nn.Embedding else getattr(embedding, "scalar_embed_scale", None)
+
+    return scale
+
+
 def empty_model(folder: Path) -> nn.Module:
     """Never runs a model's own code."""
     transformers = importlib.import_module("transformers")

@@ -36,6 +36,7 @@ class Deployment:
     has_drafter: bool = False
     was_untied: bool = False  # the config ties the tables, but the checkpoint holds both
     workers: int = 1
+    generates: bool = True
     serves_folders: bool = False  # the front end applies what an adapter's folder holds beside the weights
     reads_tokenizers: bool = False  # and that includes its tokenizer
 
@@ -54,6 +55,7 @@ class Deployment:
         self.dtype = model.dtype
         self.base_vocabulary = self.vocabulary = model.get_vocab_size()
         self.is_encoder_decoder = bool(symbols.IS_ENCODER_DECODER.of(model))
+        self.generates = getattr(model, "runner_type", "generate") == "generate"
         self.has_drafter = config.speculative_config is not None
         self.was_untied = bool(symbols.WAS_UNTIED.of(model))
         self.workers = parallel.world_size

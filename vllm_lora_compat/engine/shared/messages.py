@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ from vllm_lora_compat.refusal import AdapterRefused
 # The methods that workers gain, and those that the core gains.
 STAGE, SETTLE, FINISH = "lora_compat_stage", "lora_compat_settle", "lora_compat_finish"
 ADMIT, CANCEL, RELEASE = "lora_compat_admit", "lora_compat_cancel", "lora_compat_release"
+FIRST_ADAPTED = "lora_compat_first"  # in a request's `extra_args`: the position of its invocation
 SERVED, PARTIAL, REFUSED = "served", "partial", "refused"
 Derived = dict[Name, tuple[bytes, Values]]  # each with the version that it is for
 
@@ -39,6 +41,8 @@ class Verdict:
     salt: str = ""  # for the engine's caches, where other weights have gone by this adapter's name
     outcome: str = ""  # "" unless this very call loaded it
     changes_encoders: bool = False
+    virtual_tokens: int = 0  # they have the ids after `vocabulary`
+    invocation: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

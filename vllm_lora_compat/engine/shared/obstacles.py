@@ -9,6 +9,21 @@ def unsupported(cause: str) -> AdapterRefused:
     return AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
 
 
+def prompt_obstacle(has_patch: bool, generates: bool = True) -> AdapterRefused | None:
+    if not has_patch:
+        cause = "this engine cannot serve virtual tokens or activated LoRA"
+        remedy = (
+            f"Serve it on vLLM {releases.FIRST_WITH_PROMPTS} or later, with all of the plugin's patches on."
+        )
+        return AdapterRefused(Code.UNSUPPORTED_METHOD, cause, remedy)
+    cause = "virtual tokens and activated LoRA are served only for generation"
+    return (
+        None
+        if generates
+        else AdapterRefused(Code.UNSUPPORTED_METHOD, cause, "Serve it with --runner generate.")
+    )
+
+
 NO_TOWERS = AdapterRefused(
     Code.TOWER,
     "this vLLM release cannot apply adapters to towers",

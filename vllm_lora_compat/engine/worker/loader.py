@@ -16,7 +16,7 @@ from vllm_lora_compat.engine.shared import reading
 from vllm_lora_compat.engine.worker import loads, lora_model
 from vllm_lora_compat.engine.worker.state import WorkerState, state_of
 from vllm_lora_compat.mappers.heads import is_in_head
-from vllm_lora_compat.plan import policy
+from vllm_lora_compat.plan import merging, policy
 from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.plan.planner import Plan
@@ -61,6 +61,7 @@ def _load(
     if (refusal := findings.refusal()) and not is_partial:
         raise refusal
     summary = plan.summary(state.served.description)
+    findings.warnings += merging.cost_warnings(adapter, served)
     uses_base = adapter.uses_base or any(is_in_head(module.name) for module in adapter.modules)
     adapter.modules.clear()  # so that each saved tensor is freed once it has been converted
     lora = worker_manager._lora_model_cls(request.lora_int_id, 1, {})

@@ -144,12 +144,15 @@ class Work(Derivations):
         is_given = values and task.version and task.version() == version
         return replace(task, derive=lambda: values) if is_given else task
 
+    def advance(self, done: int, total: int) -> None:
+        self._load.progress = f"{done} of {total} base weights worked through"
+        self._load.report()
+        if self._load.is_cancelled:
+            raise _Interrupted
+
     def _paced(self, tasks: Sequence[Task]) -> Iterator[Task]:
         for done, task in enumerate(tasks):
-            self._load.progress = f"{done} of {len(tasks)} base weights worked through"
-            self._load.report()
-            if self._load.is_cancelled:
-                raise _Interrupted
+            self.advance(done, len(tasks))
             yield replace(task, derive=lambda usual=task.derive: _alone(usual))  # type: ignore[misc]
 
 

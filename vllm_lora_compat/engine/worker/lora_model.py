@@ -14,7 +14,7 @@ from vllm_lora_compat.engine.shared.obstacles import unsupported
 from vllm_lora_compat.engine.worker.state import Loaded, WorkerState
 from vllm_lora_compat.plan.description import Kind, Region
 from vllm_lora_compat.plan.planner import Plan
-from vllm_lora_compat.refusal import AdapterRefused, Findings
+from vllm_lora_compat.refusal import WITH_PEFT, AdapterRefused, Code, Findings
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel
@@ -26,6 +26,10 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel) -> Loaded:
     """Adds the plan to the engine's LoRAModel, and empties it on the way so that one copy is alive."""
     model, faults, manager = state.served.description, Findings(), state.manager
     loaded = Loaded([], plan.vocabulary, plan.answers_with_digit(model), 0)
+    loaded.of_prompts = plan.virtual_tokens, plan.invocation
+    if any(loaded.of_prompts) and not state.follows_prompts:
+        cause = "this platform's model runner cannot serve virtual tokens or activated LoRA"
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, WITH_PEFT)
     # Some encoders call the embedding.
     loaded.changes_encoders = state.routes_encoders and any(
         host.region in _ENCODED or host.kind is Kind.EMBEDDING

@@ -17,7 +17,7 @@ from vllm_lora_compat.engine.shared.messages import Demand, Holdings, Order, Ref
 from vllm_lora_compat.engine.worker import holding
 from vllm_lora_compat.engine.worker.loads import Load
 from vllm_lora_compat.engine.worker.state import WorkerState, state_of
-from vllm_lora_compat.refusal import AdapterRefused, printable
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRARequest, WorkerBase, WorkerLoRAManager
@@ -97,13 +97,27 @@ def _conclude(state: WorkerState, load: Load, demand: Demand) -> Staged:
         _drop_unloaded(state, demand)
         try:
             holding.check_memory(state, load.lora)
+            _check_waiting_prompts(state, load.lora, demand)
         except AdapterRefused as refusal:
             return Staged(refusal=Refusal.of(refusal))
     if (loaded := state.part_of(load.lora)) is None:
         return Staged()
     outcome = "" if not load.is_new else messages.PARTIAL if loaded.is_partial else messages.SERVED
-    verdict = Verdict(loaded.vocabulary, loaded.answers_with_digit, "", outcome, loaded.changes_encoders)
+    verdict = Verdict(
+        loaded.vocabulary, loaded.answers_with_digit, "", outcome, loaded.changes_encoders, *loaded.of_prompts
+    )
     return Staged(verdict, loaded.stamp)
+
+
+def _check_waiting_prompts(state: WorkerState, lora: LoRAModel, demand: Demand) -> None:
+    """The core has already laid out the prompts of unfinished requests, for the weights that they found."""
+    parked = state.shelf.entries.get(lora.id)
+    old = state.part_of(state.manager.list_adapters().get(lora.id) or (parked.lora if parked else None))
+    if lora.id in demand.busy and old and (new := state.part_of(lora)) and old.of_prompts != new.of_prompts:
+        cause = (
+            "its virtual tokens or invocation differ from those of the requests in progress under its name"
+        )
+        raise AdapterRefused(Code.AMBIGUOUS, cause, "Load it under another name, or once they have finished.")
 
 
 def settle(worker: WorkerBase, ticket: str, accepted: int, demand: Demand) -> Holdings:

@@ -35,6 +35,7 @@ class Loaded:
     uses_base: bool = False  # some of it was worked out from the base model's weights
     is_partial: bool = False
     changes_encoders: bool = False  # so what they make of an image or a sound is this adapter's own
+    of_prompts: tuple[int, tuple[int, ...]] = (0, ())  # its virtual tokens and its invocation
 
 
 @dataclass
@@ -49,6 +50,7 @@ class WorkerState:
     base_version: int = 0  # goes up when the base weights are replaced
     loaded: WeakKeyDictionary[LoRAModel, Loaded] = field(default_factory=WeakKeyDictionary)
     routes_encoders: bool = False
+    follows_prompts: bool = False  # the runner is one that can serve virtual tokens and invocations
     is_warm: bool = False
     _written: dict[int, list[Writable]] = field(default_factory=dict)
 

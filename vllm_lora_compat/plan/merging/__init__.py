@@ -1,0 +1,140 @@
+"""Turns any method that PEFT can merge into factors or replaced weights, with no maths for the method."""
+
+import contextlib
+import re
+from collections.abc import Container, Iterator
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.adapter.contents import Adapter, SavedModule
+from vllm_lora_compat.adapter.methods.translation import with_changes
+from vllm_lora_compat.plan.deriving import Derivations
+from vllm_lora_compat.plan.description import Kind, ServedModel, Site
+from vllm_lora_compat.plan.merging.asking import merged_layers
+from vllm_lora_compat.plan.merging.messages import Layer, Order
+from vllm_lora_compat.plan.names import Absent, Found, Resolver
+from vllm_lora_compat.plan.room import reserving
+from vllm_lora_compat.refusal import ADAPTER_PATH, MERGE, MERGE_OR_PARTIAL, AdapterRefused, Code, Findings
+
+
+def merge(
+    adapter: Adapter,
+    served: ServedModel,
+    findings: Findings,
+    work: Derivations,
+    room: Container[tuple[str, Feature]] | None = None,
+) -> None:
+    """Adds to the adapter's modules. With `room`, it stops at the first replaced weight that has none."""
+    if (unmerged := adapter.unmerged) is None:
+        return
+    layers, saved = _Layers(adapter, served, findings), {each.name: each for each in adapter.modules}
+    if (refusal := findings.refusal()) and settings.mode() != "partial":
+        raise refusal
+    stands_for = layers.alike() if served.needs_only_shapes else {name: [name] for name in layers.sites}
+    listed = [
+        Layer(name, site.shape, site.host.has_bias, layers.resolver.is_transposed(site), name in stands_for)
+        for name, site in layers.sites.items()
+    ]
+    order = Order(unmerged, listed, layers.is_whole, served.description.dtype, limits.host_allowance())
+    changes: dict[str, dict[str, Tensor]] = {name: {} for name in layers.absent}
+    size = done = 0
+    results = merged_layers(
+        order, lambda name: layers.read(name, saved.get(name)), lambda: work.advance(done, len(stands_for))
+    )
+    with contextlib.closing(results):
+        for merged in results if listed else ():
+            host, done = layers.sites[merged.name].host, done + 1
+            lacks_room = room is not None and (host.name, Feature.ROWS) not in room
+            if "copied_weight" in merged.parts and lacks_room and settings.mode() != "partial":
+                cause = f"{adapter.config.method} replaces whole weights, and no room was reserved for them"
+                remedy = f"Restart with {reserving([ADAPTER_PATH])}. Or: {MERGE}."
+                raise AdapterRefused(Code.NO_ROOM, cause, remedy)
+            size += sum(part.nbytes for part in merged.parts.values())
+            limits.check_memory("its merged layers", size)
+            changes |= dict.fromkeys(stands_for[merged.name], merged.parts)
+    adapter.modules = with_changes(adapter.modules, changes)
+    adapter.unmerged, adapter.was_merged = None, True
+
+
+def cost_warnings(adapter: Adapter, served: ServedModel) -> list[str]:
+    weights = [each.copied_weight for each in adapter.modules if each.copied_weight is not None]
+    if not adapter.was_merged or not weights:
+        return []
+    size = sum(each.numel() for each in weights) * served.description.dtype.itemsize / 2**20
+    return [
+        f"{adapter.config.method} is served as {len(weights)} replaced weights, which take {size:,.1f} MiB "
+        "in every slot, and every step multiplies by each slot's. "
+        "For one adapter, serve the merged model instead"
+    ]
+
+
+class _Layers:
+    """The served layers that the adapter's are, under PEFT's names."""
+
+    def __init__(self, adapter: Adapter, served: ServedModel, findings: Findings) -> None:
+        assert adapter.unmerged is not None
+        self._served, self._saved, self.resolver = (
+            served,
+            adapter.unmerged.layers,
+            Resolver(served.description),
+        )
+        self.absent: list[str] = []
+        self.sites: dict[str, Site] = {}
+        everything = served.description.linear_names()
+        # Where no tensor belongs to a layer, PEFT chooses among them all.
+        for name in self._saved or everything:
+            try:
+                self._add(name)
+            except AdapterRefused as refusal:
+                findings.fault(name, refusal)
+        places = {site.name: place for place, site in enumerate(self._found(everything))}
+        is_listed = len(self.sites) == len(self._saved or everything) > 0
+        self.is_whole = is_listed and all(site.name in places for site in self.sites.values())
+        if self.is_whole:
+            self.sites = dict(sorted(self.sites.items(), key=lambda item: places[item[1].name]))
+        elif not self._saved:
+            cause = "none of its tensors names a layer, and this worker cannot list the model's"
+            raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, f"{MERGE}.")
+
+    def _add(self, name: str) -> None:
+        if isinstance(found := self.resolver.resolve(name, _check_linear), Absent):
+            self.absent.append(name)
+        else:
+            self.sites[name] = found.site
+
+    def _found(self, names: list[str]) -> Iterator[Site]:
+        resolver = Resolver(self._served.description)
+        for name in names:
+            with contextlib.suppress(AdapterRefused):
+                if isinstance(found := resolver.resolve(name), Found):
+                    yield found.site
+
+    def alike(self) -> dict[str, list[str]]:
+        """By the first of each kind."""
+        kinds: dict[object, list[str]] = {}
+        for name, site in self.sites.items():
+            shapes = tuple(tensor.shape for tensor in self._saved.get(name, {}).values())
+            kinds.setdefault((re.sub(r"\.\d+\.", ".", name), site.shape, shapes), []).append(name)
+        return {names[0]: names for names in kinds.values()}
+
+    def read(self, name: str, saved: SavedModule | None) -> tuple[Tensor, Tensor]:
+        """As PEFT had them: in the checkpoint's order, and overwritten by what the adapter saved."""
+        site, base = self.sites[name], self._served.base
+        weight = base.read(site, "weight")
+        bias = base.read(site, "bias") if site.host.has_bias else torch.zeros(len(weight))
+        if site.host.kind is Kind.LINEAR and (order := self._served.row_order(site)) is not None:
+            weight, bias = weight[order.argsort()], bias[order.argsort()]
+        if saved and saved.weight is not None:
+            weight = saved.weight.t() if self.resolver.is_transposed(site) else saved.weight
+        return weight, bias if saved is None or saved.bias is None else saved.bias
+
+
+def _check_linear(site: Site) -> Site:
+    if site.host.kind not in (Kind.LINEAR, Kind.HEAD) or site.rows is None:
+        cause = "this method is served only on linear layers of a known size"
+        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
+    return site

@@ -1,0 +1,181 @@
+"""Has PEFT build a method's layers on a stand-in for the model, and merge them one at a time."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers.pytorch_utils import Conv1D
+
+from vllm_lora_compat.adapter.grouping import FROM_TRAINER
+from vllm_lora_compat.plan.merging.difference import factors_of
+from vllm_lora_compat.plan.merging.messages import Layer, Merged, Order
+from vllm_lora_compat.refusal import MERGE, WITH_PEFT, AdapterRefused, Code, list_names, printable
+
+Reader = Callable[[str], tuple[Tensor, Tensor]]
+_PREFIX = "base_model.model."
+_AGREEMENT = 1e-4  # of an output's norm
+
+
+class _NeedsWeights(BaseException):
+    """Not an Exception, which PEFT might catch."""
+
+
+class _WithoutWeights(TorchDispatchMode):
+    """Gives each layer one number in place of its weight, and stops whatever would read that."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.stand_in = torch.zeros(())
+
+    def __torch_dispatch__(self, operator: Any, _types: object, args: Any = (), kwargs: Any = None) -> object:
+        ours = self.stand_in.data_ptr()
+        dense = (
+            x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.layout == torch.strided
+        )
+        if not operator.is_view and any(each.data_ptr() == ours for each in dense):
+            raise _NeedsWeights
+        return operator(*args, **kwargs or {})
+
+
+class Merger:
+    def __init__(self, order: Order, read: Reader, reserve: Callable[[int], None]) -> None:
+        """`reserve` is told of the bytes of base weights that have to be held at once."""
+        self._order, self._read, self._reserve, self._saved = order, read, reserve, order.unmerged
+        self._method = str(self._saved.values["peft_type"])
+
+    def layers(self) -> Iterator[Merged]:
+        wanted = [layer for layer in self._order.layers if layer.is_wanted]
+        groups = [self._order.layers] if self._is_joint() else [[layer] for layer in wanted]
+        is_first = True
+        for group in groups:
+            model, is_real = self._build(group, seed=0)
+            for layer in group:
+                if layer.is_wanted and hasattr(
+                    model.base_model.model.get_submodule(layer.name), "base_layer"
+                ):
+                    base, merged = self._merge(model, layer, is_real)
+                    if is_first:
+                        self._check_repeats(group, layer, merged)
+                    is_first = False
+                    yield Merged(layer.name, self._parts(layer, base, merged))
+
+    def _is_joint(self) -> bool:
+        """Whether a layer may depend on which others there are, as with shared projections."""
+        tuner = peft.PEFT_TYPE_TO_TUNER_MAPPING[self._method]  # type: ignore[index]
+        looks_ahead = tuner._pre_injection_hook is not peft.tuners.tuners_utils.BaseTuner._pre_injection_hook
+        is_joint = self._saved.shared or looks_ahead or getattr(tuner, "uses_shared_state", False)
+        if is_joint and not self._order.is_whole:
+            cause = f"{self._method} shares tensors among its layers, and this worker cannot list them all"
+            raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, f"{MERGE}.")
+        return bool(is_joint)
+
+    def _build(self, layers: list[Layer], seed: int) -> tuple[Any, bool]:
+        """And whether the layers have their weights yet."""
+        if len(layers) > 1:
+            try:
+                with _WithoutWeights() as mode:
+                    return self._adapted(layers, seed, mode.stand_in), False
+            except _NeedsWeights:
+                self._reserve(4 * sum(layer.shape[0] * layer.shape[1] for layer in layers))
+        return self._adapted(layers, seed, None), True
+
+    def _adapted(self, layers: list[Layer], seed: int, stand_in: Tensor | None) -> Any:
+        root = nn.Module()
+        for layer in layers:
+            parent, (*path, leaf) = root, layer.name.split(".")
+            for part in path:
+                parent = parent._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
+            with torch.device("meta"):
+                outputs, inputs = layer.shape
+                plain = Conv1D(outputs, inputs) if layer.is_transposed else nn.Linear(inputs, outputs)  # type: ignore[no-untyped-call]
+            blank = stand_in is not None and (stand_in.expand(layer.shape), stand_in.expand(layer.shape[0]))
+            _fill(plain, layer, *blank or self._read(layer.name))
+            parent.add_module(leaf, plain)
+        own = {
+            f"{_PREFIX}{x.name}{k}": v for x in layers for k, v in self._saved.layers.get(x.name, {}).items()
+        }
+        values = copy.deepcopy(self._saved.values) | (
+            {"target_modules": [x.name for x in layers]} if own else {}
+        )
+        torch.manual_seed(seed)
+        model = peft.PeftModel(root, peft.get_peft_config(values)).eval()
+        self._load(model, own | self._saved.shared)
+        return model
+
+    def _load(self, model: Any, tensors: dict[str, Tensor]) -> None:
+        """PEFT itself passes over both a tensor that it does not know and one that is missing."""
+        result: Any = peft.set_peft_model_state_dict(model, dict(tensors))
+        if strays := result.unexpected_keys:
+            cause = f"{_named(strays)}: not one of {self._method}'s tensors in PEFT {peft.__version__}"
+            raise AdapterRefused(Code.UNKNOWN_TENSOR, cause, "Install the PEFT that trained it beside vLLM.")
+        expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        if missing := expected.keys() - tensors.keys():
+            raise AdapterRefused(Code.MISSING_TENSOR, f"{_named(sorted(missing))} is missing", FROM_TRAINER)
+
+    def _merge(self, model: Any, layer: Layer, is_real: bool) -> tuple[tuple[Tensor, Tensor], ...]:
+        """The weight and the bias, before and after."""
+        adapted, base = model.base_model.model.get_submodule(layer.name), self._read(layer.name)
+        if not is_real:
+            _fill(adapted.get_base_layer(), layer, *base)
+        # Of several sizes, since a method may be linear only near zero.
+        x = torch.randn(3, 4, layer.shape[1]) * torch.tensor([0.1, 1, 10])[:, None, None]
+        expected = adapted(x)
+        if not expected.isfinite().all():
+            cause = f"{printable(layer.name)}: gives NaN or infinity in PEFT too"
+            raise AdapterRefused(Code.NOT_FINITE, cause, "Use an earlier checkpoint.")
+        model.base_model.model.set_submodule(layer.name, nn.Identity())  # frees the weight afterwards
+        # A method may add a bias to a layer that has none, and then needs one to merge it into.
+        for adds_bias in (False,) if layer.has_bias else (False, True):
+            if merged := _merged(copy.deepcopy(adapted), layer, adds_bias):
+                error = (x @ merged[0].t() + merged[1] - expected).norm(dim=-1)
+                if (error <= _AGREEMENT * expected.norm(dim=-1)).all():
+                    return (base[0].float(), base[1].float()), merged
+        cause = (
+            f"{self._method}, as it is set up here, is no change to a weight: PEFT cannot merge "
+            f"{printable(layer.name)}, or it then answers differently"
+        )
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, WITH_PEFT)
+
+    def _check_repeats(self, group: list[Layer], layer: Layer, merged: tuple[Tensor, ...]) -> None:
+        model, is_real = self._build(group, seed=1)
+        if not (self._merge(model, layer, is_real)[1][0] - merged[0]).norm() <= 1e-5 * merged[0].norm():
+            cause = (
+                f"{self._method} draws numbers that were not saved, so PEFT loads it differently each time"
+            )
+            remedy = "Train it again with a seed in its config, or with its projections saved."
+            raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, remedy)
+
+    def _parts(self, layer: Layer, base: tuple[Tensor, ...], merged: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        parts = {} if torch.equal(base[1], merged[1]) else {"bias": merged[1]}
+        if factors := factors_of(base[0], merged[0]):
+            return parts | {"a": factors[0], "b": factors[1]}
+        weight = merged[0].to(self._order.dtype)
+        return parts | {"copied_weight": weight.t() if layer.is_transposed else weight}
+
+
+def _merged(adapted: Any, layer: Layer, adds_bias: bool) -> tuple[Tensor, Tensor] | None:
+    plain, zeros = adapted.get_base_layer(), torch.zeros(layer.shape[0])
+    if adds_bias:
+        plain.bias = nn.Parameter(zeros, requires_grad=False)
+    try:
+        adapted.merge()
+    except (NotImplementedError, ValueError):
+        return None
+    weight = plain.weight.data.t() if layer.is_transposed else plain.weight.data
+    return weight, zeros if plain.bias is None else plain.bias.data.flatten()
+
+
+def _fill(plain: nn.Module, layer: Layer, weight: Tensor, bias: Tensor) -> None:
+    """Copies, since PEFT merges in place. A stand-in is left as it is."""
+    weight, bias = (x.to(torch.float32, copy=any(x.stride())) for x in (weight, bias))
+    plain.weight = nn.Parameter(weight.t() if layer.is_transposed else weight, requires_grad=False)
+    plain.register_parameter("bias", nn.Parameter(bias, requires_grad=False) if layer.has_bias else None)
+
+
+def _named(keys: list[str]) -> str:
+    return list_names(key.removeprefix(_PREFIX) for key in keys)

@@ -1,0 +1,87 @@
+"""Runs PEFT on a tenant's config, away from the engine's memory, random state and interpreter."""
+
+import importlib.abc
+import os
+import resource
+import sys
+import warnings
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.plan.merging.messages import Need, Order, receive, send
+from vllm_lora_compat.refusal import WITH_PEFT, AdapterRefused, Code, printable
+
+_SPARE_BYTES = 2 << 30
+_SQUARES = 12  # float32 matrices as large as the longest side squared, which orthogonal methods form
+_OUTWARD = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "socket.connect")
+
+
+class _Guard(importlib.abc.MetaPathFinder):
+    """Whatever a method does with its config, no text in it is imported or opened."""
+
+    def __init__(self, values: object) -> None:
+        self._texts = set(_texts(values))
+        self._packages = {text.partition(".")[0].partition(":")[0] for text in self._texts}
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name in self._packages:
+            raise ImportError(f"the config names {name}, which is not imported for an adapter")
+
+    def audit(self, event: str, arguments: tuple[object, ...]) -> None:
+        if event in _OUTWARD or (event == "open" and str(arguments[0]) in self._texts):
+            raise PermissionError(f"{event} is not allowed for an adapter")
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts(part)
+
+
+def _limit_memory(order: Order, more: int) -> None:
+    in_use = int(Path("/proc/self/statm").read_text().split()[5]) * os.sysconf("SC_PAGE_SIZE")
+    longest = max(max(layer.shape) for layer in order.layers)
+    wanted = min(4 * _SQUARES * longest**2 + 4 * more, order.spare_bytes)
+    resource.setrlimit(resource.RLIMIT_DATA, (in_use + _SPARE_BYTES + wanted, resource.RLIM_INFINITY))
+
+
+@torch.no_grad()
+def main(connection: Connection) -> None:
+    warnings.simplefilter("ignore")
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]  # slow to import, and no weight is quantised
+    from vllm_lora_compat.plan.merging.building import Merger
+
+    def read(name: str) -> tuple[Tensor, Tensor]:
+        send(connection, Need(name))
+        return receive(connection)  # type: ignore[no-any-return]
+
+    order: Order = receive(connection)
+    sys.meta_path.insert(0, guard := _Guard(order.unmerged.values))
+    sys.addaudithook(guard.audit)
+    saved = (
+        each for part in (order.unmerged.shared, *order.unmerged.layers.values()) for each in part.values()
+    )
+    _limit_memory(order, own := sum(each.nbytes for each in saved))
+    try:
+        for merged in Merger(order, read, lambda more: _limit_memory(order, own + more)).layers():
+            send(connection, merged)
+        send(connection, None)
+    except AdapterRefused as refusal:
+        send(connection, refusal)
+    except Exception as error:  # PEFT's have no common class
+        cause = f"PEFT cannot build its layers from this config ({printable(error)})"
+        if too_large := limits.out_of_memory("PEFT built its layers", error):
+            too_large = AdapterRefused(Code.TOO_LARGE, too_large.cause, WITH_PEFT)
+        remedy = "Check that the installed PEFT loads it on this base model."
+        send(connection, too_large or AdapterRefused(Code.BAD_CONFIG, cause, remedy))
+
+
+if __name__ == "__main__":
+    main(Connection(int(sys.argv[1])))
