@@ -5,7 +5,9 @@ import re
 import pytest
 
 from tests.support import in_engine, kinds
+from tests.support.adapters import train
 from tests.support.machine import STOCK
+from tests.support.methods import train_method
 from tests.support.models import base_model
 from tests.support.offline import EngineError, offline, reference
 
@@ -51,3 +53,14 @@ def test_every_answer_and_error_is_stocks(observed):
 def test_the_log_has_each_verdict(observed, kind, line):
     adapters, _, log = observed
     assert re.search(f"Audit of adapter '{adapters[kind].name}': {line}", log)
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.34")
+def test_other_methods_are_judged_too():
+    base = base_model("qwen2")
+    activated = train(base, task_type="CAUSAL_LM", alora_invocation_tokens=[9])
+    with offline(base, {"VLLM_LORA_COMPAT_MODE": "audit"}) as engine:
+        for adapter, line in ((train_method(base, "DELORA"), "low-rank"), (activated, ".*invocation")):
+            observe(engine, adapter)
+            assert re.search(f"'{adapter.name}': exact mode would apply {line}", engine.log())

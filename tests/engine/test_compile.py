@@ -9,6 +9,7 @@ from tests.support.adapters import LANGUAGE, NORMS, TABLES, train, train_classif
 from tests.support.compiling import compiled
 from tests.support.experts import EXPERTS
 from tests.support.machine import GPU_DTYPE, reserve
+from tests.support.methods import train_method
 from tests.support.models import VOCABULARY, base_model, make_tokenizer
 from tests.support.offline import EngineError
 from tests.support.oracle import HALF_TOLERANCE, PROMPT, assert_matches_base, assert_matches_peft, logits
@@ -79,6 +80,16 @@ def test_added_tokens_and_a_classifier_when_replayed(tmp_path):
         assert len(set(checked(engine))) == 1
     scores = [step[digit] for digit in make_tokenizer().convert_tokens_to_ids(list("012"))]
     assert scores == pytest.approx(logits(classifier.oracle).log_softmax(0).tolist(), abs=HALF_TOLERANCE)
+
+
+@pytest.mark.slow
+def test_scaled_inputs_virtual_tokens_and_an_invocation_when_replayed(tmp_path):
+    base = base_model("qwen3_shallow")
+    scaled, virtual = train_method(base, "IA3"), train_method(base, "P_TUNING")
+    activated = train(base, task_type="CAUSAL_LM", alora_invocation_tokens=PROMPT[2:4])
+    with compiled(base, reserve("none", scaled, virtual), tmp_path) as engine:
+        assert_exact(engine, base, [scaled, None, activated], [virtual, None, activated])
+        assert engine.run(in_engine.replays) > 0 and len(set(checked(engine))) == 1
 
 
 @pytest.mark.slow

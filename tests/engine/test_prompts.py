@@ -17,6 +17,7 @@ has_hooks = pytest.mark.releases(">=0.34")
 INVOCATION = [301, 45]
 CONTEXT = random.Random(0).choices(range(100, 250), k=70)
 OPTIONS = {"enable_prefix_caching": True, "block_size": 32, "max_num_batched_tokens": 48, "max_loras": 3}
+OPTIONS |= {"kv_events_config": {"enable_kv_cache_events": True, "publisher": "null"}}
 WORKERS = [
     1,
     pytest.param(2, marks=[pytest.mark.slow, pytest.mark.two_workers, pytest.mark.releases(">=0.35")]),
@@ -102,11 +103,30 @@ def test_over_http_on_a_model_that_scales_its_embedding():
     with serve(base, static=[adapter, other], settings=RUN_TIME_LOADING, command=FORKED) as server:
         for each in (adapter, other):
             assert_matches_peft(each, server.complete(each))
-        reply = server.call("/v1/completions", model=adapter.name, prompt="Hello", echo=True, logprobs=1, n=2)
+        reply = server.call(
+            "/v1/completions",
+            model=adapter.name,
+            prompt="Hello",
+            echo=True,
+            logprobs=1,
+            n=2,
+            return_tokens_as_token_ids=False,
+        )
         assert reply["usage"]["prompt_tokens"] == 5
         assert all(each["logprobs"]["tokens"][:5] == list("Hello") for each in reply["choices"])
         with pytest.raises(RequestFailed, match=r"400.*virtual"):
             server.call("/v1/completions", model=adapter.name, prompt=[17] * 240, max_tokens=1)
+
+
+@has_hooks
+@pytest.mark.slow
+def test_an_invocation_is_refused_where_graphs_are_chosen_by_the_requests_adapters():
+    base = base_model("qwen2")
+    with (
+        offline(base, specialize_active_lora=True) as engine,
+        pytest.raises(EngineError, match="--specialize"),
+    ):
+        engine.complete([activated(base)])
 
 
 @pytest.mark.releases("<0.34")

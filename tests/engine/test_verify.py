@@ -11,6 +11,7 @@ import soundfile
 from tests.support.adapters import LANGUAGE, TABLES, train, train_classifier
 from tests.support.command import launch, report, run
 from tests.support.machine import STOCK, environment, flags
+from tests.support.methods import as_mlx_lm, train_method
 from tests.support.models import Base, base_model, make_tokenizer
 from tests.support.oracle import TOLERANCE
 from tests.support.server import API_SERVER, FORKED, RUN_TIME_LOADING, RequestFailed, serve
@@ -201,3 +202,13 @@ def test_verify_tells_an_audio_encoders_adapters_apart(tmp_path):
             status, data = report("verify", ours.path, *where, *sound)
             assert (status, data["task"]) == (0, "audio") and data["error"] < TOLERANCE, data
         assert verdict(server, other, ours.name) == "differs"
+
+
+@newest
+@pytest.mark.slow
+def test_verify_on_other_methods_and_formats():
+    base = base_model("qwen2")
+    adapters = [train_method(base, case) for case in ("IA3", "LOKR", "PROMPT_TUNING")]
+    adapters.append(as_mlx_lm(train(base), "lora"))
+    with serve(base, static=adapters, command=FORKED) as server:
+        assert [verdict(server, adapter) for adapter in adapters] == ["matches"] * len(adapters)

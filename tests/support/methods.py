@@ -1,9 +1,12 @@
-"""One adapter for each of PEFT's other methods."""
+"""One adapter for each of PEFT's other methods, and other trainers' files."""
+
+import json
 
 import peft
 import pytest
+from safetensors.torch import load_file, save_file
 
-from tests.support.adapters import LINEAR, NORMS, train
+from tests.support.adapters import CONFIG, LINEAR, NORMS, WEIGHTS, train
 
 SOME = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]
 _SCALED = {"target_modules": ["k_proj", "v_proj", "down_proj"], "feedforward_modules": ["down_proj"]}
@@ -74,3 +77,29 @@ def train_method(base, case, **changed):
         fields[name] = getattr(peft, _NESTED[name])(**fields[name])
     spread = fields.pop("spread", 1)
     return train(base, config=peft.PEFT_TYPE_TO_CONFIG_MAPPING[case.split()[0]](**fields), spread=spread)
+
+
+def resaved(adapter, files):
+    copy = adapter.copy()
+    for name in (CONFIG, WEIGHTS):
+        (copy.path / name).unlink()
+    for name, content in files.items():
+        if name.endswith(".json"):
+            (copy.path / name).write_text(json.dumps(content))
+        else:
+            save_file({key: each.contiguous() for key, each in content.items()}, copy.path / name)
+    return copy
+
+
+def as_mlx_lm(adapter, kind):
+    """`tests/trainers` has a folder that mlx-lm itself wrote."""
+    parts, tensors = {"lora_A.weight": "lora_a", "lora_B.weight": "lora_b", "lora_magnitude_vector": "m"}, {}
+    for key, tensor in load_file(adapter.path / WEIGHTS).items():
+        part = next(part for part in parts if key.endswith(part))
+        tensors[key.removeprefix("base_model.model.").replace(part, parts[part])] = tensor.t()
+    config = {
+        "fine_tune_type": kind,
+        "lora_parameters": {"rank": 4, "scale": 2.0},
+        "model": str(adapter.base.path),
+    }
+    return resaved(adapter, {CONFIG: config, "adapters.safetensors": tensors})

@@ -21,7 +21,7 @@ def parse(**values):
 
 def test_every_field_of_pefts_config_is_classified_once():
     assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= fields.KNOWN
-    classes = (fields.APPLIED, fields.SHOWN_BY_TENSORS, fields.NO_EFFECT, fields.REFUSED)
+    classes = (fields.APPLIED, fields.SHOWN_BY_TENSORS, fields.NO_EFFECT, fields.MERGED, fields.REFUSED)
     assert sum(map(len, classes)) == len(fields.KNOWN)
 
 

@@ -6,19 +6,21 @@ import sys
 import peft
 import pytest
 import torch
+import transformers
 from packaging.version import Version
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from tests.support import methods
 from tests.support.adapters import CONFIG, WEIGHTS, train
 from tests.support.command import report
-from tests.support.methods import train_method
+from tests.support.methods import as_mlx_lm, resaved, train_method
 from tests.support.models import base_model
 from tests.support.oracle import EFFECT, TOLERANCE, logits
 from vllm_lora_compat.adapter import methods as table
 from vllm_lora_compat.adapter.changes import InputScale, LowRank, ReplacedRows, ReplacedWeight, ScaleShift
 from vllm_lora_compat.adapter.saved import read_folder
 from vllm_lora_compat.cli.check import outline
+from vllm_lora_compat.engine.model.transformers_names import embedding_scale
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.plan import merging
 from vllm_lora_compat.plan.deriving import Derivations
@@ -41,12 +43,13 @@ def in_this_process(monkeypatch):
     monkeypatch.setattr(merging, "merged_layers", merged_layers)
 
 
-def planned(adapter, room=None, work=None):
+def planned(adapter, room=None, is_quantised=False, **description):
     base, findings = outline.read_base(adapter.base.path, False), Findings()
     served = outline.outline(base, Version("0.35.0"), "generate", torch.float32, int, base.folder)
-    served.needs_only_shapes = False
+    served.needs_only_shapes, served.base.is_quantised = False, lambda _site: is_quantised
+    vars(served.description).update(description)
     read = read_folder(adapter.path, clean_key, findings)
-    merging.merge(read, served, findings, work or Derivations(), room)
+    merging.merge(read, served, findings, Derivations(), room)
     plan = make_plan(read, served, findings)
     if refusal := findings.refusal():
         raise refusal
@@ -184,6 +187,31 @@ def test_numbers_that_were_drawn_and_not_saved_are_refused(in_this_process):
         planned(adapter)
 
 
+def test_on_a_quantised_base_only_methods_that_do_not_start_from_its_weights(in_this_process):
+    assert planned(train_method(base_model("qwen2"), "LOKR"), is_quantised=True).changes
+    for case in ("PSOFT", "ADAMSS", "OSF"):
+        with pytest.raises(AdapterRefused, match=r"not-reproducible.*quantised"):
+            planned(train_method(base_model("qwen2"), case), is_quantised=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "scale"),
+    [
+        ("llama", 1),
+        ("qwen3_moe", 1),
+        ("gpt2", 1),
+        ("granite", 1),
+        ("gemma2", 48),
+        ("falcon_h1", None),
+        ("gemma3n_text", None),
+    ],
+)
+def test_virtual_tokens_need_a_model_that_takes_embeddings_as_it_takes_ids(model_type, scale):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type))
+    assert embedding_scale(lambda: model)() == scale
+
+
 def test_without_room_it_stops_at_the_first_replaced_weight(in_this_process):
     with pytest.raises(AdapterRefused, match=r"no-room.*OFT replaces whole weights.*RESERVE=ADAPTER_PATH"):
         planned(train_method(base_model("qwen2"), "OFT"), room=set())
@@ -226,36 +254,20 @@ def test_check_names_the_first_release_for_virtual_tokens_and_invocations():
         assert "vLLM 0.34.0 or later" in result["refusal"]["remedy"]
 
 
-def _resaved(adapter, files):
-    copy = adapter.copy()
-    for name in (CONFIG, WEIGHTS):
-        (copy.path / name).unlink()
-    for name, content in files.items():
-        if name.endswith(".json"):
-            (copy.path / name).write_text(json.dumps(content))
-        else:
-            save_file({key: each.contiguous() for key, each in content.items()}, copy.path / name)
-    return copy
-
-
 @pytest.mark.parametrize("kind", ["lora", "dora"])
 def test_mlx_lms_files(kind):
-    adapter, tensors = train(base_model("qwen2"), use_dora=kind == "dora"), {}
-    for key, tensor in load_file(adapter.path / WEIGHTS).items():
-        for theirs, own in (
-            ("lora_A.weight", "lora_a"),
-            ("lora_B.weight", "lora_b"),
-            ("lora_magnitude_vector", "m"),
-        ):
-            key = key.replace(theirs, own)
-        tensors[key.removeprefix("base_model.model.")] = tensor.t()
-    config = {"fine_tune_type": kind, "lora_parameters": {"rank": 4, "scale": 2.0, "dropout": 0.0}}
-    assert_as_peft(_resaved(adapter, {CONFIG: config, "adapters.safetensors": tensors}))
-    with pytest.raises(AdapterRefused, match=r"mlx-lm's, and no adapter_config.json"):
-        planned(_resaved(adapter, {"adapters.safetensors": tensors}))
-    tensors["model.embed_tokens.lora_a"] = torch.ones(400, 4)
+    adapter = as_mlx_lm(train(base_model("qwen2"), use_dora=kind == "dora"), kind)
+    assert_as_peft(adapter)
+    with pytest.raises(AdapterRefused, match=r"mlx-lm's, and no adapter_config\.json"):
+        planned(adapter.with_file(CONFIG, b"{}"))
+    early = {"lora_layers": 2, "lora_parameters": {"rank": 4, "alpha": 16, "scale": 10.0}}
+    with pytest.raises(AdapterRefused, match=r"ambiguous.*alpha / rank"):
+        planned(adapter.with_file(CONFIG, json.dumps(early).encode()))
+    with pytest.raises(AdapterRefused, match="mlx-lm rescales"):
+        planned(adapter, model_type="falcon_h1")
+    on_embedding = save({"model.embed_tokens.lora_a": torch.ones(400, 4)})
     with pytest.raises(AdapterRefused, match=r"embed_tokens.*mlx_lm\.fuse"):
-        planned(_resaved(adapter, {CONFIG: config, "adapters.safetensors": tensors}))
+        planned(adapter.with_file("adapters.safetensors", on_embedding))
 
 
 def test_mistral_finetunes_files_have_their_own_row_order():
@@ -270,6 +282,6 @@ def test_mistral_finetunes_files_have_their_own_row_order():
         own = key.removeprefix("base_model.model.model.").replace(name, names[name])
         tensors[own] = tensor[rows] if is_rotated else tensor
     params = {"head_dim": 64, "lora": {"enable": True, "rank": 4, "scaling": 2.0}}
-    assert_as_peft(_resaved(adapter, {"params.json": params, "lora.safetensors": tensors}))
+    assert_as_peft(resaved(adapter, {"params.json": params, "lora.safetensors": tensors}))
     with pytest.raises(AdapterRefused, match="head_dim"):
-        planned(_resaved(adapter, {"params.json": {"lora": params["lora"]}, "lora.safetensors": tensors}))
+        planned(resaved(adapter, {"params.json": {"lora": params["lora"]}, "lora.safetensors": tensors}))

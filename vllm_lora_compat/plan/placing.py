@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from vllm_lora_compat.adapter.formats import mlx_lm
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan import experts, shapes
@@ -33,6 +34,8 @@ def place(job: Job, adapter: Adapter) -> Placement:
         job.findings.warnings.append("its value head is not used, because this server does not classify")
     for saved in modules:
         try:
+            if adapter.trainer == mlx_lm.FORMAT.trainer:
+                mlx_lm.check_base(job.served.description.model_type, saved.name)
             placer.add(saved)
         except AdapterRefused as refusal:
             if refusal.code is Code.NO_SUCH_MODULE and saved.is_untrained and not job.config.residual_init:

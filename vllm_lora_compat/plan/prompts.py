@@ -18,7 +18,7 @@ def virtual_rows(model: ModelDescription, rows: Tensor) -> dict[str, list[Change
     if embedding is None and "" in model.absent.values():  # another pipeline stage has it
         return {}
     if embedding is None or scale is None:
-        cause = "it is not known what this model does to a token between its embedding and the first layer"
+        cause = "this model may treat the embeddings that PEFT gives it differently from the engine's ids"
         raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, WITH_PEFT)
     if rows.shape[1] != embedding.shape[1]:
         cause = (

@@ -14,6 +14,10 @@ from vllm_lora_compat.refusal import AdapterRefused, Code, list_names, printable
 _WEIGHTS = "adapters.safetensors"
 _PARTS = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magnitude_vector"}
 _EMBEDDING = re.compile(r"(embed|\bw[tp]e)\w*\.\w+$")
+# By model type: the modules whose weights mlx-lm's loader changes under the same name. No file shows it.
+_RESCALED = {"falcon_h1": "."} | dict.fromkeys(
+    ("baichuan_m1", "bailing_moe", "bailing_moe_linear"), "lm_head"
+)
 _FUSE = "Fuse it with mlx_lm.fuse --dequantize, and serve that model."
 
 
@@ -28,6 +32,10 @@ def _read_config(folder: Path) -> object:
     ):
         raise AdapterRefused(Code.UNSUPPORTED_METHOD, f"its fine_tune_type is {printable(kind)}", _FUSE)
     rank = whole("lora_parameters.rank", own.get("rank"), least=1)
+    if own.get("alpha", rank) != rank and "num_layers" not in values:
+        cause = "an early mlx-lm wrote it, which may have multiplied its scale by alpha / rank"
+        remedy = "Set lora_parameters.scale to the scale that it was trained with, and remove alpha."
+        raise AdapterRefused(Code.AMBIGUOUS, cause, remedy)
     return {
         "r": rank,
         "lora_alpha": rank * number("lora_parameters.scale", own.get("scale")),
@@ -46,6 +54,12 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
         module, _, part = key.rpartition(".")
         tensors |= {f"{module}.{_PARTS[part]}": tensor.t().contiguous()} if part in _PARTS else {key: tensor}
     return tensors
+
+
+def check_base(model_type: str, module: str) -> None:
+    if model_type in _RESCALED and re.search(_RESCALED[model_type], module):
+        cause = "mlx-lm rescales this model's weights as it loads them, and trained the adapter on those"
+        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, "Serve it with mlx-lm.")
 
 
 FORMAT = Format(

@@ -75,7 +75,7 @@ def block_keys(original: Function) -> Function:
         if not (own := getattr(request, "lora_compat_keys", None)):
             return found, position
         if end_token_idx > own[0]:
-            return (*found, own), position
+            return (*found, (FIRST_ADAPTED, ":".join(map(str, own)))), position
         of_adapter = symbols.ADAPTER_KEYS.get()(request)
         return tuple(key for key in found if key not in of_adapter) or None, position
 

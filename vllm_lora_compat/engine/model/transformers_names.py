@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_lora_compat.engine.compat.package import logger
 
@@ -65,14 +69,39 @@ def embedding_scale(build: Callable[[], nn.Module]) -> Callable[[], float | None
         except Exception as error:  # as above
             logger.debug("transformers cannot build this model: %r", error)
             return None
-        tables = (
-            each for each in model.modules() if isinstance(each, nn.Embedding) and each is not embedding
-        )
-        if any(each.num_embeddings >= embedding.num_embeddings for each in tables):  # it looks ids up twice
-            return None
+        ids = torch.zeros(1, 3, dtype=torch.long, device="meta")
+        by_ids = _before_the_layers(model, lambda: model(input_ids=ids))
+        if not by_ids or by_ids != _before_the_layers(model, lambda: model(inputs_embeds=embedding(ids))):
+            return None  # PEFT gives it embeddings, and the engine gives it ids
         return 1.0 if type(embedding) is nn.Embedding else getattr(embedding, "scalar_embed_scale", None)
 
     return scale
+
+
+class _Counting(TorchDispatchMode):
+    def __init__(self, counts: Counter[str]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._counts = counts
+
+    def __torch_dispatch__(self, operator: Any, _types: object, args: Any = (), kwargs: Any = None) -> object:
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and not operator.is_view:
+            self._counts[operator.name()] += 1
+        return result
+
+
+def _before_the_layers(model: nn.Module, run: Callable[[], object]) -> Counter[str]:
+    """The arithmetic until the first layer, or until the attention mask, which may need real values."""
+
+    def stop(*_: object) -> None:
+        raise StopIteration
+
+    counts, stacks = Counter[str](), (each for each in model.modules() if isinstance(each, nn.ModuleList))
+    with contextlib.ExitStack() as hooks, contextlib.suppress(Exception), _Counting(counts):
+        for first in (stack[0] for stack in stacks if len(stack)):
+            hooks.enter_context(first.register_forward_pre_hook(stop))
+        run()
+    return counts
 
 
 def empty_model(folder: Path) -> nn.Module:

@@ -30,6 +30,9 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel) -> Loaded:
     if any(loaded.of_prompts) and not state.follows_prompts:
         cause = "this platform's model runner cannot serve virtual tokens or activated LoRA"
         raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, WITH_PEFT)
+    if plan.invocation and symbols.SPECIALISES.of(manager.lora_config):
+        cause = "the graph for a step is chosen as if all of an activated LoRA's tokens had the adapter"
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, "Restart without --specialize-active-lora.")
     # Some encoders call the embedding.
     loaded.changes_encoders = state.routes_encoders and any(
         host.region in _ENCODED or host.kind is Kind.EMBEDDING

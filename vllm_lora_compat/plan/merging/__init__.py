@@ -35,10 +35,7 @@ def merge(
     if (refusal := findings.refusal()) and settings.mode() != "partial":
         raise refusal
     stands_for = layers.alike() if served.needs_only_shapes else {name: [name] for name in layers.sites}
-    listed = [
-        Layer(name, site.shape, site.host.has_bias, layers.resolver.is_transposed(site), name in stands_for)
-        for name, site in layers.sites.items()
-    ]
+    listed = [layers.layer(name, saved.get(name), name in stands_for) for name in layers.sites]
     order = Order(unmerged, listed, layers.is_whole, served.description.dtype, limits.host_allowance())
     changes: dict[str, dict[str, Tensor]] = {name: {} for name in layers.absent}
     size = done = 0
@@ -120,6 +117,16 @@ class _Layers:
             shapes = tuple(tensor.shape for tensor in self._saved.get(name, {}).values())
             kinds.setdefault((re.sub(r"\.\d+\.", ".", name), site.shape, shapes), []).append(name)
         return {names[0]: names for names in kinds.values()}
+
+    def layer(self, name: str, saved: SavedModule | None, is_wanted: bool) -> Layer:
+        site, served = self.sites[name], self._served
+        rows = site.shape[0]
+        if site.host.is_token_table:  # the engine's may have been made longer
+            rows = (
+                served.description.vocabulary if saved is None or saved.weight is None else len(saved.weight)
+            )
+        is_quantised, is_transposed = served.base.is_quantised(site), self.resolver.is_transposed(site)
+        return Layer(name, (rows, site.shape[1]), site.host.has_bias, is_quantised, is_transposed, is_wanted)
 
     def read(self, name: str, saved: SavedModule | None) -> tuple[Tensor, Tensor]:
         """As PEFT had them: in the checkpoint's order, and overwritten by what the adapter saved."""

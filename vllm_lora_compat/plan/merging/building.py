@@ -76,11 +76,16 @@ class Merger:
 
     def _build(self, layers: list[Layer], seed: int) -> tuple[Any, bool]:
         """And whether the layers have their weights yet."""
-        if len(layers) > 1:
+        is_quantised = any(layer.is_quantised for layer in layers)
+        if len(layers) > 1 or is_quantised:
             try:
                 with _WithoutWeights() as mode:
                     return self._adapted(layers, seed, mode.stand_in), False
             except _NeedsWeights:
+                if is_quantised:
+                    cause = f"{self._method} starts from base weights that this quantised model no longer has"
+                    remedy = f"Serve the base model unquantised. Or: {MERGE}."
+                    raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, remedy) from None
                 self._reserve(4 * sum(layer.shape[0] * layer.shape[1] for layer in layers))
         return self._adapted(layers, seed, None), True
 

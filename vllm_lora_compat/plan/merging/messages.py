@@ -16,6 +16,7 @@ class Layer:
     name: str
     shape: tuple[int, ...]  # [out, in]
     has_bias: bool
+    is_quantised: bool
     is_transposed: bool  # transformers' Conv1D
     is_wanted: bool = True  # False for one that PEFT only has to know of
 
