@@ -1,5 +1,6 @@
 """Models that use, share or load their weights in ways that names and flags do not show."""
 
+import json
 import os
 import shutil
 
@@ -85,6 +86,28 @@ def test_a_family_that_has_other_classes_on_nvidia():
         assert_exact(engine, adapters, HALF_TOLERANCE)
         with pytest.raises(EngineError, match=r"input_layernorm: the model runs this layer through a method"):
             engine.run(in_engine.add, reference(norms))
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_tinkers_split_projections():
+    from tests.zoo.shrinking import shrunk
+
+    base = shrunk("Qwen3_5ForCausalLM")
+    whole = train(base, target_modules=["in_proj_qkv", "in_proj_z"])
+    config = json.loads((base.path / "config.json").read_text())
+    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+
+    def split(tensors):
+        for key in [key for key in tensors if "in_proj_qkv" in key]:
+            tensor = tensors.pop(key)
+            parts = tensor.tensor_split([keys, 2 * keys]) if "lora_B" in key else [tensor] * 3
+            tensors |= {key.replace("_qkv", f"_{n}"): part for n, part in zip("qkv", parts, strict=True)}
+        return tensors
+
+    options = {"enable_prefix_caching": False, "dtype": GPU_DTYPE or "float16"}
+    with planted(os.getpid, base, {}, **options) as engine:
+        assert_exact(engine, [whole.with_tensors(split)], HALF_TOLERANCE)
 
 
 @pytest.mark.slow

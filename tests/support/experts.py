@@ -35,6 +35,27 @@ def per_expert(adapter, experts):
     return adapter.with_tensors(split)
 
 
+def with_expert_axis(adapter, experts, trainer):
+    """As Tinker, NeMo AutoModel or Megatron Bridge keeps them."""
+
+    def rewrite(tensors):
+        result = {}
+        for module, a, b in _pairs(tensors, experts):
+            block = module.removesuffix(".base_layer")
+            if trainer == "nemo":
+                name = f"{block}.lora_{'down' if module == block else 'gate_and_up'}"
+                result |= {f"{name}_A": a.mT, f"{name}_B": b.mT}
+            elif trainer == "megatron":
+                result |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b.permute(1, 2, 0)}
+            else:
+                parts = {"w2": b} if module == block else dict(zip(("w1", "w3"), b.chunk(2, 1), strict=True))
+                for name, part in parts.items():
+                    result |= {f"{block}.{name}.lora_A.weight": a, f"{block}.{name}.lora_B.weight": part}
+        return result
+
+    return adapter.with_tensors(rewrite)
+
+
 def swapped_axes(adapter, experts):
     """As with PEFT 0.18, which took the weight's output axis for its input."""
 

@@ -25,6 +25,7 @@ class SavedModule:
     input_scale: Tensor | None = None
     output_scale: Tensor | None = None  # on the bias too
     has_spare_inputs: bool = False  # `a` is shared with wider layers, and this one uses its first columns
+    is_scaled: bool = False  # `b` already holds the config's scale
 
     @property
     def weight(self) -> Tensor | None:
@@ -68,6 +69,7 @@ class Adapter:
     was_merged: bool = False
     virtual_tokens: Tensor | None = None  # their embeddings
     trainer: str = ""  # whose own format it was saved in, if not PEFT's
+    has_own_layout: bool = False  # its files are named as PEFT's, but PEFT cannot read all of their factors
 
     @property
     def uses_base(self) -> bool:

@@ -12,6 +12,9 @@ PROJECTIONS = {
 }
 # Model types whose stacked weight alternates gate and up rows, where the others have two halves.
 INTERLEAVED = frozenset({"gpt_oss"})
+# By the name of a stack with an axis for the experts: the model types for which its trainer may keep
+# gate and up in another order than transformers does.
+REORDERED_BY = {"gate_up_proj": ("gpt_oss", "inkling"), "gate_and_up": ("inkling",)}
 
 # transformers 5 renamed Mixtral's block.
 MAPPER = Mapper(

@@ -11,8 +11,9 @@ from torch import Tensor
 from vllm_lora_compat.adapter.changes import Change, Factors, Feature, LowRank
 from vllm_lora_compat.adapter.config import CONVERT
 from vllm_lora_compat.adapter.expert_layout import FIELD, ExpertLayout
+from vllm_lora_compat.adapter.formats.expert_stacks import FUSED, NEMOS_FUSED
 from vllm_lora_compat.adapter.saved import SavedModule
-from vllm_lora_compat.mappers.experts import INTERLEAVED, PROJECTIONS
+from vllm_lora_compat.mappers.experts import INTERLEAVED, PROJECTIONS, REORDERED_BY
 from vllm_lora_compat.plan.counting import Source
 from vllm_lora_compat.plan.description import Host, Kind, Site
 from vllm_lora_compat.plan.job import Job
@@ -21,6 +22,7 @@ from vllm_lora_compat.plan.variants import checked_scale
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
 _NAME = re.compile(rf"(.*\.experts)(?:\.(\d{{1,6}})\.({'|'.join(PROJECTIONS)})|(?:\.base_layer)*)")
+_WITH_AXIS = re.compile(rf"(.*\.experts)\.({'|'.join([*PROJECTIONS, FUSED, NEMOS_FUSED])})")
 OTHER_FORMAT = "Export it in PEFT's format, or merge it with the trainer that wrote it and serve that."
 _AXES_FIXED_IN = Version("0.19.0.dev0")
 
@@ -30,7 +32,11 @@ class ExpertModule:
     saved: SavedModule
     block: str
     expert: int | None  # None when all experts are stacked in one pair of factors
-    projection: str
+    projection: str  # "" for PEFT's stacks, whose keys do not say
+
+    @property
+    def has_expert_axis(self) -> bool:
+        return self.expert is None and bool(self.projection)
 
     @property
     def factors(self) -> tuple[Tensor, Tensor]:
@@ -40,7 +46,7 @@ class ExpertModule:
     @property
     def widths(self) -> tuple[int, int]:
         a, b = self.factors
-        return a.shape[-1], len(b)
+        return a.shape[-1], b.shape[-2]
 
     def as_source(self) -> Source:
         noun = "expert stack" if self.expert is None else "expert layer"
@@ -48,6 +54,8 @@ class ExpertModule:
 
 
 def as_expert_module(saved: SavedModule) -> ExpertModule | None:
+    if saved.a is not None and saved.a.ndim == 3 and (found := _WITH_AXIS.fullmatch(saved.name)):
+        return ExpertModule(saved, found[1], None, PROJECTIONS.get(found[2], found[2]))
     found = _NAME.fullmatch(saved.name)
     if not found:
         return None
@@ -70,10 +78,12 @@ def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
         )
     if job.config.residual_init:
         raise AdapterRefused(Code.NOT_REPRODUCIBLE, f"{job.config.residual_init} on experts", CONVERT)
-    if any(factor.ndim != 2 for factor in module.factors):
-        cause = "its factors have an axis for the experts, as another trainer than PEFT saves them"
+    if any(factor.ndim != 2 + module.has_expert_axis for factor in module.factors):
+        cause = "the axes of its factors are in a layout that is not known"
         raise AdapterRefused(Code.WRONG_SHAPE, cause, OTHER_FORMAT)
-    if module.expert is None:
+    if module.has_expert_axis:
+        fits = _fits_with_axis(job, host, module)
+    elif module.expert is None:
         fits = len(saved.a) % experts == 0 and any(_stacked_name(job, host, module, s) for s in (False, True))
     elif module.expert >= experts:
         raise AdapterRefused(Code.NO_SUCH_MODULE, f"the served model has {experts} experts", WRONG_BASE)
@@ -86,9 +96,28 @@ def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
         raise AdapterRefused(Code.WRONG_SHAPE, cause, WRONG_BASE)
 
 
+def _fits_with_axis(job: Job, host: Host, module: ExpertModule) -> bool:
+    (experts, inner, hidden), (a, b), model = host.shape, module.factors, job.served.description
+    name = _meant(job, module)
+    if name == FUSED and model.model_type.startswith(REORDERED_BY[module.projection]):
+        cause = "trainers order this model's gate and up rows in two ways, and the files do not say which"
+        raise AdapterRefused(Code.AMBIGUOUS, cause, OTHER_FORMAT)
+    widths = {"down": (inner, hidden), FUSED: (hidden, 2 * inner)}.get(name, (hidden, inner))
+    is_for_all = {len(a), len(b)} in ({experts}, {1, experts}) and a.shape[1] == b.shape[2]
+    return is_for_all and module.widths == widths and (model.gated_experts or name != "gate")
+
+
+def _meant(job: Job, module: ExpertModule) -> str:
+    """Without a gate, each trainer's name for the first projection stands for up."""
+    is_fused = module.projection in (FUSED, NEMOS_FUSED)
+    if not job.served.description.gated_experts and (is_fused or module.saved.name.endswith(".w1")):
+        return "up"
+    return FUSED if is_fused else module.projection
+
+
 def has_swapped_axes(job: Job, modules: Iterable[tuple[Host, ExpertModule]]) -> bool:
     """Up to 0.18, PEFT took a stacked weight's input axis for its output. One adapter has one order."""
-    stacked = [(host, module) for host, module in modules if module.expert is None]
+    stacked = [(host, module) for host, module in modules if not module.projection]
     orders = [s for s in (False, True) if all(_stacked_name(job, *entry, s) for entry in stacked)]
     if len(orders) == 1:
         return orders[0]
@@ -121,9 +150,7 @@ def _stacked_name(job: Job, host: Host, module: ExpertModule, swapped: bool) -> 
     """The parameter that stacked factors belong to. Their keys do not say; their shapes do."""
     _, inner, hidden = host.shape
     first = (
-        {(hidden, 2 * inner): "gate_up_proj"}
-        if job.served.description.gated_experts
-        else {(hidden, inner): "up_proj"}
+        {(hidden, 2 * inner): FUSED} if job.served.description.gated_experts else {(hidden, inner): "up_proj"}
     )
     return {**first, (inner, hidden): "down_proj"}.get(module.widths[::-1] if swapped else module.widths)
 
@@ -132,13 +159,17 @@ def _projections(job: Job, host: Host, module: ExpertModule, swapped: bool) -> d
     a, b = module.factors
     if module.expert is not None:
         return {module.projection: Factors(a, b, checked_scale(job, module.saved.name, len(a)))}
-    experts, name = host.shape[0], _stacked_name(job, host, module, swapped)
-    scale = checked_scale(job, f"{module.block}.{name}", len(a) // experts)
-    a, b = a.unflatten(0, (experts, -1)), _by_expert(job, b, experts)
-    if swapped:
-        a, b = b.mT, a.mT
-    if name != "gate_up_proj":
-        return {PROJECTIONS[str(name)]: Factors(a, b, scale)}
+    experts = host.shape[0]
+    if module.has_expert_axis:
+        name, scale = _meant(job, module), checked_scale(job, module.saved.name, a.shape[1])
+        a, b = (factor.expand(experts, -1, -1).contiguous() for factor in (a, b))
+    else:
+        name = str(_stacked_name(job, host, module, swapped))
+        scale = checked_scale(job, f"{module.block}.{name}", len(a) // experts)
+        a, b = a.unflatten(0, (experts, -1)), _by_expert(job, b, experts)
+        a, b = (b.mT, a.mT) if swapped else (a, b)
+    if name != FUSED:
+        return {PROJECTIONS.get(name, name): Factors(a, b, scale)}
     gate, up = (b[:, 0::2], b[:, 1::2]) if job.served.description.model_type in INTERLEAVED else b.chunk(2, 1)
     return {"gate": Factors(a, gate, scale), "up": Factors(a, up, scale)}
 

@@ -94,10 +94,12 @@ def _slice(host: Host, members: list[Member], start: int, width: int) -> Factors
     for member in members:
         low, high = max(start, member.start), min(start + width, member.start + member.rows)
         if low < high and (factors := member.update.factors):
-            b = factors.b[low - member.start : high - member.start]
+            a, b = factors.a, factors.b[low - member.start : high - member.start]
+            if high - low < member.rows and not b[0].all() and (used := b.any(0)).any():
+                a, b = a[used], b[:, used]  # factors that were joined come apart again
             if high - low < width:
                 b = pad(b, (0, 0, low - start, start + width - high))
-            parts.append(Factors(factors.a, b, factors.scale))
+            parts.append(Factors(a, b, factors.scale))
     if not parts:  # old engines cannot shard a fused layer with a slice left out
         return Factors(torch.zeros(1, host.shape[1]), torch.zeros(width, 1))
     if len(parts) == 1:

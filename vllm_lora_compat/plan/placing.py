@@ -11,6 +11,7 @@ from vllm_lora_compat.plan import experts, shapes
 from vllm_lora_compat.plan.description import Kind, Site
 from vllm_lora_compat.plan.experts import ExpertModule
 from vllm_lora_compat.plan.job import Job
+from vllm_lora_compat.plan.joining import with_splits_joined
 from vllm_lora_compat.plan.names import Absent, Found, Resolver
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Repair
 
@@ -26,8 +27,9 @@ class Placement:
 
 
 def place(job: Job, adapter: Adapter) -> Placement:
-    placer = _Placer(job)
-    modules = list(adapter.modules)
+    resolver = Resolver(job.served.description)
+    placer = _Placer(job, resolver)
+    modules = with_splits_joined(job, resolver, adapter.modules)
     if adapter.value_head and any(h.kind is Kind.CLASSIFIER for h in job.served.description.hosts.values()):
         modules.append(adapter.value_head)
     elif adapter.value_head:
@@ -49,10 +51,10 @@ def place(job: Job, adapter: Adapter) -> Placement:
 
 
 class _Placer:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, resolver: Resolver) -> None:
         self.placement = Placement()
         self._job = job
-        self._resolver = Resolver(job.served.description)
+        self._resolver = resolver
         self._blocks: dict[str, Found | Absent] = {}  # a block has hundreds of experts
 
     def add(self, saved: SavedModule) -> None:

@@ -52,7 +52,11 @@ def _any(tensor: Tensor) -> bool:
 def checked_scale(job: Job, name: str, rank: int) -> float:
     if not job.config.is_scaled and rank != (declared := job.config.rank_of(name)):
         cause = f"the factors have rank {rank}, but the config says {declared}, so the scale is unknown"
-        raise AdapterRefused(Code.WRONG_SHAPE, cause, "Use the adapter_config.json saved with these weights.")
+        remedy = (
+            "Use the adapter_config.json saved with these weights. If the trainer gave some modules "
+            "another rank, and divided lora_alpha by that, list them in rank_pattern."
+        )
+        raise AdapterRefused(Code.WRONG_SHAPE, cause, remedy)
     return job.config.scale_of(name)
 
 
@@ -70,6 +74,8 @@ def _factors(job: Job, site: Site, saved: SavedModule) -> tuple[Factors | None, 
     """And False while a part of them is made up."""
     if saved.a is None or saved.b is None:
         return None, True
+    if saved.is_scaled:
+        return Factors(saved.a, saved.b), True
     # A head whose factors are tied to the embedding's has that one's rank, but keeps its own scale.
     is_tied = job.config.ties_adapters and site.host.kind is Kind.HEAD
     scale = job.config.scale_of(saved.name) if is_tied else checked_scale(job, saved.name, len(saved.a))

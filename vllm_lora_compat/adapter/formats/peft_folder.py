@@ -11,6 +11,10 @@ from vllm_lora_compat.refusal import AdapterRefused, Code, list_names, printable
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+_FROM_TORCHTUNE = (
+    f"Give the folder with the {CONFIG} and {WEIGHTS[0]} that torchtune's FullModelHFCheckpointer writes. "
+    "For the models that get none, serve the merged weights that it saves."
+)
 
 
 def _recognises(folder: Path) -> bool:
@@ -21,6 +25,9 @@ def _read_config(folder: Path) -> object:
     path = folder / CONFIG
     if not path.is_file():
         _check_for_the_like(folder, (CONFIG,))
+        if find(folder, WEIGHTS) == folder / WEIGHTS[2]:
+            cause = f"it has {WEIGHTS[2]}, as torchtune saves it, and no {CONFIG} gives its scale"
+            raise AdapterRefused(Code.NOT_FOUND, cause, _FROM_TORCHTUNE)
         inside = sorted(found.parent.name for found in folder.glob(f"*/{CONFIG}"))
         remedy = "Give the folder that PEFT's save_pretrained wrote"
         remedy += f", such as one of those inside it: {list_names(inside)}." if inside else "."
@@ -34,7 +41,11 @@ def _read_weights(folder: Path) -> dict[str, Tensor]:
         _check_for_the_like(folder, WEIGHTS)
         cause = f"there is no {WEIGHTS[0]} or {WEIGHTS[1]} in {printable(folder)}"
         raise AdapterRefused(Code.NOT_FOUND, cause, "Give the folder that PEFT's save_pretrained wrote.")
-    return read_tensors(path)
+    tensors = read_tensors(path)
+    if any(key.endswith(".lora_a.weight") for key in tensors):
+        cause = f"{path.name} has torchtune's own keys, whose row order for q and k depends on the model"
+        raise AdapterRefused(Code.UNKNOWN_TENSOR, cause, _FROM_TORCHTUNE)
+    return tensors
 
 
 def _check_for_the_like(folder: Path, wanted: tuple[str, ...]) -> None:

@@ -59,10 +59,10 @@ class Case:
 
 
 def predict(case: Case) -> Prediction | None:
-    """None for a LoRA variant, whose tensors it may take for plain ones."""
+    """None for a LoRA variant or another layout, whose tensors it may take for plain ones."""
     if case.adapter.trainer:
         return Prediction(REFUSES, [f"{case.adapter.trainer}'s files"])
-    if (config := case.adapter.config).invocation:
+    if (config := case.adapter.config).invocation or case.adapter.has_own_layout:
         return None
     if config.is_scaled:
         return None if config.method == "LORA" else Prediction(REFUSES, [f"its method, {config.method}"])

@@ -51,6 +51,8 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
     folder = folders.adapter_folder(options.adapter)
     findings = Findings()
     adapter, base = read_folder(folder, clean_key, findings), folders.base_of(folder, options.base)
+    if adapter.has_own_layout:
+        raise Stop("PEFT cannot read this trainer's layout, so there is no answer to compare with.")
     try:
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=options.trust_remote_code)
     except Exception as error:  # transformers' errors have no common class
