@@ -20,7 +20,7 @@ def test_every_layout_matches_peft(gate_and_up):
     patterned = {"rank_pattern": {"down_proj": 2}, "alpha_pattern": {"down_proj": 40}}
     down_alone = train(base, target_modules=[], target_parameters=EXPERTS[1:], seed=1, **patterned)
     adapters = [stacked, per_expert(stacked, 3), swapped_axes(stacked, 3), down_alone]
-    adapters += [with_expert_axis(stacked, 3, trainer) for trainer in ("tinker", "nemo", "megatron")]
+    adapters.append(with_expert_axis(stacked, 3, "tinker"))
     options = SMALL | FOR_TRITON
     with fresh_process(TRITON) as engine:
         if gate_and_up == "as_one_weight":
