@@ -41,6 +41,10 @@ class AdapterConfig:
     def rank_of(self, module: str) -> int:
         return int(self.rank_pattern.get(self._target(module), self.rank))
 
+    def is_in_patterns(self, module: str) -> bool:
+        patterns = (self.rank_pattern, self.alpha_pattern)
+        return any(each.get(self._target(module), math.inf) != math.inf for each in patterns)
+
     def scale_of(self, module: str) -> float:
         return 1.0 if self.is_scaled else self.declared_scale(module)
 

@@ -26,6 +26,8 @@ class SavedModule:
     output_scale: Tensor | None = None  # on the bias too
     has_spare_inputs: bool = False  # `a` is shared with wider layers, and this one uses its first columns
     is_scaled: bool = False  # `b` already holds the config's scale
+    aliases: tuple[str, ...] = ()  # what the config's patterns may call it instead
+    parts: tuple[str, ...] = ()  # the saved modules that it was joined from
 
     @property
     def weight(self) -> Tensor | None:

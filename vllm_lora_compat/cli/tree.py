@@ -96,7 +96,10 @@ def _land(state: WorkerState | None, path: str, tree: Tree) -> dict[int, list[st
     findings = Findings()
     adapter = reading.read_path(path, findings)
     placement = place(Job(adapter.config, state.served, findings), adapter)
-    by_host = {host: [saved.name for _, saved in found] for host, found in placement.modules.items()}
+    by_host = {
+        host: [name for _, saved in found for name in saved.parts or [saved.name]]
+        for host, found in placement.modules.items()
+    }
     by_host |= {host: [each.saved.name for each in found] for host, found in placement.experts.items()}
     inner = model_of(state.manager)
     modules = dict(inner.named_modules(remove_duplicate=False))

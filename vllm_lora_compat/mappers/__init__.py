@@ -2,14 +2,25 @@
 
 from importlib.metadata import entry_points
 
-from vllm_lora_compat.mappers import backbone, embeddings, experts, gpt2, heads, pixtral, qwen2_5_vl, qwen2_vl
+from vllm_lora_compat.mappers import (
+    backbone,
+    embeddings,
+    experts,
+    gpt2,
+    gpt_oss,
+    heads,
+    pixtral,
+    qwen2_5_vl,
+    qwen2_vl,
+)
 from vllm_lora_compat.mappers.rules import Mapper
 
 __all__ = ["ENTRY_POINT_GROUP", "Mapper", "mappers_for"]
 
 ENTRY_POINT_GROUP = "vllm_lora_compat.mappers"
 BUILT_IN = tuple(
-    family.MAPPER for family in (qwen2_vl, qwen2_5_vl, pixtral, gpt2, backbone, embeddings, heads, experts)
+    family.MAPPER
+    for family in (qwen2_vl, qwen2_5_vl, pixtral, gpt2, gpt_oss, backbone, embeddings, heads, experts)
 )
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from vllm_lora_compat.adapter.changes import Change, Factors, Feature, LowRank
 from vllm_lora_compat.adapter.config import CONVERT
 from vllm_lora_compat.adapter.expert_layout import FIELD, ExpertLayout
-from vllm_lora_compat.adapter.formats.expert_stacks import FUSED, NEMOS_FUSED
+from vllm_lora_compat.adapter.formats.expert_stacks import FUSED, NEMOS_DOWN, NEMOS_FUSED
 from vllm_lora_compat.adapter.saved import SavedModule
-from vllm_lora_compat.mappers.experts import INTERLEAVED, PROJECTIONS, REORDERED_BY
+from vllm_lora_compat.mappers.experts import INTERLEAVED, PROJECTIONS, REORDERED_BY, RESCALED_BY_NEMO
 from vllm_lora_compat.plan.counting import Source
 from vllm_lora_compat.plan.description import Host, Kind, Site
 from vllm_lora_compat.plan.job import Job
@@ -22,7 +22,7 @@ from vllm_lora_compat.plan.variants import checked_scale
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
 _NAME = re.compile(rf"(.*\.experts)(?:\.(\d{{1,6}})\.({'|'.join(PROJECTIONS)})|(?:\.base_layer)*)")
-_WITH_AXIS = re.compile(rf"(.*\.experts)\.({'|'.join([*PROJECTIONS, FUSED, NEMOS_FUSED])})")
+_WITH_AXIS = re.compile(rf"(.*\.experts)\.({'|'.join([*PROJECTIONS, FUSED, NEMOS_FUSED, NEMOS_DOWN])})")
 OTHER_FORMAT = "Export it in PEFT's format, or merge it with the trainer that wrote it and serve that."
 _AXES_FIXED_IN = Version("0.19.0.dev0")
 
@@ -102,6 +102,9 @@ def _fits_with_axis(job: Job, host: Host, module: ExpertModule) -> bool:
     if name == FUSED and model.model_type.startswith(REORDERED_BY[module.projection]):
         cause = "trainers order this model's gate and up rows in two ways, and the files do not say which"
         raise AdapterRefused(Code.AMBIGUOUS, cause, OTHER_FORMAT)
+    if module.saved.name.endswith(f".{NEMOS_DOWN}") and model.model_type.startswith(RESCALED_BY_NEMO):
+        cause = "NeMo AutoModel trained it on down weights that it had multiplied by the router's scales"
+        raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, "Merge it in NeMo AutoModel, and serve that.")
     widths = {"down": (inner, hidden), FUSED: (hidden, 2 * inner)}.get(name, (hidden, inner))
     is_for_all = {len(a), len(b)} in ({experts}, {1, experts}) and a.shape[1] == b.shape[2]
     return is_for_all and module.widths == widths and (model.gated_experts or name != "gate")
@@ -161,7 +164,7 @@ def _projections(job: Job, host: Host, module: ExpertModule, swapped: bool) -> d
         return {module.projection: Factors(a, b, checked_scale(job, module.saved.name, len(a)))}
     experts = host.shape[0]
     if module.has_expert_axis:
-        name, scale = _meant(job, module), checked_scale(job, module.saved.name, a.shape[1])
+        name, scale = _meant(job, module), _scale_of_stack(job, module.saved, a.shape[1])
         a, b = (factor.expand(experts, -1, -1).contiguous() for factor in (a, b))
     else:
         name = str(_stacked_name(job, host, module, swapped))
@@ -172,6 +175,16 @@ def _projections(job: Job, host: Host, module: ExpertModule, swapped: bool) -> d
         return {PROJECTIONS.get(name, name): Factors(a, b, scale)}
     gate, up = (b[:, 0::2], b[:, 1::2]) if job.served.description.model_type in INTERLEAVED else b.chunk(2, 1)
     return {"gate": Factors(a, gate, scale), "up": Factors(a, up, scale)}
+
+
+def _scale_of_stack(job: Job, saved: SavedModule, rank: int) -> float:
+    is_listed = job.config.is_in_patterns
+    names = [saved.name] * is_listed(saved.name) + [*saved.aliases] * any(map(is_listed, saved.aliases))
+    scale, *others = {checked_scale(job, name, rank) for name in names or [saved.name]}
+    if others:
+        cause = f"alpha_pattern gives {saved.name} several scales"
+        raise AdapterRefused(Code.AMBIGUOUS, cause, "Give one alpha for all the experts of a stack.")
+    return scale
 
 
 def _by_expert(job: Job, b: Tensor, experts: int) -> Tensor:

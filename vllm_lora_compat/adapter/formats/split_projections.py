@@ -18,6 +18,18 @@ class Split:
     parts: list[SavedModule]
     has_more_rows: bool
 
+    @property
+    def output_layer(self) -> str:
+        return f"{self.name.rpartition('.')[0]}.out_proj"
+
+    def rows_of_parts(self, rows: int, values: int) -> tuple[int, ...]:
+        """`values` is the input width of the output layer, which both kinds give their last part."""
+        return (values, values) if self.has_more_rows else qkv_rows(rows, values)
+
+
+def qkv_rows(rows: int, values: int) -> tuple[int, int, int]:
+    return (rows - values) // 2, (rows - values) // 2, values
+
 
 def splits_in(modules: list[SavedModule]) -> Iterator[Split]:
     """Only with all of its parts, since each one's rows follow from the sizes of those before it."""

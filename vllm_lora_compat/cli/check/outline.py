@@ -1,6 +1,7 @@
 """Describes a base model from its config alone, much as an engine would describe the live one."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.formats.split_projections import qkv_rows
 from vllm_lora_compat.cli.report import Stop, first_line
 from vllm_lora_compat.engine.compat import releases
 from vllm_lora_compat.engine.model.transformers_names import embedding_scale, linear_names, other_names
@@ -100,8 +102,15 @@ def outline(
         if not name.startswith(inside) and (host := _host(name, module, release, text.hidden_size)):
             if host.is_token_table:
                 host.shape = (tokens(model.vocabulary), host.shape[1])
+            if host.kind is Kind.EXPERTS:
+                model.gated_experts = sum(map(Tensor.numel, _weights(module))) != 2 * math.prod(host.shape)
             model.add(host)
             inside = (f"{name}.",) if host.kind is Kind.EXPERTS else inside
+    for name, host in model.hosts.items():  # the engine keeps factors for each of its parts
+        if name.endswith(".in_proj_qkv") and (
+            output := model.hosts.get(name.replace("in_proj_qkv", "out_proj"))
+        ):
+            host.slices = qkv_rows(host.shape[0], output.shape[1])
     if (head := model.table(Kind.HEAD)) and task == "generate":
         model.add(Host("score", Kind.DIGITS, (MAX_DIGIT_LABELS, head.shape[1])))
     heads = [host for host in model.hosts.values() if host.kind is Kind.LINEAR and is_in_head(host.name)]
@@ -182,8 +191,13 @@ def _host(name: str, module: nn.Module, release: Version, hidden: int) -> Host |
     return host
 
 
+def _weights(module: nn.Module) -> list[Tensor]:
+    return [each for name, each in module.named_parameters() if each.ndim > 1 and "bias" not in name]
+
+
 def _experts(name: str, module: nn.Module, release: Version, hidden: int) -> Host:
-    down = min((weight for weight in module.parameters() if weight.ndim > 1), key=Tensor.numel)
+    first, down = _weights(module)[0], min(_weights(module), key=Tensor.numel)
+    hidden = hidden if hidden in first.shape[-2:] else first.shape[-1]  # some work on a narrower latent
     experts = len(down) if down.ndim == 3 else len(list(module.children()))  # one stack, or a module for each
     host = Host(
         name, Kind.EXPERTS, (experts, down.shape[-1] * down.shape[-2] // hidden, hidden), slices=(0,) * 3
