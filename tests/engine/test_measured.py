@@ -1,5 +1,6 @@
 """Models that use, share or load their weights in ways that names and flags do not show."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -90,21 +91,35 @@ def test_a_family_that_has_other_classes_on_nvidia():
 
 @pytest.mark.slow
 @pytest.mark.releases(">=0.35")
-def test_tinkers_split_projections():
+@pytest.mark.parametrize("architecture", ["Qwen3_5ForCausalLM", "NemotronHForCausalLM"])
+def test_tinkers_split_projections(architecture):
     from tests.zoo.shrinking import shrunk
 
-    base = shrunk("Qwen3_5ForCausalLM")
-    whole = train(base, target_modules=["in_proj_qkv", "in_proj_z"])
+    base = shrunk(architecture)
     config = json.loads((base.path / "config.json").read_text())
-    keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+    if "mamba_num_heads" in config:
+        targets, parts = ["in_proj"], ["gate_proj", "x_proj"]
+        rows = config["mamba_num_heads"] * config["mamba_head_dim"]
+    else:
+        targets, parts = ["in_proj_qkv", "in_proj_z"], ["in_proj_q", "in_proj_k", "in_proj_v"]
+        rows = config["linear_num_key_heads"] * config["linear_key_head_dim"]
 
-    def split(tensors):
-        for key in [key for key in tensors if "in_proj_qkv" in key]:
-            tensor = tensors.pop(key)
-            parts = tensor.tensor_split([keys, 2 * keys]) if "lora_B" in key else [tensor] * 3
-            tensors |= {key.replace("_qkv", f"_{n}"): part for n, part in zip("qkv", parts, strict=True)}
+    def without_other_rows(tensors):
+        for key in (key for key in tensors if ".in_proj.lora_B" in key):
+            tensors[key][2 * rows :] = 0
         return tensors
 
+    def split(tensors):
+        for key in [key for key in tensors if f".{targets[0]}." in key]:
+            tensor = tensors.pop(key)
+            pieces = tensor.tensor_split([rows, 2 * rows]) if "lora_B" in key else [tensor] * 3
+            tensors |= {
+                key.replace(targets[0], name): each for name, each in zip(parts, pieces, strict=False)
+            }
+        return tensors
+
+    whole = train(base, target_modules=targets).with_tensors(without_other_rows)
+    whole = dataclasses.replace(whole, as_saved=whole.path)
     options = {"enable_prefix_caching": False, "dtype": GPU_DTYPE or "float16"}
     with planted(os.getpid, base, {}, **options) as engine:
         assert_exact(engine, [whole.with_tensors(split)], HALF_TOLERANCE)

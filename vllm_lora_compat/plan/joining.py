@@ -35,8 +35,9 @@ def with_splits_joined(job: Job, resolver: Resolver, modules: list[SavedModule])
 
 
 def _joined(job: Job, split: Split, whole: Site, output: Site) -> SavedModule:
-    rows, inputs = whole.shape[0], whole.shape[-1]
     pairs = [(p.name, p.a, p.b) for p in split.parts if p.a is not None and p.b is not None]
+    whole = whole if split.has_more_rows else whole.sized(sum(len(b) for _, _, b in pairs))
+    rows, inputs = whole.shape[0], whole.shape[-1]
     saved = [[len(b), a.shape[1]] for _, a, b in pairs]
     served = [[each, inputs] for each in split.rows_of_parts(rows, output.shape[-1])]
     if saved != served:
