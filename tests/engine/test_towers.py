@@ -37,7 +37,7 @@ def test_with_towers_off_only_a_trained_tower_is_refused(base):
         train(base, target_modules=f"{TOWER}|{LANGUAGE}", frozen="visual"),
         train(base, target_modules=f"{LANGUAGE}|.*({'|'.join(TABLES)})", modules_to_save=NORMS[:1], seed=1),
     ]
-    remedy = r"RESERVE=tower |vLLM 0\.14\.0 or later.*VLLM_LORA_COMPAT_MODE=partial"
+    remedy = r"tower added to VLLM_LORA_COMPAT_RESERVE|vLLM 0\.14\.0 or later.*VLLM_LORA_COMPAT_MODE=partial"
     with offline(base, reserve(*served)) as engine:
         with pytest.raises(EngineError, match=rf"visual\..*({remedy})"):
             engine.complete([trained], [None])
