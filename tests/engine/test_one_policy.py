@@ -116,6 +116,12 @@ def test_start_up_adapters_get_their_room_and_a_bad_one_costs_the_others_nothing
 
 
 @pytest.mark.slow
+@pytest.mark.releases(">=0.32")
+def test_added_tokens_need_only_room_where_folders_are_served():
+    assert assert_agree(Deployment(reservations=("added-tokens", "tables")))["added_tokens"] is None
+
+
+@pytest.mark.slow
 @pytest.mark.releases(">=0.8")  # stock 0.7.2, and so its audit, cannot import the model
 @pytest.mark.parametrize("samples", [(), ("untrained_tower",), ("tower",)])
 def test_towers(samples):

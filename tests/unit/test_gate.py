@@ -98,6 +98,11 @@ def test_every_symbol_names_patches_that_exist_and_is_used():
     assert [name for name, symbol in symbols.ALL.items() if not is_used(name, symbol)] == []
 
 
+def test_no_symbol_is_listed_twice():
+    places = [tuple(home.place for home in symbol.homes) for symbol in symbols.ALL.values()]
+    assert len(set(places)) == len(places)
+
+
 def test_the_entry_point_and_the_command_import_neither_torch_nor_vllm():
     code = "import sys, vllm_lora_compat.cli; print({'torch', 'vllm'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

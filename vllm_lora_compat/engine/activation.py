@@ -38,6 +38,9 @@ def _patch(disabled: list[str]) -> str:
     """Returns why it could not."""
     try:
         decision = decide(package.vllm_version(), table.in_use(), disabled)
+        if settings.is_audit():
+            exact = decide(package.vllm_version(), table.PATCHES, disabled)
+            this_process.audited_patches = {patch.name for patch in exact.chosen}
         this_process.decision, this_process.journal = decision, apply(decision.chosen)
     except Exception as error:  # an engine that cannot be patched must still start
         return repr(error)
@@ -68,4 +71,4 @@ def deactivate() -> None:
     for journal in (*this_process.worker_journals, this_process.journal):
         journal.undo()
     this_process.forget_verdicts()
-    this_process.decision = None
+    this_process.decision, this_process.audited_patches = None, set()

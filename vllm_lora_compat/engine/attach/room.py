@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.engine.attach import engine_head, shared_layers, wrapping
 from vllm_lora_compat.engine.attach.engine_layers import EngineLayer, allowed_ranks, engine_layers
@@ -59,8 +58,7 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
 
     live.description.linear_names = transformers_names.linear_names(empty)
     live.description.embedding_scale = transformers_names.embedding_scale(empty)
-    is_patched = "prompt-changes" in this_process.journal.patches()
-    is_on = is_patched or (settings.is_audit() and symbols.PROMPT_LOGPROB_START.exists() and expects_probe)
+    is_on = this_process.exact_mode_has("prompt-changes")
     live.description.prompt_obstacle = prompt_obstacle(is_on, deployment.generates)
     live.description.other_names = transformers_names.other_names(
         empty, lambda: [*live.description.sites, *weights.module_names()]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class Process:
     decision: Decision | None = None  # None until the plugin is activated
     journal: Journal = field(default_factory=Journal)  # of the changes to the engine's classes
+    audited_patches: set[str] = field(default_factory=set)  # in audit mode: those of exact mode
     # Weak, so that an engine that is dropped gives its device memory back.
     worker_journals: WeakSet[Journal] = field(default_factory=WeakSet)
     serves_adapters: bool = False  # it belongs to an engine that has LoRA on
@@ -31,6 +32,9 @@ class Process:
     after_loading: list[Callable[..., None]] | None = None
     metrics: tuple[Gauge, Counter, Histogram, Gauge] | None = None
     _verdicts: WeakKeyDictionary[object, Verdicts] = field(default_factory=WeakKeyDictionary)
+
+    def exact_mode_has(self, patch: str) -> bool:
+        return patch in self.journal.patches() or patch in self.audited_patches
 
     def verdicts_of(self, owner: object) -> Verdicts:
         """`owner` is a core, a first-generation engine, or the deployment of a front end."""

@@ -106,7 +106,7 @@ def _finish(config: VllmConfig, deployment: Deployment) -> None:
         deployment.vocabulary = tokens
         logger.info("Raised the vocabulary from %d to %d for added tokens.", base, tokens)
     # Settled here, since the process that starts the workers may have no front end of its own.
-    if "adapter-folder" in this_process.journal.patches() and not settings.is_nonzero(_RUST_FRONT_END):
+    if this_process.exact_mode_has("adapter-folder") and not settings.is_nonzero(_RUST_FRONT_END):
         mode = symbols.RENDERER_MODE.get()(config.model_config)[0]
         renderer = symbols.RENDERERS.get().load_renderer_cls(mode)
         deployment.serves_folders = True

@@ -32,7 +32,7 @@ def load_lora_model(original: Function) -> Function:
 
 
 def _add(usual: Function, starts: dict[str, int], runner: Any, step: Any) -> object:
-    result, adapters = usual(step), symbols.RUNNER_ADAPTERS.of(runner)
+    result, adapters = usual(step), symbols.LORA_STATE.of(runner)
     for request_id in starts.keys() - adapters.lora_requests.keys():
         del starts[request_id]
     for request in step.scheduled_new_reqs:
