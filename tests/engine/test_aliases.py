@@ -46,6 +46,6 @@ def test_each_is_applied_where_it_runs(base, router):
 def test_a_router_that_no_start_up_adapter_changes_stays_as_on_stock(base, router):
     plain = train(base, target_modules=["q_proj"], lora_alpha=32)
     with offline(base, KERNELS | reserve("none", plain), **OPTIONS) as engine:
-        with pytest.raises(EngineError, match=r"no-room.*mlp\.gate: .*RESERVE=ADAPTER_PATH"):
+        with pytest.raises(EngineError, match=r"no-room.*mlp\.gate: .*ADAPTER_PATH added to"):
             engine.complete([router])
         assert_each_matches(engine, [plain])

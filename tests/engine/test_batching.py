@@ -47,7 +47,9 @@ def test_chunked_prefill():
     ("name", "options"),
     [
         pytest.param("qwen2", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
-        ("qwen2", {"tensor_parallel_size": 2, "fully_sharded_loras": True}),
+        pytest.param(
+            "qwen2", {"tensor_parallel_size": 2, "fully_sharded_loras": True}, marks=pytest.mark.slow
+        ),
         pytest.param("qwen2_tied", {"pipeline_parallel_size": 2}, marks=pytest.mark.releases(">=0.9")),
         # Each stage holds the embedding and the last norm, and only one calls each.
         pytest.param(

@@ -102,6 +102,7 @@ def test_layers_shows_where_keys_land_and_which_do_not():
     assert (status, tree["nowhere"]) == (1, "model.layers.7.mlp.down_proj")
 
 
+@pytest.mark.slow
 @pytest.mark.releases(">=0.35", "==0.6.5")
 def test_doctor_lists_the_patches_and_fails_when_the_plugin_would_not_load():
     status, data = launch(environment(), "doctor")
