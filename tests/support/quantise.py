@@ -1,5 +1,6 @@
 """Quantised checkpoints in each format, each with a twin that holds the dequantised weights."""
 
+import functools
 import json
 import shutil
 from dataclasses import replace
@@ -70,6 +71,7 @@ FORMATS = {
 }
 
 
+@functools.cache  # writing it again would change the weights under a loaded oracle, which maps the file
 def quantised(base, method):
     """The quantised model, and its dequantised twin."""
     quantise, config = FORMATS[method]
@@ -82,7 +84,7 @@ def quantised(base, method):
             packed[key] = restored[key] = tensor
     models = []
     for name, tensors in ((method, packed), (f"{method}-restored", restored)):
-        path = shutil.copytree(base.path, scratch() / f"{base.path.name}-{name}", dirs_exist_ok=True)
+        path = shutil.copytree(base.path, scratch() / f"{base.path.name}-{name}")
         save_file(
             {key: value.contiguous() for key, value in tensors.items()},
             path / "model.safetensors",

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import shutil
 import weakref
 
 import pytest
@@ -207,8 +208,8 @@ def test_quantised_weights_are_read_and_fused(method):
     )
 
 
-def test_an_unreadable_format_refuses_only_what_needs_the_weights():
-    folder = quantised(base_model("qwen2"), "gptq")[0].path
+def test_an_unreadable_format_refuses_only_what_needs_the_weights(tmp_path):
+    folder = shutil.copytree(quantised(base_model("qwen2"), "gptq")[0].path, tmp_path / "base")
     (folder / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "novel"}}))
     tensors = factors(QKV, 256) | {
         "model.norm.weight": torch.ones(128),
