@@ -230,7 +230,10 @@ def test_a_model_that_holds_the_parts_apart_keeps_them_so():
         (parts(in_proj_q=16, in_proj_v=32), "no-such-module"),
         (parts(in_proj_q=16, in_proj_k=16, in_proj_v=16), "wrong-shape"),
         (parts(in_proj_q=16, in_proj_k=16) | factors(MIXER + "in_proj_v", 32, rank=3), "scale is unknown"),
-        (parts(in_proj_q=16, in_proj_k=16) | factors(MIXER + "in_proj_v", 32, 64), "wrong-shape"),
+        (
+            parts(in_proj_q=16, in_proj_k=16) | factors(MIXER + "in_proj_v", 32, 64),
+            r"wrong-shape.*\[32, 64\]\], and the served",
+        ),
         (parts(in_proj_q=8, in_proj_k=8, in_proj_v=48), "wrong-shape"),
         (parts(in_proj_q=8, in_proj_k=24, in_proj_v=32), "wrong-shape"),
         (parts(in_proj_q=16, in_proj_k=16, in_proj_v=32, in_proj_qkv=64), "same module"),
