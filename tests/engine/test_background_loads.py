@@ -11,11 +11,12 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import planting
+from tests.support import aborting, planting
 from tests.support.adapters import WEIGHTS, train
-from tests.support.machine import reserve
+from tests.support.machine import FORK, SMALL, reserve
 from tests.support.models import base_model, scratch
-from tests.support.oracle import PROMPT, assert_matches_base, assert_matches_peft
+from tests.support.offline import fresh_process, reference
+from tests.support.oracle import PROMPT, Completion, assert_matches_base, assert_matches_peft
 from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, serve
 
 pytestmark = pytest.mark.releases(">=0.11")
@@ -118,6 +119,21 @@ def test_a_load_ends_when_its_request_is_given_up(base, good, gate):
         assert_matches_base(base, server.complete())
         assert len(gate.notes()) == 1
         assert_matches_peft(dora, server.complete(adapter))
+
+
+@pytest.mark.slow
+def test_an_abort_ends_a_request_that_waits_and_the_last_one_ends_the_load(base, gate):
+    abandoned, shared = (train(base, use_dora=True, seed=seed) for seed in (1, 2))
+    settings = FORK | reserve("dora") | {"TEST_GATE": str(gate.folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with fresh_process(settings) as process:
+        process.run(planting.derive_behind_a_gate)
+        adapters = [reference(abandoned), reference(shared)]
+        seen = process.run(aborting.abort_during_loads, str(base.path), SMALL, adapters, PROMPT, gate.folder)
+    assert seen.ends == [[("abort", 0)] * choices for choices in (1, 2, 1)]
+    assert seen.prompts == [PROMPT] * 3
+    assert (seen.abandoned_after, seen.unfinished) == (1, 0)
+    for adapter, answer in zip((shared, abandoned), seen.answers, strict=True):
+        assert_matches_peft(adapter, Completion(PROMPT, *answer))
 
 
 def test_unloaded_adapters_make_room_and_the_metrics_follow(server, good):

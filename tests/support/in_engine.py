@@ -90,13 +90,14 @@ def generate(inputs, adapters, sampling):
 
     requests = [lora_request(adapter) for adapter in adapters]
     results = llm.generate(inputs, SamplingParams(**sampling), lora_request=requests, use_tqdm=False)
-    answers = []
-    for result in results:
-        assert len({tuple(fork.token_ids) for fork in result.outputs}) == 1, "the forks differ"
-        steps = [*(result.prompt_logprobs or [None])[1:], *(result.outputs[0].logprobs or [])]
-        logprobs = [{token: entry.logprob for token, entry in step.items()} for step in steps]
-        answers.append((list(result.outputs[0].token_ids), logprobs))
-    return answers
+    return [answer_of(result) for result in results]
+
+
+def answer_of(result):
+    assert len({tuple(fork.token_ids) for fork in result.outputs}) == 1, "the forks differ"
+    steps = [*(result.prompt_logprobs or [None])[1:], *(result.outputs[0].logprobs or [])]
+    logprobs = [{token: entry.logprob for token, entry in step.items()} for step in steps]
+    return list(result.outputs[0].token_ids), logprobs
 
 
 def cached_tokens(prompt, adapter):

@@ -8,7 +8,15 @@ from functools import partial
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.engine import audit
-from vllm_lora_compat.engine.admission import core, front_end, metrics, next_in_line, prompts, v0_engine
+from vllm_lora_compat.engine.admission import (
+    aborts,
+    core,
+    front_end,
+    metrics,
+    next_in_line,
+    prompts,
+    v0_engine,
+)
 from vllm_lora_compat.engine.attach import vocabulary
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.releases import (
@@ -243,6 +251,18 @@ PATCHES = (
         "Every request waits while an adapter loads, and a step reads any adapter that it lacks.",
         _SOURCE + "main/vllm/v1/engine/core.py",
         "Workers load adapters beside their steps, and the scheduler waits for that.",
+    ),
+    Patch(
+        "early-abort",
+        (
+            Target(symbols.ASYNC_ABORT, aborts.abort, ("request_id",)),
+            Target(symbols.SEND_REQUEST, aborts.send_request, ("request",)),
+            Target(symbols.SEND_REQUEST_TO_ONE, aborts.send_request, ("request",)),
+        ),
+        _ONLY_V1,
+        "An abort overlooks a request that waits for its adapter to load.",
+        _SOURCE + "main/vllm/v1/engine/async_llm.py",
+        "Requests wait for their adapters in the scheduler.",
     ),
     Patch(
         "adapter-folder",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import inspect
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from vllm_lora_compat.engine.admission import core, metrics, polling, prompts, requests
+from vllm_lora_compat.engine.admission import aborts, core, metrics, polling, prompts, requests
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.folder import answers
@@ -51,18 +52,33 @@ def admitting_async(original: Function) -> Function:
         if not _processor(front).lora_config:
             return await original(front, *args, **kwargs)
         call = _Call(front, signature.bind(front, *args, **kwargs))
-        with call.refusing():
-            call.profile = await call.profiles.find_async(call.adapter) if call.profiles else BASE
-        if call.adapter and call.is_unsettled():
-            try:
-                call.take(await _ask(front.engine_core, call.adapter, call.record))
-            except asyncio.CancelledError:
-                call.verdicts.forget(call.adapter.lora_int_id)  # the load may have succeeded all the same
-                raise
+        with aborts.watching(front, call.abortable_id()) as aborted:
+            with call.refusing():
+                call.profile = await call.profiles.find_async(call.adapter) if call.profiles else BASE
+            if call.is_unsettled():
+                await _settle(front.engine_core, call, aborted)
+        if aborted.done():
+            with using(call.profile):
+                proceed = functools.partial(call.proceed, original)
+                forget = functools.partial(_forget_images, call.processor)
+                return await aborts.end(front, call.bound.arguments["request_id"], proceed, forget)
         with call.as_its_folder_says():
             return await call.proceed(original)
 
     return add
+
+
+async def _settle(client: object, call: _Call, aborted: asyncio.Future[None]) -> None:
+    assert call.adapter is not None
+    try:
+        reply = await aborts.unless(aborted, _ask(client, call.adapter, call.record))
+    except asyncio.CancelledError:
+        call.verdicts.forget(call.adapter.lora_int_id)  # the load may have succeeded all the same
+        raise
+    if reply:
+        call.take(reply)
+    else:
+        call.verdicts.forget(call.adapter.lora_int_id)
 
 
 async def _ask(client: object, adapter: LoRARequest, record: polling.Record) -> Admitted:
@@ -111,6 +127,10 @@ class _Call:
         except AdapterRefused as refusal:
             metrics.count_load(REFUSED, refusal.code.value, time.monotonic() - self.started)
             self.take(Admitted(refusal=Refusal.of(refusal)))
+
+    def abortable_id(self) -> str | None:
+        """A streamed prompt is added later, by a task of its own."""
+        return None if isinstance(self.prompt, AsyncIterator) else self.bound.arguments.get("request_id")
 
     def is_unsettled(self) -> bool:
         return self.adapter is not None and not self.verdicts.settled(self.adapter)

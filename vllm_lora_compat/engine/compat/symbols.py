@@ -317,6 +317,7 @@ _ASYNC = at(".v1.engine.async_llm:AsyncLLM", "0.6.4")
 ASYNC_ADD_REQUEST = _ASYNC.member("add_request", "admission-v1")
 ASYNC_ADD_LORA = _ASYNC.member("add_lora", "admission-v1", "0.7.0")
 ASYNC_REMOVE_LORA = _ASYNC.member("remove_lora", "admission-v1", "0.8.0")
+ASYNC_ABORT = _ASYNC.member("abort", "early-abort")
 ASYNC_RPC = _ASYNC.member("collective_rpc", "admission-v1", "0.8.5")
 ASYNC_CORE = _ASYNC.member("engine_core", "admission-v1")
 ASYNC_PROCESSOR = _ASYNC.member("input_processor", "admission-v1", "0.12.0") | _ASYNC.member(
@@ -346,6 +347,10 @@ CALL_CORE_ASYNC = _ASYNC_CLIENT.member("call_utility_async", "admission-v1", "0.
 )
 CALL_ONE_CORE = _ASYNC_CLIENT.member("_call_utility_async", "background-loads", "0.7.3")
 CORES = _ASYNC_CLIENT.member("core_engines", "background-loads", "0.9.0")
+SEND_REQUEST = _ASYNC_CLIENT.member("add_request_async", "early-abort")
+SEND_REQUEST_TO_ONE = at(".v1.engine.core_client:DPAsyncMPClient", "0.8.3").member(
+    "add_request_async", "early-abort"
+)
 CLIENT_ERROR = at(".exceptions:VLLMClientError", "0.27.0", needed_by="admission-v1").optional()
 VALIDATION_ERROR = at(".exceptions:VLLMValidationError", "0.14.0", needed_by="admission-v1").optional()
 V1_STAT_LOGGER = at(".v1.metrics.loggers:PrometheusStatLogger", "0.7.1").member("__init__", "metrics")

@@ -1,0 +1,83 @@
+"""Lets `AsyncLLM.abort` end a request that waits for its adapter, and that vLLM has not seen yet."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import EngineCoreRequest, FrontEnd
+
+T = TypeVar("T")
+_waiting: dict[asyncio.Future[None], tuple[FrontEnd, object]] = {}  # with the request's id
+_withheld: ContextVar[list[EngineCoreRequest] | None] = ContextVar("withheld", default=None)
+
+
+@contextmanager
+def watching(front: FrontEnd, request_id: str | None) -> Iterator[asyncio.Future[None]]:
+    """Yields a future that an abort completes."""
+    aborted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    _waiting[aborted] = (front, request_id)
+    try:
+        yield aborted
+    finally:
+        del _waiting[aborted]
+
+
+async def unless(aborted: asyncio.Future[None], work: Awaitable[T]) -> T | None:
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait((task, aborted), return_when=asyncio.FIRST_COMPLETED)
+        return None if aborted.done() else task.result()
+    finally:
+        task.cancel()
+
+
+async def end(
+    front: FrontEnd,
+    request_id: str,
+    add: Callable[[], Awaitable[T]],
+    on_withheld: Callable[[EngineCoreRequest], None],
+) -> T:
+    """Adds it to the front end alone and aborts it there, so that the last output is vLLM's own."""
+    withheld: list[EngineCoreRequest] = []
+    token = _withheld.set(withheld)
+    try:
+        outputs = await add()
+    finally:
+        _withheld.reset(token)
+        for request in withheld:
+            on_withheld(request)
+    await symbols.ASYNC_ABORT.of(front)(request_id)
+    return outputs
+
+
+def abort(original: Function) -> Function:
+    async def run(
+        front: FrontEnd, request_id: str | Iterable[str], *args: object, **kwargs: object
+    ) -> object:
+        if _waiting:
+            request_id = [request_id] if isinstance(request_id, str) else list(request_id)
+            wanted = {(front, each) for each in request_id}
+            for aborted, request in _waiting.items():
+                if request in wanted and not aborted.done():
+                    aborted.set_result(None)
+        return await original(front, request_id, *args, **kwargs)
+
+    return run
+
+
+def send_request(original: Function) -> Function:
+    async def send(client: object, request: EngineCoreRequest, *args: object, **kwargs: object) -> object:
+        if (withheld := _withheld.get()) is None:
+            return await original(client, request, *args, **kwargs)
+        withheld.append(request)
+        return None
+
+    return send
