@@ -2,7 +2,9 @@
 
 import gc
 import json
+import os
 import shutil
+import sys
 import weakref
 
 import pytest
@@ -186,7 +188,17 @@ def test_two_modules_that_fit_are_never_guessed_between():
         plan({"norm.weight": torch.ones(128)}, model)
 
 
+def test_packages_are_searched_for_mappers_once(monkeypatch):
+    monkeypatch.setattr(sys, "path", [])  # other tests may write to its folders meanwhile
+    expected = mappers.mappers_for("qwen2")
+    monkeypatch.delattr(mappers, "entry_points")
+    assert mappers.mappers_for("qwen2") == expected
+
+
 def test_other_packages_add_mappers(tmp_path, monkeypatch):
+    os.utime(tmp_path, (0, 0))
+    monkeypatch.syspath_prepend(tmp_path)
+    mappers.mappers_for("qwen2")  # the package is installed after a first search
     (tmp_path / "theirs-1.dist-info").mkdir()
     (tmp_path / "theirs-1.dist-info" / "METADATA").write_text("Name: theirs\nVersion: 1\n")
     (tmp_path / "theirs-1.dist-info" / "entry_points.txt").write_text(
@@ -194,7 +206,6 @@ def test_other_packages_add_mappers(tmp_path, monkeypatch):
     )
     rule = "Mapper('theirs', (('^out$', 'lm_head'),), ('qwen2',))"
     (tmp_path / "theirs.py").write_text(f"from vllm_lora_compat.mappers import Mapper\nM = {rule}\n")
-    monkeypatch.syspath_prepend(tmp_path)
     assert plan(factors("out", 400)).needs() == {("lm_head", Feature.LOW_RANK): 2}
 
 

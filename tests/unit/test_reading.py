@@ -2,11 +2,13 @@
 
 import io
 import json
+import os
 
 import pytest
 import torch
 from safetensors.torch import save
 
+from vllm_lora_compat.adapter import readers
 from vllm_lora_compat.adapter.saved import read_folder
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import AdapterRefused, Findings
@@ -133,3 +135,36 @@ def test_a_lack_of_memory_is_not_blamed_on_the_file(read, monkeypatch, allocate)
     monkeypatch.setattr("vllm_lora_compat.adapter.readers._load", lambda _path: allocate())
     with pytest.raises(AdapterRefused, match=r"too-large.*memory ran out"):
         read({})
+
+
+def test_tensors_of_every_dtype_and_size_are_read_bit_for_bit(tmp_path):
+    dtypes = (
+        torch.float64,
+        torch.float32,
+        torch.int32,
+        torch.bfloat16,
+        torch.float16,
+        torch.int16,
+        torch.bool,
+    )
+    tensors = {
+        f"{shape} {dtype}": (9 * torch.randn(shape)).to(dtype)
+        for dtype in dtypes
+        for shape in ((), (0, 3), (7,), (301, 97))
+    }
+    (tmp_path / WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))
+    torch.testing.assert_close(readers.read_tensors(tmp_path / WEIGHTS), tensors, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not readers._HAS_PREAD, reason="older safetensors maps the file")
+def test_a_file_that_is_cut_after_its_index_was_read_is_refused(tmp_path, monkeypatch):
+    def open_and_cut(path, *args, **kwargs):
+        index = usual(path, *args, **kwargs)
+        os.truncate(path, path.stat().st_size - 1)
+        return index
+
+    usual = readers.safe_open
+    monkeypatch.setattr(readers, "safe_open", open_and_cut)
+    (tmp_path / WEIGHTS).write_bytes(save(FACTORS))
+    with pytest.raises(AdapterRefused, match=r"bad-file.*became shorter"):
+        readers.read_tensors(tmp_path / WEIGHTS)

@@ -1,12 +1,14 @@
 """Reads one file of JSON or of tensors, within the limits, and names what is wrong with it."""
 
-import functools
+import ctypes
 import inspect
 import json
+import sys
 import zipfile
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -16,7 +18,7 @@ from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 _COPY_AGAIN = "Download or copy the file again."
 # Truncating a memory-mapped file kills the process that reads it. safetensors 0.8 can do without the map.
 _HAS_PREAD = "backend" in inspect.signature(load_file).parameters
-_load = functools.partial(load_file, backend="pread") if _HAS_PREAD else load_file
+_AS_STORED = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def find(folder: Path, names: tuple[str, ...]) -> Path | None:
@@ -67,6 +69,28 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     # A pickle can stretch a few stored numbers over any shape.
     limits.check_memory(path.name, sum(tensor.nbytes for tensor in loaded.values()))
     return {str(key): value.detach() for key, value in loaded.items()}
+
+
+def _load(path: Path) -> dict[str, Tensor]:
+    """safetensors holds the interpreter's lock while it reads, which stops the steps. `readinto` does not."""
+    if not _HAS_PREAD:
+        return load_file(path)
+    tensors = {}
+    with safe_open(path, "pt", backend="pread") as index, path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        for key in index.offset_keys():  # it has checked that they leave no gap
+            entry = index.get_slice(key)
+            if (dtype := _AS_STORED.get(entry.get_dtype())) and sys.byteorder == "little":
+                tensor = torch.empty(entry.get_shape(), dtype=dtype, device="cpu")
+                file.seek(start)
+                memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+                if file.readinto(memory) < tensor.nbytes:
+                    raise EOFError("it became shorter while it was read")
+            else:
+                tensor = index.get_tensor(key)
+            tensors[key] = tensor
+            start += tensor.nbytes
+    return tensors
 
 
 def _is_plain(value: object) -> bool:

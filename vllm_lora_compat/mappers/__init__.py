@@ -1,6 +1,10 @@
 """Name rules as data, a file for each family."""
 
-from importlib.metadata import entry_points
+import functools
+import os
+import sys
+from importlib.metadata import EntryPoints, entry_points
+from pathlib import Path
 
 from vllm_lora_compat.mappers import (
     backbone,
@@ -27,9 +31,17 @@ BUILT_IN = tuple(
 def mappers_for(model_type: str) -> list[Mapper]:
     """The rules for one kind of model, in the order they are tried. Other packages' come first."""
     added = []
-    for point in entry_points(group=ENTRY_POINT_GROUP):
+    folders = [folder for folder in map(Path, sys.path) if os.access(folder, os.R_OK)]
+    installed = tuple((folder, folder.stat().st_mtime_ns) for folder in folders)
+    for point in _entry_points(installed):
         mapper = point.load()
         if not isinstance(mapper, Mapper):
             raise TypeError(f"The {ENTRY_POINT_GROUP} entry point {point.name!r} is not a Mapper.")
         added.append(mapper)
     return [m for m in (*added, *BUILT_IN) if not m.model_types or model_type in m.model_types]
+
+
+@functools.lru_cache(maxsize=1)
+def _entry_points(_installed: tuple[tuple[Path, int], ...]) -> EntryPoints:
+    """The search reads a file of every package, which takes as long as the rest of a small load."""
+    return entry_points(group=ENTRY_POINT_GROUP)
