@@ -2,34 +2,62 @@
 
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
+from benchmarks.steps import BASE
 from vllm_lora_compat.plan import algebra
 
 RANK = 16
-LAYER = {(4096, 4096): 2, (1024, 4096): 2, (14_336, 4096): 2, (4096, 14_336): 1}  # how many of each
+LAYER = {
+    "self_attn.q_proj": (4096, 4096),
+    "self_attn.k_proj": (1024, 4096),
+    "self_attn.v_proj": (1024, 4096),
+    "self_attn.o_proj": (4096, 4096),
+    "mlp.gate_proj": (14_336, 4096),
+    "mlp.up_proj": (14_336, 4096),
+    "mlp.down_proj": (4096, 14_336),
+}
+Weights = Iterator[tuple[torch.Tensor, int]]  # each with how often the layer has it
 
 
 def measure() -> Iterator[tuple[str, str]]:
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    yield "DoRA, one layer of 8B", _compare(algebra.merged_row_norms, _merged_norms, _factors, runs=5)
-    yield (
-        "PiSSA, one layer of 8B",
-        _compare(algebra.principal_part, _full_svd, lambda _shape: (RANK,), runs=1),
-    )
+    yield "DoRA, one layer of 8B", _compare(algebra.merged_row_norms, _merged_norms, _noise(), _factors, 5)
+    for name, weights in {"noise": _noise(), "a trained spectrum": _trained()}.items():
+        result = _compare(algebra.principal_part, _full_svd, weights, lambda _shape: (RANK,), runs=1)
+        yield f"PiSSA, one layer of 8B, {name}", result
 
 
-def _compare(cheap: Callable, plain: Callable, arguments_for: Callable, runs: int) -> str:
+def _noise() -> Weights:
+    """It has the flattest spectrum, on which an iteration takes longest."""
+    for shape, count in Counter(LAYER.values()).items():
+        yield 0.02 * torch.randn(shape), count
+
+
+def _trained() -> Weights:
+    """Random directions, with the singular values of a small model's middle layer stretched over them."""
+    small = load_file(hf_hub_download(str(BASE.path), "model.safetensors"))
+    for name, shape in LAYER.items():
+        values = torch.linalg.svdvals(small[f"model.layers.15.{name}.weight"].float())
+        values = torch.nn.functional.interpolate(
+            values[None, None], min(shape), mode="linear", align_corners=True
+        )
+        left, right = (torch.linalg.qr(torch.randn(side, min(shape)))[0] for side in shape)
+        yield (left * values[0]) @ right.t(), 1
+
+
+def _compare(cheap: Callable, plain: Callable, weights: Weights, arguments_for: Callable, runs: int) -> str:
     """The cheap form takes the live weight, and the plain one reads the checkpoint, from the page cache."""
     own = theirs = worst = 0.0
-    for shape, count in LAYER.items():
-        # Noise has the flattest spectrum, on which an iteration takes longest.
-        weight, arguments = (0.02 * torch.randn(shape)).bfloat16(), arguments_for(shape)
+    for exact, count in weights:
+        weight, arguments = exact.bfloat16(), arguments_for(exact.shape)
         with tempfile.TemporaryDirectory() as folder:
             save_file({"weight": weight}, path := Path(folder, "model.safetensors"))
             found, seconds = _timed(cheap, (weight, *arguments), runs)

@@ -8,9 +8,10 @@ import statistics
 import threading
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import torch
 import transformers
@@ -23,11 +24,14 @@ from tests.support.models import DECODER, Base, base_model, make_tokenizer, scra
 from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, Server, serve
 
 LOADS, UPDATES = 3, 500
+Event = Callable[[], None]
+_CONTROL_SECONDS = 3
 _SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "num_attention_heads": 16}
 _SIDES = {"stock": STOCK, "plugin": {}}
 
 
 def gaps() -> Iterator[tuple[str, str]]:
+    torch.set_num_threads(1)
     base = Base(scratch() / "stalls", "LlamaForCausalLM")
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | _SHAPE)).save_pretrained(base.path)
     make_tokenizer().save_pretrained(base.path)
@@ -48,19 +52,27 @@ def gaps() -> Iterator[tuple[str, str]]:
             serve(base, settings=settings, command=FORKED, **options) as server,
             _streaming(server) as moments,
         ):
+            events: dict[str, list[Event]] = {
+                "nothing happens": [partial(time.sleep, _CONTROL_SECONDS)] * LOADS,
+                "another process computes": [_compute_elsewhere] * LOADS,
+            }
             for kind, adapters in (kinds if side == "stock" else kinds | others).items():
-                usual, longest, seconds = zip(
-                    *(_load(server, each, moments) for each in adapters), strict=True
-                )
+                events[f"{kind} loads"] = [partial(server.load, each) for each in adapters]
+            for what, repeats in events.items():
+                usual, longest, seconds = zip(*(_watch(each, moments) for each in repeats), strict=True)
                 gap = statistics.median(usual)
                 result = f"{max(longest) / gap:.2f} times the usual {gap * 1000:.0f} ms"
-                yield (
-                    f"Longest gap while {kind} loads, {side}",
-                    f"{result}; a load takes {max(seconds):.2f} s",
-                )
+                yield f"Longest gap while {what}, {side}", f"{result}; it takes {max(seconds):.2f} s"
 
 
-def _load(server: Server, adapter: Adapter, moments: list[float]) -> tuple[float, float, float]:
+def _compute_elsewhere() -> None:
+    """Shows what sharing the processor costs, with no help from the server."""
+    matrix, end = torch.randn(1024, 1024), time.perf_counter() + _CONTROL_SECONDS
+    while time.perf_counter() < end:
+        matrix @ matrix
+
+
+def _watch(event: Event, moments: list[float]) -> tuple[float, float, float]:
     """The usual gap before it, the longest during it, and its own time."""
 
     def wait_for(tokens: int) -> None:
@@ -70,7 +82,7 @@ def _load(server: Server, adapter: Adapter, moments: list[float]) -> tuple[float
 
     wait_for(14)
     first, started = len(moments) - 1, time.perf_counter()
-    server.load(adapter)
+    event()
     seconds = time.perf_counter() - started
     wait_for(2)
     between = [later - earlier for earlier, later in itertools.pairwise(moments)]
