@@ -168,3 +168,19 @@ def test_a_file_that_is_cut_after_its_index_was_read_is_refused(tmp_path, monkey
     (tmp_path / WEIGHTS).write_bytes(save(FACTORS))
     with pytest.raises(AdapterRefused, match=r"bad-file.*became shorter"):
         readers.read_tensors(tmp_path / WEIGHTS)
+
+
+@pytest.mark.skipif(not readers._HAS_PREAD, reason="with older safetensors the file is opened once")
+@pytest.mark.parametrize("is_before", [True, False])
+def test_one_files_index_is_never_used_on_its_replacement(tmp_path, monkeypatch, is_before):
+    def open_and_replace(path, *args, **kwargs):
+        index = None if is_before else usual(path, *args, **kwargs)
+        (tmp_path / "next").replace(path)
+        return usual(path, *args, **kwargs) if is_before else index
+
+    usual = readers.safe_open
+    monkeypatch.setattr(readers, "safe_open", open_and_replace)
+    (tmp_path / WEIGHTS).write_bytes(save({"a": torch.ones(4)}))
+    (tmp_path / "next").write_bytes(save({"a": torch.ones(8, dtype=torch.bfloat16)}))
+    with pytest.raises(AdapterRefused, match=r"bad-file.*was replaced while it was read"):
+        readers.read_tensors(tmp_path / WEIGHTS)

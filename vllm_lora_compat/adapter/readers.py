@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import json
+import os
 import sys
 import zipfile
 from pathlib import Path
@@ -76,7 +77,9 @@ def _load(path: Path) -> dict[str, Tensor]:
     if not _HAS_PREAD:
         return load_file(path)
     tensors = {}
-    with safe_open(path, "pt", backend="pread") as index, path.open("rb") as file:
+    with path.open("rb") as file, safe_open(path, "pt", backend="pread") as index:
+        if not os.path.samestat(os.fstat(file.fileno()), path.stat()):  # or the index could be another's
+            raise OSError("it was replaced while it was read")
         start = 8 + int.from_bytes(file.read(8), "little")
         for key in index.offset_keys():  # it has checked that they leave no gap
             entry = index.get_slice(key)
