@@ -34,6 +34,8 @@ def prepare(release):
     if release >= (0, 35):
         actions["vllm._cpu_ops"] = lambda ops: (attention(ops), mamba(ops))
         actions["vllm.model_executor.layers.mamba.ops.cpu.gdn_attention"] = linear_attention
+    if release >= (0, 36):
+        actions["vllm.lora.ops.triton_ops.utils"] = device_for_tile_sizes
     if release < (0, 34):
         actions["vllm._custom_ops"] = attention
         actions["vllm.v1.worker.cpu_worker"] = small_cache
@@ -154,6 +156,19 @@ def pytorch_forms(custom_op):
 def experts(triton_moe):
     triton_moe.TritonExperts._supports_current_device = staticmethod(lambda: True)
     expert_helpers(triton_moe.ops)
+
+
+def device_for_tile_sizes(utils):
+    """The expert LoRA kernels ask the device how many compute units it has."""
+    from unittest import mock
+
+    usual = utils.get_fused_moe_lora_two_kernel_config
+
+    def choose(*args):
+        with mock.patch("torch.accelerator.current_device_index", return_value=0):
+            return usual(*args)
+
+    utils.get_fused_moe_lora_two_kernel_config = choose
 
 
 def expert_helpers(ops):

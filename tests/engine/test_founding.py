@@ -37,7 +37,7 @@ def test_stock_dies_of_embedding_and_head_factors(extracted):
     assert_stock_dies(extracted, f"Loading lora {extracted.path} failed")
 
 
-@pytest.mark.releases("==0.35.0")
+@pytest.mark.releases(">=0.35")
 def test_stock_drops_embedding_and_head_factors(extracted):
     with serve(extracted.base, static=[extracted], settings=STOCK) as server:
         assert oracle.error(extracted.oracle, server.complete(extracted), extracted.base) > 0.1
@@ -147,14 +147,14 @@ def test_a_score_head_answers_with_its_digit(classifier):
 POOLING = ("--runner", "pooling", "--convert", "classify")
 
 
-@pytest.mark.releases("==0.35.0")
+@pytest.mark.releases(">=0.35")
 def test_stock_refuses_every_classifier_over_pre_classifier(classifier):
     with pytest.raises(DidNotStart, match="pre_classifier"):
         with serve(classifier.base, *POOLING, static=[classifier], settings=STOCK):
             pass
 
 
-@pytest.mark.releases("==0.35.0")
+@pytest.mark.releases(">=0.35")
 def test_a_classifying_server_gives_each_adapter_its_own_labels(classifier):
     wide, reward = (train_classifier(classifier.base, labels=labels) for labels in (12, 1))
     with serve(classifier.base, *POOLING, static=[classifier, wide, reward]) as server:

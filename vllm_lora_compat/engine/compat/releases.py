@@ -16,6 +16,7 @@ TESTED = (
     "0.30.0",
     "0.34.0",
     "0.35.0",
+    "0.36.0",
 )
 OLDEST, NEWEST = Version(TESTED[0]), Version(TESTED[-1])
 FIRST_PROBED = "0.34.0"  # the earlier model runner is gone
