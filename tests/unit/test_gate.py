@@ -88,8 +88,8 @@ def test_patching_is_all_or_nothing():
 
 def test_every_symbol_names_patches_that_exist_and_is_used():
     assert {name for symbol in symbols.ALL.values() for name in symbol.needed_by} <= {p.name for p in PATCHES}
-    table = Path(symbols.__file__)
-    others = "".join(path.read_text() for path in table.parents[2].rglob("*.py") if path != table)
+    source = Path(symbols.__file__).parents[2].rglob("*.py")
+    others = "".join(path.read_text() for path in source if not path.name.endswith("symbols.py"))
     names = set(re.findall(r"\w+", others))
 
     def is_used(name, symbol):  # by its row, or as an attribute of a typed object

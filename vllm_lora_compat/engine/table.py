@@ -22,7 +22,6 @@ from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.releases import (
     FIRST_PROBED,
     FIRST_SELF_CHECKED,
-    FIRST_WITH_FOLDERS,
     FIRST_WITH_PROMPTS,
     Range,
 )
@@ -39,10 +38,10 @@ from vllm_lora_compat.engine.fixes import (
     resolver_cause,
     unloading,
 )
-from vllm_lora_compat.engine.folder import answers, rendering, templates
+from vllm_lora_compat.engine.folder import patches as folder
 from vllm_lora_compat.engine.model import base_files
 from vllm_lora_compat.engine.patching.journal import Changes
-from vllm_lora_compat.engine.patching.patch import Patch, Target
+from vllm_lora_compat.engine.patching.patch import SOURCE, Patch, Target
 from vllm_lora_compat.engine.startup import engine_args
 from vllm_lora_compat.engine.worker import (
     invocations,
@@ -54,7 +53,6 @@ from vllm_lora_compat.engine.worker import (
     start,
 )
 
-_SOURCE = "https://github.com/vllm-project/vllm/blob/"
 _V1 = Range("0.8.0")
 _ONLY_V1 = Range("0.11.0")
 
@@ -71,7 +69,7 @@ _LIVE = (
         (),
         Range(),
         "Embeddings, norms, linear layers and heads run their slot layers after their own forward.",
-        _SOURCE + "main/vllm/lora/layers/base.py",
+        SOURCE + "main/vllm/lora/layers/base.py",
         "vLLM has per-slot scales, biases, rows and norms.",
     ),
     Patch(
@@ -79,7 +77,7 @@ _LIVE = (
         (),
         Range(),
         "vLLM reads an evicted adapter's files again inside the model step.",
-        _SOURCE + "main/vllm/lora/worker_manager.py",
+        SOURCE + "main/vllm/lora/worker_manager.py",
         "The scheduler loads an adapter before it schedules a request for it.",
     ),
     Patch(
@@ -87,7 +85,7 @@ _LIVE = (
         (),
         Range(),
         "What was derived from the base weights goes stale when they are replaced.",
-        _SOURCE + "main/vllm/v1/worker/gpu_model_runner.py",
+        SOURCE + "main/vllm/v1/worker/gpu_model_runner.py",
         "vLLM tells plugins that the weights were replaced.",
     ),
     Patch(
@@ -95,7 +93,7 @@ _LIVE = (
         (),
         Range(),
         "A router or shared expert that the model holds twice is left unwrapped where it runs.",
-        _SOURCE + "main/vllm/lora/model_manager.py",
+        SOURCE + "main/vllm/lora/model_manager.py",
         "vLLM replaces every reference to a layer that it wraps.",
     ),
     Patch(
@@ -103,7 +101,7 @@ _LIVE = (
         (),
         Range(),
         "vLLM stops at a layer that it cannot wrap, and wraps a pooler's as if they saw tokens.",
-        _SOURCE + "main/vllm/lora/model_manager.py",
+        SOURCE + "main/vllm/lora/model_manager.py",
         "vLLM skips both kinds.",
     ),
     Patch(
@@ -111,7 +109,7 @@ _LIVE = (
         (),
         Range(),
         "vLLM's own LoRA head expects one row for each request, and prompt logprobs give it more.",
-        _SOURCE + "main/vllm/lora/layers/logits_processor.py",
+        SOURCE + "main/vllm/lora/layers/logits_processor.py",
         "That layer takes a slot for each row.",
     ),
     Patch(
@@ -119,7 +117,7 @@ _LIVE = (
         (),
         Range(),
         "A pooler takes a batch apart with nothing to say which adapter each part belongs to.",
-        _SOURCE + "main/vllm/model_executor/layers/pooler/special.py",
+        SOURCE + "main/vllm/model_executor/layers/pooler/special.py",
         "Poolers pass each row's slot to their layers.",
     ),
 )
@@ -129,7 +127,7 @@ SETTINGS = Patch(
     (),
     Range(),
     "vLLM calls the plugin's variables unknown, and does not copy them to Ray workers.",
-    _SOURCE + "main/vllm/envs.py",
+    SOURCE + "main/vllm/envs.py",
     "Plugins can declare variables.",
     adds=known_settings.add_settings,
 )
@@ -144,7 +142,7 @@ PATCHES = (
         ),
         Range(),
         "vLLM checks only the last part of a module's name, and drops tensors that land nowhere.",
-        _SOURCE + "main/vllm/lora/worker_manager.py",
+        SOURCE + "main/vllm/lora/worker_manager.py",
         "A plugin can register an adapter loader.",
         needs=("load", "layers", "start-up", "admission", *(patch.name for patch in _LIVE)),
     ),
@@ -157,7 +155,7 @@ PATCHES = (
         ),
         Range(),
         "vLLM's LoRA layers hold only low-rank factors, and only on some layers.",
-        _SOURCE + "main/vllm/lora/model_manager.py",
+        SOURCE + "main/vllm/lora/model_manager.py",
         "A plugin can register per-slot layers, and they reach the compile cache's key.",
     ),
     *_LIVE,
@@ -166,7 +164,7 @@ PATCHES = (
         (Target(symbols.PREPARE_WEIGHTS, base_files.prepare_weights, ("model_name_or_path",)),),
         Range(),
         "vLLM does not keep where it found the base weights, and some adapters need them.",
-        _SOURCE + "main/vllm/model_executor/model_loader/default_loader.py",
+        SOURCE + "main/vllm/model_executor/model_loader/default_loader.py",
         "A loaded model names its files.",
     ),
     Patch(
@@ -174,7 +172,7 @@ PATCHES = (
         (Target(symbols.LOAD_MODEL, start.load_model),),
         Range(FIRST_PROBED),
         "vLLM assumes that a layer is called on the step's tokens, or on tower rows that it can count.",
-        _SOURCE + "main/vllm/v1/worker/gpu/model_runner.py",
+        SOURCE + "main/vllm/v1/worker/gpu/model_runner.py",
         "Models declare whose rows each layer sees, and an encoder runs once for each adapter.",
     ),
     Patch(
@@ -182,7 +180,7 @@ PATCHES = (
         (Target(symbols.WORKER_LOAD_MODEL, self_check.load_model),),
         Range(FIRST_SELF_CHECKED),
         "A compile cache, a fusion or a captured graph could leave a slot layer out, and nothing would tell.",
-        _SOURCE + "main/vllm/v1/worker/gpu_worker.py",
+        SOURCE + "main/vllm/v1/worker/gpu_worker.py",
         "vLLM has the slot layers itself.",
     ),
     Patch(
@@ -194,7 +192,7 @@ PATCHES = (
         ),
         Range(),
         "Room is reserved before the KV cache takes the rest, but the engine never sees --lora-modules.",
-        _SOURCE + "main/vllm/engine/arg_utils.py",
+        SOURCE + "main/vllm/engine/arg_utils.py",
         "The start-up adapters are in `LoRAConfig`, and tables may be longer than the checkpoint's.",
     ),
     Patch(
@@ -210,7 +208,7 @@ PATCHES = (
         ),
         Range(last="0.10.2"),
         "An adapter that fails to load inside the model step kills the engine.",
-        _SOURCE + "v0.7.2/vllm/engine/llm_engine.py",
+        SOURCE + "v0.7.2/vllm/engine/llm_engine.py",
         "0.11.0 removed this engine.",
         duty="admission",
         adds=partial(staging.add_worker_methods, symbols.V0_WORKER),
@@ -235,7 +233,7 @@ PATCHES = (
         ),
         _V1,
         "An adapter that fails to load inside the model step kills the engine.",
-        _SOURCE + "main/vllm/v1/engine/core.py",
+        SOURCE + "main/vllm/v1/engine/core.py",
         "A failed load fails only its own requests, and caches are keyed on an adapter's weights.",
         duty="admission",
         needs=("prompt-logprobs",),
@@ -249,7 +247,7 @@ PATCHES = (
         ),
         _ONLY_V1,
         "Every request waits while an adapter loads, and a step reads any adapter that it lacks.",
-        _SOURCE + "main/vllm/v1/engine/core.py",
+        SOURCE + "main/vllm/v1/engine/core.py",
         "Workers load adapters beside their steps, and the scheduler waits for that.",
     ),
     Patch(
@@ -261,36 +259,10 @@ PATCHES = (
         ),
         _ONLY_V1,
         "An abort overlooks a request that waits for its adapter to load.",
-        _SOURCE + "main/vllm/v1/engine/async_llm.py",
+        SOURCE + "main/vllm/v1/engine/async_llm.py",
         "Requests wait for their adapters in the scheduler.",
     ),
-    Patch(
-        "adapter-folder",
-        (
-            Target(symbols.START_PROCESSOR, rendering.start_processor),
-            Target(symbols.CHECK_MODEL, rendering.check_model, ("request",)),
-            Target(symbols.CHECK_POOLING_MODEL, rendering.check_model, ("request",)),
-            *(
-                Target(symbol, rendering.create_answer, ("request",))
-                for symbol in (
-                    *(symbols.CREATE_CHAT, symbols.CREATE_CHATS, symbols.CREATE_COMPLETION),
-                    *(symbols.CREATE_RESPONSE, symbols.SERVE_TOKENS),
-                )
-            ),
-            Target(symbols.SEARCH_OFFLINE, rendering.search_offline, ("lora_request",)),
-            Target(symbols.ADD_OFFLINE, rendering.add_offline, ("prompts", "lora_requests")),
-            Target(symbols.PROCESS_MEDIA, rendering.process_media, ("mm_processor_kwargs",)),
-            Target(symbols.APPLY_TEMPLATE, templates.apply_template, ("tokenizer", "chat_template")),
-            Target(symbols.NEW_REQUEST_STATE, answers.new_request_state, ("tokenizer", "request")),
-            Target(symbols.RENDER_FOR_POOLING, answers.render_for_pooling, ("render_params",)),
-            Target(symbols.BUILD_CLASSIFICATION, answers.build_classification),
-            Target(symbols.LOAD_LORA_MODEL, answers.load_lora_model),
-        ),
-        Range(FIRST_WITH_FOLDERS),
-        "vLLM gives every adapter the base model's template, tokenizer, end token, labels and pooling.",
-        _SOURCE + "main/vllm/renderers/base.py",
-        "Each adapter has its own renderer and pooler.",
-    ),
+    *folder.PATCHES,
     Patch(
         "prompt-changes",
         (
@@ -299,7 +271,7 @@ PATCHES = (
         ),
         Range(FIRST_WITH_PROMPTS),
         "vLLM has no virtual tokens, and applies an adapter to all of a request's tokens.",
-        _SOURCE + "main/vllm/v1/worker/gpu/lora_utils.py",
+        SOURCE + "main/vllm/v1/worker/gpu/lora_utils.py",
         "vLLM serves prompt tuning and activated LoRA.",
         needs=("admission", "layers"),
     ),
@@ -308,7 +280,7 @@ PATCHES = (
         (Target(symbols.UNLOAD_OVER_HTTP, unloading.unload_lora_adapter, ("request",)),),
         _ONLY_V1,
         "An adapter that is unloaded over HTTP stays in the workers' memory.",
-        _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+        SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
         "That route removes it from the engine.",
     ),
     Patch(
@@ -316,7 +288,7 @@ PATCHES = (
         (Target(symbols.RESOLVE, resolver_cause.resolve_lora),),
         _ONLY_V1,
         "A refusal of an adapter that a resolver found reaches the client without its cause.",
-        _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+        SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
         "The response holds the load's error.",
     ),
     Patch(
@@ -324,7 +296,7 @@ PATCHES = (
         (Target(symbols.ADD_OFFLINE_BATCH, offline_batch.add_all_or_none),),
         Range(last="0.11.0"),
         "Requests queued before a refusal come back in the results of the next offline call.",
-        _SOURCE + "v0.11.2/vllm/entrypoints/llm.py",
+        SOURCE + "v0.11.2/vllm/entrypoints/llm.py",
         "0.11.1 aborts them.",
     ),
     Patch(
@@ -343,7 +315,7 @@ PATCHES = (
         ),
         _V1,
         "The output head gets slices of prompt rows with nothing to say which adapter each belongs to.",
-        _SOURCE + "main/vllm/v1/worker/gpu/sample/prompt_logprob.py",
+        SOURCE + "main/vllm/v1/worker/gpu/sample/prompt_logprob.py",
         "The runner sets the head's slots for those rows.",
     ),
     Patch(
@@ -351,7 +323,7 @@ PATCHES = (
         (Target(symbols.LOAD_OVER_HTTP, http_status.load_lora_adapter),),
         Range("0.23.0"),
         "A refused load is answered with 500, so controllers retry it.",
-        _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+        SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
         "A client's error in a load keeps its status.",
     ),
     Patch(
@@ -359,7 +331,7 @@ PATCHES = (
         (Target(symbols.LOAD_OVER_HTTP, reload_once.load_lora_adapter, ("request",)),),
         Range("0.15.0", "0.32.0"),
         "After a load in place, the server reads the adapter's files again for every request.",
-        _SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+        SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
         "0.33.0 clears the flag.",
     ),
     Patch(
@@ -370,7 +342,7 @@ PATCHES = (
         ),
         Range(),
         "vLLM's metrics do not count adapter loads or refusals.",
-        _SOURCE + "main/vllm/v1/metrics/loggers.py",
+        SOURCE + "main/vllm/v1/metrics/loggers.py",
         "vLLM counts them.",
     ),
     Patch(
@@ -378,7 +350,7 @@ PATCHES = (
         (Target(symbols.PARSE_NAME, key_names.parse_name, ("name",)),),
         Range(),
         "Trainers that bring their own loader still use vLLM's key parser, which rejects wrapped names.",
-        _SOURCE + "main/vllm/lora/utils.py",
+        SOURCE + "main/vllm/lora/utils.py",
         "The parser strips trainers' wrappers.",
     ),
     Patch(
@@ -389,7 +361,7 @@ PATCHES = (
         ),
         _V1,
         "Some models, such as GPT-2, lack only the declaration that they support LoRA.",
-        _SOURCE + "main/vllm/model_executor/models/interfaces.py",
+        SOURCE + "main/vllm/model_executor/models/interfaces.py",
         "Every plain decoder declares it.",
     ),
     Patch(
@@ -397,7 +369,7 @@ PATCHES = (
         (Target(symbols.INIT_TOWERS, idle_towers.init_towers),),
         Range("0.14.0"),
         "With tower LoRA on and every modality's limit at 0, the engine does not start.",
-        _SOURCE + "main/vllm/lora/model_manager.py",
+        SOURCE + "main/vllm/lora/model_manager.py",
         "vLLM skips towers that it did not build.",
     ),
     Patch(
@@ -408,7 +380,7 @@ PATCHES = (
         ),
         Range(last="0.6.2"),
         "Requests fail if a newer transformers saved the tokenizer in the adapter's folder.",
-        _SOURCE + "v0.6.3/vllm/transformers_utils/tokenizer.py",
+        SOURCE + "v0.6.3/vllm/transformers_utils/tokenizer.py",
         "0.6.3 falls back on the served tokenizer.",
     ),
     Patch(
@@ -416,7 +388,7 @@ PATCHES = (
         (),
         Range("0.7.2", "0.7.2"),
         "vLLM imports an image processor that transformers dropped before releasing 4.49.0.",
-        _SOURCE + "v0.7.3/vllm/model_executor/models/qwen2_5_vl.py",
+        SOURCE + "v0.7.3/vllm/model_executor/models/qwen2_5_vl.py",
         "0.7.3 no longer imports it.",
         adds=qwen2_5_vl_import.add_image_processor,
         is_needed=qwen2_5_vl_import.is_needed,

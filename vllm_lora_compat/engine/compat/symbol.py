@@ -7,7 +7,7 @@ import dis
 import functools
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
@@ -109,6 +109,11 @@ def at(place: str, since: str = "", until: str = "", needed_by: str = "") -> Sym
     releases = Range().within(since, until)
     assert releases is not None
     return Symbol((Home(place, releases),), tuple(needed_by.split()))
+
+
+def rows_of(names: Mapping[str, object]) -> dict[str, Symbol]:
+    """The public symbols among a module's names."""
+    return {name: row for name, row in names.items() if isinstance(row, Symbol) and name[0] != "_"}
 
 
 @functools.cache

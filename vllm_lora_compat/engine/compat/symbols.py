@@ -4,7 +4,8 @@ The gate, `doctor` and the check of the published wheels all read this table. `|
 symbol. What differs by model and not by release, such as a layer's sizes, is asked of the model instead.
 """
 
-from vllm_lora_compat.engine.compat.symbol import Symbol, at
+from vllm_lora_compat.engine.compat import folder_symbols, pooling_symbols
+from vllm_lora_compat.engine.compat.symbol import at, rows_of
 
 # The request.
 REQUEST = at(".lora.request:LoRARequest", needed_by="load")
@@ -368,87 +369,6 @@ ERROR_RESPONSE = at(
     ".entrypoints.openai.models.serving:create_error_response", "0.15.0", needed_by="resolver-cause"
 ) | at(".entrypoints.openai.serving_models:create_error_response", "0.7.0", "0.14.1")
 
-
-# What applies the rest of an adapter's folder.
-_FOLDER = "adapter-folder"
-START_PROCESSOR = _PROCESSOR.member("__init__", _FOLDER, "0.12.0")
-SERVED_ENDS = _PROCESSOR.member("generation_config_fields", _FOLDER, "0.12.0")
-SERVED_TOKENIZER = _RENDERER.member("tokenizer", _FOLDER, "0.16.0")
-SERVED_END = _RENDERER.member("get_eos_token_id", _FOLDER, "0.17.0")
-MEDIA_PROCESSOR = _RENDERER.member("mm_processor", _FOLDER, "0.17.0")
-PROCESS_MEDIA = _RENDERER.member("_process_multimodal", _FOLDER, "0.17.0")
-RENDER_CHAT = _RENDERER.member("render_messages", _FOLDER, "0.16.0")
-RENDER_CHAT_ASYNC = _RENDERER.member("render_messages_async", _FOLDER, "0.16.0")
-TEXT_THREADS = _RENDERER.member("_executor", _FOLDER, "0.19.0")
-MEDIA_THREADS = _RENDERER.member("_mm_executor", _FOLDER, "0.19.0")
-PREPARE_TOKENIZER = _RENDERER.member("_prepare_tokenizer", _FOLDER, "0.35.0").optional()
-HF_RENDERER = at(".renderers.hf:HfRenderer", "0.15.0", needed_by=_FOLDER)
-APPLY_TEMPLATE_ASYNC = HF_RENDERER.member("_apply_chat_template_async", _FOLDER, "0.19.0")
-APPLY_TEMPLATE = at(".renderers.hf:safe_apply_chat_template", "0.15.0", needed_by=_FOLDER)
-RESOLVE_TEMPLATE = at(".renderers.hf:resolve_chat_template", "0.15.0", needed_by=_FOLDER)
-CACHE_TOKENIZER = at(".tokenizers.hf:get_cached_tokenizer", "0.12.0", needed_by=_FOLDER)
-POOL_TOKENIZER = at(".tokenizers.hf:maybe_make_thread_pool", "0.21.0", needed_by=_FOLDER)
-NORMALISES_ON_DEVICE = at(
-    ".config.multimodal:MultiModalConfig.mm_device_do_normalize", "0.28.0", needed_by=_FOLDER
-).optional()
-ADD_ENDS = at(".sampling_params:SamplingParams.update_from_generation_config", needed_by=_FOLDER)
-POOLING_MARKS = at(".pooling_params:PoolingParams.extra_kwargs", "0.10.1", needed_by=_FOLDER)
-STEP_LENGTHS = at(".v1.pool.metadata:PoolingCursor.num_scheduled_tokens_cpu", "0.10.2", needed_by=_FOLDER)
-NEW_REQUEST_STATE = at(
-    ".v1.engine.output_processor:RequestState.from_new_request", "0.7.0", needed_by=_FOLDER
-)
-POOLING_OUTPUT = at(
-    ".v1.engine.output_processor:RequestState._new_pooling_output", "0.9.2", needed_by=_FOLDER
-)
-ADD_OFFLINE = at(
-    ".entrypoints.common.offline:OfflineInferenceMixin._render_and_add_requests", "0.32.0", needed_by=_FOLDER
-)
-CHECK_MODEL = at(".entrypoints.serve.engine.serving:BaseServing._check_model", "0.24.0", needed_by=_FOLDER)
-IS_BASE_MODEL = at(
-    ".entrypoints.serve.engine.serving:BaseServing._is_model_supported", "0.24.0", needed_by=_FOLDER
-)
-MODELS_RENDERER = _MODELS.member("renderer", _FOLDER, "0.15.0")
-_CHAT, _POOLING = ".entrypoints.openai.chat_completion", ".entrypoints.pooling"
-CREATE_CHAT = at(f"{_CHAT}.serving:OpenAIServingChat.create_chat_completion", "0.15.0", needed_by=_FOLDER)
-CREATE_CHATS = at(
-    f"{_CHAT}.batch_serving:OpenAIServingChatBatch.create_batch_chat_completion", "0.19.0", needed_by=_FOLDER
-)
-CREATE_COMPLETION = at(
-    ".entrypoints.openai.completion.serving:OpenAIServingCompletion.create_completion",
-    "0.15.0",
-    needed_by=_FOLDER,
-)
-CREATE_RESPONSE = at(
-    ".entrypoints.openai.responses.serving:OpenAIServingResponses.create_responses",
-    "0.15.0",
-    needed_by=_FOLDER,
-)
-SERVE_TOKENS = at(
-    ".entrypoints.scale_out.token_in_token_out.serving:ServingTokens.serve_tokens",
-    "0.25.0",
-    needed_by=_FOLDER,
-)
-SEARCH_OFFLINE = at(
-    ".entrypoints.generate.beam_search.offline:BeamSearchOfflineMixin.beam_search",
-    "0.22.0",
-    needed_by=_FOLDER,
-)
-ADAPTER_BY_MEDIUM = at(
-    ".entrypoints.serve.engine.serving:BaseServing._get_active_default_mm_loras", "0.24.0", needed_by=_FOLDER
-)
-RENDERER_MODE = at(".tokenizers.registry:tokenizer_args_from_config", "0.13.0", needed_by=_FOLDER)
-RENDERERS = at(".renderers.registry:RENDERER_REGISTRY", "0.15.0", needed_by=_FOLDER)
-CHECK_IDS = _RENDERER.member("validate_token_ids", _FOLDER, "0.32.0")
-CHECK_POOLING_MODEL = at(
-    f"{_POOLING}.base.serving:PoolingBaseServing._check_model", "0.25.0", needed_by=_FOLDER
-)
-RENDER_FOR_POOLING = at(
-    f"{_POOLING}.base.io_processor:PoolingIOProcessor.render", "0.26.0", needed_by=_FOLDER
-)
-BUILD_CLASSIFICATION = at(
-    f"{_POOLING}.classify.serving:ServingClassification._build_response", "0.12.0", needed_by=_FOLDER
-)
-
 # Virtual tokens and activated LoRA.
 _PROMPTS, _CORE_REQUEST = "prompt-changes", at(".v1.request:Request", "0.6.4")
 ALL_TOKENS = _CORE_REQUEST.member("_all_token_ids", _PROMPTS)
@@ -477,4 +397,4 @@ ONE_PROCESS_EXECUTOR = at(".v1.executor.uniproc_executor:UniProcExecutor", "0.11
     ".executor.uniproc_executor:UniProcExecutor", "0.7.0", "0.11.0"
 )
 
-ALL = {name: row for name, row in dict(globals()).items() if isinstance(row, Symbol) and name[0] != "_"}
+ALL = rows_of(globals()) | folder_symbols.ALL | pooling_symbols.ALL

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from vllm_lora_compat.adapter.extras import sentences
-from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat import pooling_symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.folder.profile import Profile, current, using
 from vllm_lora_compat.engine.folder.profiles import profiles_of
@@ -132,7 +132,7 @@ class _OwnPooling(nn.Module):
         marks = [params.extra_kwargs or {} for params in pooling_metadata.pooling_params]
         if not any(_MODES in each for each in marks):
             return outputs
-        lengths = symbols.STEP_LENGTHS.of(pooling_metadata.get_pooling_cursor()).tolist()
+        lengths = pooling_symbols.STEP_LENGTHS.of(pooling_metadata.get_pooling_cursor()).tolist()
         texts = hidden_states[: sum(lengths)].split(lengths)
         return [
             sentences.pool(tokens, own[_MODES], own.get(_SKIPPED, 0)) if _MODES in own else output

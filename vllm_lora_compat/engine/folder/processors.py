@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat import folder_symbols
 from vllm_lora_compat.refusal import Findings, list_names
 
 IMAGES = "image_processor"
@@ -30,7 +30,7 @@ def image_arguments(
             continue
         differing = {key: own[key] for key in _differing(own, part) - chosen}
         if name == IMAGES:
-            on_device = _NORMALISING if symbols.NORMALISES_ON_DEVICE.of(config) else ()
+            on_device = _NORMALISING if folder_symbols.NORMALISES_ON_DEVICE.of(config) else ()
             usable = (key for key in differing if key not in on_device and not key.endswith(_OF_THE_TOWER))
             arguments = {key: differing[key] for key in usable if key in _takes(part)}
             arguments = arguments if _keeps_shapes(part, arguments) else {}

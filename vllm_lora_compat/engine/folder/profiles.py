@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_lora_compat.adapter import extras
 from vllm_lora_compat.adapter.extras import sentences, text
 from vllm_lora_compat.adapter.extras.documents import Documents
-from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat import folder_symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.folder import processors, templates
 from vllm_lora_compat.engine.folder.profile import BASE, Profile
@@ -43,7 +43,9 @@ class Profiles:
         self._by_id: dict[int, Profile] = {}
         ends = processor.generation_config_fields.get("eos_token_id")
         self._served_ends = set(ends if isinstance(ends, list) else [ends])
-        has_jinja = symbols.HF_RENDERER.is_class_of(self._renderer) and self._renderer.tokenizer is not None
+        has_jinja = (
+            folder_symbols.HF_RENDERER.is_class_of(self._renderer) and self._renderer.tokenizer is not None
+        )
         self.tokenizers = Tokenizers(self._renderer) if has_jinja else None
         self._served_tokenizer: Any = self._renderer.tokenizer
 
@@ -166,7 +168,7 @@ class Profiles:
     @functools.cached_property
     def _base_templates(self) -> list[str | None]:
         """Without tools, and with them."""
-        resolve, config = symbols.RESOLVE_TEMPLATE.get(), self._config.model_config
+        resolve, config = folder_symbols.RESOLVE_TEMPLATE.get(), self._config.model_config
         return [
             resolve(self._served_tokenizer, None, tools, model_config=config) for tools in (None, [object])
         ]

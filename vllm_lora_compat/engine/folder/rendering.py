@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE
-from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat import folder_symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.folder import processors, templates
 from vllm_lora_compat.engine.folder.profile import BASE, Profile, current, using
@@ -121,9 +121,9 @@ def _follow(processor: InputProcessor, profiles: Profiles) -> None:
     changes.mix_in(processor, _WithEnds)
     changes.set(renderer, ATTRIBUTE, profiles)
     changes.mix_in(renderer, _Following)
-    for executor in (symbols.TEXT_THREADS.of(renderer), symbols.MEDIA_THREADS.of(renderer)):
+    for executor in (folder_symbols.TEXT_THREADS.of(renderer), folder_symbols.MEDIA_THREADS.of(renderer)):
         changes.set(executor, "submit", _in_context(executor.submit))
-    if name := symbols.APPLY_TEMPLATE_ASYNC.name_on(renderer):
+    if name := folder_symbols.APPLY_TEMPLATE_ASYNC.name_on(renderer):
         changes.set(renderer, name, templates.apply_apart(getattr(renderer, name)))
     this_process.worker_journals.add(profiles.journal)
 
@@ -136,8 +136,8 @@ async def _choose(handler: Any, request: Any) -> None:
     """For the rest of this HTTP request's task."""
     if profiles := profiles_of(handler.models):
         adapter = handler.models.lora_requests.get(request.model)
-        if adapter is None and symbols.CREATE_CHAT.name_on(handler):
-            adapter = symbols.ADAPTER_BY_MEDIUM.of(handler)(request)
+        if adapter is None and folder_symbols.CREATE_CHAT.name_on(handler):
+            adapter = folder_symbols.ADAPTER_BY_MEDIUM.of(handler)(request)
         current.set(await profiles.find_async(adapter))
 
 

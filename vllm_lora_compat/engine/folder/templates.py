@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from vllm_lora_compat.adapter import limits
-from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat import folder_symbols, symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.folder import sandbox
 from vllm_lora_compat.refusal import printable
@@ -121,7 +121,7 @@ def apply_apart(usual: Function) -> Function:
     async def apply(*args: object, **kwargs: object) -> object:
         if not isinstance(template := kwargs.get("chat_template"), Template):
             return await usual(*args, **kwargs)
-        call = functools.partial(symbols.APPLY_TEMPLATE.get(), *args, **kwargs)
+        call = functools.partial(folder_symbols.APPLY_TEMPLATE.get(), *args, **kwargs)
         async with template.turn:
             return await asyncio.get_running_loop().run_in_executor(_threads, call)
 

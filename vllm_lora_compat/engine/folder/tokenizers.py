@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from vllm_lora_compat.adapter.added_tokens import read_added_tokens
 from vllm_lora_compat.adapter.extras import text
 from vllm_lora_compat.adapter.extras.documents import Documents
-from vllm_lora_compat.engine.compat import package, symbols
+from vllm_lora_compat.engine.compat import folder_symbols, package
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, list_names, printable
 
 _RECENT = 16  # copies of the served tokenizer that are remembered after their adapters have gone
@@ -108,9 +108,9 @@ class Tokenizers:
         """As the engine prepares the served one. It finds templates by the name."""
         own.name_or_path, own.chat_template = self.served.name_or_path, self.served.chat_template
         own.truncation_side = self.served.truncation_side
-        if prepare := symbols.PREPARE_TOKENIZER.of(self._renderer):
+        if prepare := folder_symbols.PREPARE_TOKENIZER.of(self._renderer):
             prepare(own)
-        return symbols.POOL_TOKENIZER.get()(symbols.CACHE_TOKENIZER.get()(own))
+        return folder_symbols.POOL_TOKENIZER.get()(folder_symbols.CACHE_TOKENIZER.get()(own))
 
 
 def _behaviour(tokenizer: Any) -> str:

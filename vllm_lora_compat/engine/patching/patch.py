@@ -13,6 +13,8 @@ from vllm_lora_compat.engine.compat.releases import Range
 from vllm_lora_compat.engine.compat.symbol import Symbol
 from vllm_lora_compat.engine.patching.journal import Changes, Journal
 
+SOURCE = "https://github.com/vllm-project/vllm/blob/"
+
 
 @dataclass(frozen=True)
 class Target:

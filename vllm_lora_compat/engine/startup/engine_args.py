@@ -11,7 +11,7 @@ import torch
 
 from vllm_lora_compat import __version__, settings
 from vllm_lora_compat.engine.attach import vocabulary
-from vllm_lora_compat.engine.compat import package, symbols
+from vllm_lora_compat.engine.compat import folder_symbols, package, symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.patching.gate import Decision
 from vllm_lora_compat.engine.shared import reading
@@ -107,10 +107,10 @@ def _finish(config: VllmConfig, deployment: Deployment) -> None:
         logger.info("Raised the vocabulary from %d to %d for added tokens.", base, tokens)
     # Settled here, since the process that starts the workers may have no front end of its own.
     if this_process.exact_mode_has("adapter-folder") and not settings.is_nonzero(_RUST_FRONT_END):
-        mode = symbols.RENDERER_MODE.get()(config.model_config)[0]
-        renderer = symbols.RENDERERS.get().load_renderer_cls(mode)
+        mode = folder_symbols.RENDERER_MODE.get()(config.model_config)[0]
+        renderer = folder_symbols.RENDERERS.get().load_renderer_cls(mode)
         deployment.serves_folders = True
-        deployment.reads_tokenizers = issubclass(renderer, symbols.HF_RENDERER.get())
+        deployment.reads_tokenizers = issubclass(renderer, folder_symbols.HF_RENDERER.get())
     deployment.attach(config.lora_config)
     _announce(deployment.wishes, this_process.decision or Decision())
 

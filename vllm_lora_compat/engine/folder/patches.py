@@ -1,0 +1,40 @@
+"""The rows of the patch table that apply the rest of an adapter's folder."""
+
+from vllm_lora_compat.engine.compat import folder_symbols, pooling_symbols, symbols
+from vllm_lora_compat.engine.compat.releases import FIRST_WITH_FOLDERS, Range
+from vllm_lora_compat.engine.folder import answers, rendering, templates
+from vllm_lora_compat.engine.patching.patch import SOURCE, Patch, Target
+
+PATCHES = (
+    Patch(
+        "adapter-folder",
+        (
+            Target(folder_symbols.START_PROCESSOR, rendering.start_processor),
+            Target(folder_symbols.CHECK_MODEL, rendering.check_model, ("request",)),
+            Target(pooling_symbols.CHECK_POOLING_MODEL, rendering.check_model, ("request",)),
+            *(
+                Target(symbol, rendering.create_answer, ("request",))
+                for symbol in (
+                    *(
+                        folder_symbols.CREATE_CHAT,
+                        folder_symbols.CREATE_CHATS,
+                        folder_symbols.CREATE_COMPLETION,
+                    ),
+                    *(folder_symbols.CREATE_RESPONSE, folder_symbols.SERVE_TOKENS),
+                )
+            ),
+            Target(folder_symbols.SEARCH_OFFLINE, rendering.search_offline, ("lora_request",)),
+            Target(folder_symbols.ADD_OFFLINE, rendering.add_offline, ("prompts", "lora_requests")),
+            Target(folder_symbols.PROCESS_MEDIA, rendering.process_media, ("mm_processor_kwargs",)),
+            Target(folder_symbols.APPLY_TEMPLATE, templates.apply_template, ("tokenizer", "chat_template")),
+            Target(folder_symbols.NEW_REQUEST_STATE, answers.new_request_state, ("tokenizer", "request")),
+            Target(pooling_symbols.RENDER_FOR_POOLING, answers.render_for_pooling, ("render_params",)),
+            Target(pooling_symbols.BUILD_CLASSIFICATION, answers.build_classification),
+            Target(symbols.LOAD_LORA_MODEL, answers.load_lora_model),
+        ),
+        Range(FIRST_WITH_FOLDERS),
+        "vLLM gives every adapter the base model's template, tokenizer, end token, labels and pooling.",
+        SOURCE + "main/vllm/renderers/base.py",
+        "Each adapter has its own renderer and pooler.",
+    ),
+)
