@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.adapter import extras
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.folder import unserved
 from vllm_lora_compat.engine.model import base_weights
 from vllm_lora_compat.engine.shared import reading
 from vllm_lora_compat.engine.worker import loads, lora_model
@@ -53,6 +53,10 @@ def _load(
 ) -> LoRAModel:
     findings = Findings()
     adapter = reading.read_request(request, findings)
+    assert isinstance(weights := state.served.base, base_weights.EngineWeights)
+    unserved.check_in_worker(
+        state.layers.live.deployment, request, weights.checkpoint.config_folder, findings
+    )
     served, load = as_served_to(request, adapter, state.served), loads.current()
     if load and load.is_asleep:
         served = base_weights.without_the_device(served)
@@ -74,7 +78,7 @@ def _load(
         name = printable(request.lora_name)
         notes = "".join(f"; {note}" for note in findings.notes)
         logger.info("Adapter '%s' applies %s%s.", name, summary, notes)
-        for warning in (*findings.left_out(), *findings.warnings, *_not_applied(state, request)):
+        for warning in (*findings.left_out(), *findings.warnings):
             logger.warning("Adapter '%s': %s", name, warning)
     return lora
 
@@ -87,22 +91,6 @@ def _judge(
     work = loads.Work(load)
     with work.asking_others("" if reading.is_in_memory(request) else adapter.stamp):
         return policy.judge(adapter, served, room, findings, work)
-
-
-def _not_applied(state: WorkerState, request: LoRARequest) -> list[str]:
-    """Where the front end serves only the weights."""
-    weights = state.served.base
-    if state.layers.live.deployment.serves_folders or reading.is_in_memory(request):
-        return []
-    assert isinstance(weights, base_weights.EngineWeights)
-    saved = extras.read_extras(reading.folder_of(request.lora_name, reading.path_of(request)), Findings())
-    try:
-        base = extras.read_extras(weights.checkpoint.config_folder(), Findings())
-    except AdapterRefused:
-        base = extras.Extras()
-    if symbols.GET_LORA_TOKENIZER.exists():  # which brings these two with it
-        saved = replace(saved, templates={}, end_token="")
-    return [extras.not_applied(*each) for each in extras.differences(saved, base)]
 
 
 def as_served_to(request: LoRARequest, adapter: Adapter, served: ServedModel) -> ServedModel:
