@@ -65,7 +65,8 @@ class AdapterConfig:
 
     def tokens_of(self, module: str) -> tuple[int, ...] | None:
         named = (ids for name, ids in self.token_indices.items() if module.endswith(name))
-        return next(named, None)
+        # PEFT may also save the rows under the name of a head that is tied to the one table listed.
+        return next(named, next(iter(self.token_indices.values())) if len(self.token_indices) == 1 else None)
 
 
 def values_of(raw: object) -> dict[str, object]:

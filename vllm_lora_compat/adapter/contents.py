@@ -20,6 +20,7 @@ class SavedModule:
     token_rows: Tensor | None = None
     token_ids: tuple[int, ...] = ()
     copied_weight: Tensor | None = None  # from `modules_to_save`
+    is_under_tokens: bool = False  # that copy also gets the trained rows of the table that it was tied to
     base_weight: Tensor | None = None  # overwrites the base model's, and so any weight tied to it
     bias: Tensor | None = None
     input_scale: Tensor | None = None

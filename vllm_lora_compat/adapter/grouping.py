@@ -100,6 +100,8 @@ def _usable_key(text: str, config: AdapterConfig, findings: Findings) -> Key | N
         return Key(key.module, key.role, Owner.UNMARKED, key.adapter_name)
     if key.owner is Owner.UNMARKED:
         return Key(key.module, key.role, Owner.COPY if config.saves_copy_of(key.module) else Owner.BASE)
+    if key.owner is Owner.UNDER_TOKENS and not config.saves_copy_of(key.module):
+        return Key(key.module, key.role, Owner.BASE)
     return key
 
 
@@ -127,9 +129,10 @@ def _assemble(
         b_bias=part.get(Role.B_BIAS),
         magnitude=part.get(Role.MAGNITUDE),
         token_rows=part.get(Role.TOKEN_ROWS),
-        copied_weight=found.get((Role.WEIGHT, Owner.COPY)),
+        copied_weight=_of_any(found, Role.WEIGHT, Owner.UNDER_TOKENS, Owner.COPY),
+        is_under_tokens=(Role.WEIGHT, Owner.UNDER_TOKENS) in found,
         base_weight=found.get((Role.WEIGHT, Owner.BASE)),
-        bias=found.get((Role.BIAS, Owner.COPY), found.get((Role.BIAS, Owner.BASE))),
+        bias=_of_any(found, Role.BIAS, Owner.UNDER_TOKENS, Owner.COPY, Owner.BASE),
     )
     if part.keys() - {Role.TOKEN_ROWS}:
         wanted = [*factors, Role.MAGNITUDE] if config.dora else factors
@@ -143,6 +146,10 @@ def _assemble(
     if module.token_rows is not None:
         module.token_ids = _token_ids(module.token_rows, config.tokens_of(name))
     return module
+
+
+def _of_any(found: Mapping[tuple[Role, Owner], Tensor], role: Role, *owners: Owner) -> Tensor | None:
+    return next((found[role, owner] for owner in owners if (role, owner) in found), None)
 
 
 def _check_factors(module: SavedModule, config: AdapterConfig) -> None:

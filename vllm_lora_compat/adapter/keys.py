@@ -24,6 +24,7 @@ class Owner(Enum):
     UNMARKED = "unmarked"
     BASE = "base"
     COPY = "copy"
+    UNDER_TOKENS = "under tokens"  # what trainable tokens wrap: the module's copy if it has one, or the base
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ def parse_key(key: str) -> Key | None:
     found = _WHOLE.search(key)
     if not found or ".lora_" in key:
         return None
-    if found["base"] and owner is Owner.UNMARKED:
+    if found["base"] == ".token_adapter.base_layer" and owner is not Owner.BASE:
+        owner = Owner.UNDER_TOKENS
+    elif found["base"] and owner is Owner.UNMARKED:
         owner = Owner.BASE
     return Key(key[: found.start()], Role(found["role"]), owner)

@@ -27,7 +27,8 @@ def share_tied(job: Job, embedding: SavedModule, head: SavedModule) -> tuple[Sav
         cause = f"{job.config.residual_init} on a tied head also changed the embedding, which was not saved"
         raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, CONVERT)
     embedding, head = replace(embedding, base_weight=shared), replace(head, base_weight=shared)
-    if embedding.token_rows is not None and head.token_rows is None and head.copied_weight is None:
+    follows_tokens = head.copied_weight is None or head.is_under_tokens
+    if embedding.token_rows is not None and head.token_rows is None and follows_tokens:
         head = replace(head, token_rows=embedding.token_rows, token_ids=embedding.token_ids)
     if job.config.ties_adapters and head.copied_weight is None:
         head = replace(head, copied_weight=embedding.copied_weight)
