@@ -23,11 +23,14 @@ def _mamba_token(state, x, dt, decay, b, c, skip, gate):
     return y if gate is None else y * functional.silu(gate)
 
 
-def mamba_prompts(out, states, x, dt, decay, b, c, skip, gate, starts):
+def mamba_prompts(out, states, x, dt, decay, b, c, skip, gate, starts, chunk_states=None, chunk_starts=None):
+    chunk_ends = [] if chunk_states is None else chunk_starts.tolist()[1:]
     for state, span in zip(states, pairwise(starts.tolist()), strict=True):
         for t in range(*span):
             inputs = x[t], dt[t, :, None], decay[:, None, None], b[t], c[t], skip
             out[t] = _mamba_token(state, *inputs, None if gate is None else gate[t])
+            if t + 1 in chunk_ends:
+                chunk_states[chunk_ends.index(t + 1)] = state
 
 
 def mamba_next(states, x, dt, decay, b, c, skip, gate, dt_bias, softplus, sources, targets, _null, out, *_):

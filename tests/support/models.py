@@ -125,6 +125,7 @@ ARCHITECTURES = {
     "phi": Architecture("PhiForCausalLM", DECODER | {"num_key_value_heads": 2}),
     "gpt_neox": Architecture("GPTNeoXForCausalLM", _ENCODER),
     "phi3": Architecture("Phi3ForCausalLM", DECODER | {"original_max_position_embeddings": 8192}),
+    "gemma": Architecture("GemmaForCausalLM", DECODER | {"head_dim": 64, "tie_word_embeddings": True}),
     "gemma2": Architecture(
         "Gemma2ForCausalLM",
         DECODER
