@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+import random
 
 import pytest
 import torch
@@ -211,6 +212,40 @@ def test_outside_the_graphs_a_slot_that_is_not_in_the_batch_costs_nothing(cls):
     with Operators() as seen:
         rig.stack(rig.x, rig.base)
     assert {name for name, _ in seen.calls} <= {"aten::slice.Tensor"}  # a view
+
+
+@every_layer
+@pytest.mark.parametrize("stack", [Stack, SkippingStack])
+@pytest.mark.parametrize("in_place", [True, False])
+def test_whatever_one_slot_holds_the_other_rows_are_the_same_bit_for_bit(cls, stack, in_place):
+    rig, draws = Rig(cls, in_place=in_place, stack=stack), random.Random(0)
+    if stack is SkippingStack and not in_place:
+        rig.schedule = lambda _slots: None  # such a platform keeps none on the host
+
+    def spoilt(value):
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+            return value
+        extreme = draws.choice([torch.inf, -torch.inf, torch.nan, 3e38, -2e38])
+        return torch.where(torch.rand(value.shape) < draws.choice([0.2, 1]), extreme, value)
+
+    for _ in range(30):
+        own = draws.randrange(SLOTS)
+        slots = [own, 1 - own, *draws.choices([0, 1, -1, STALE], k=ROWS - 2)]
+        draws.shuffle(slots)
+        rig.indices[:ROWS], others = torch.tensor(slots), torch.tensor(slots) != own
+        rig.schedule(slots)
+        for slot in range(SLOTS):
+            rig.layer.empty(slot)
+        rig.layer.fill(1 - own, *rig.draw(2))
+        usual = rig.forward(rig.x, rig.base)[others]
+        rig.layer.fill(own, *map(spoilt, rig.draw(draws.randrange(4))))
+        # Its own rows may have overflowed in an earlier layer, too.
+        x, base = (
+            torch.where(others[:, None], t, spoilt(t)) if t.ndim == 2 else t for t in (rig.x, rig.base)
+        )
+        assert torch.equal(rig.forward(x, base)[others], usual)
+        rig.layer.empty(own)
+        assert torch.equal(rig.forward(rig.x, rig.base)[others], usual)
 
 
 def test_a_saved_head_is_one_product_on_its_own_rows():

@@ -15,8 +15,12 @@ class _Expanding(SlotLayer):
         super().__init__(layout)
         self.reserve("b", rank, outputs, idle_entry=False)
 
+    def _write_b(self, slot: int, b: Tensor) -> None:
+        """Whatever it is given, it stores finite values: every other row multiplies them by zero."""
+        self.b[slot, : b.shape[1]].copy_(b.t()).nan_to_num_()
+
     def add_expanded(self, output: Tensor, shrunk: Tensor, slots: Tensor) -> Tensor:
-        """One product for all slots: the other slots' columns of `shrunk` are zero."""
+        """One product for all slots. Each row selects its own slot's columns, and has zeros elsewhere."""
         own = torch.where(self.one_hot(slots)[:, :, None], shrunk, 0).flatten(1)
         if not self.in_place:
             return output + (own @ self.b.flatten(0, 1)).to(output.dtype)
@@ -43,7 +47,7 @@ class LinearLowRank(_Expanding):
 
     def write(self, slot: int, a: Tensor, b: Tensor) -> None:
         self.a[slot, : len(a)].copy_(self.here(a))
-        self.b[slot, : len(a)].copy_(self.here(b).t())
+        self._write_b(slot, self.here(b))
 
     def forward(self, x: Tensor, output: Tensor, slots: Tensor) -> Tensor:
         shrunk = x.to(self.dtype) @ self.a.flatten(0, 1).t()
@@ -62,7 +66,7 @@ class EmbeddingLowRank(_Expanding):
 
     def write(self, slot: int, a: Tensor, b: Tensor) -> None:
         self.a[slot, :, : len(a)].copy_(self.here(a).t())
-        self.b[slot, : len(a)].copy_(self.here(b).t() * self.scale)
+        self._write_b(slot, self.here(b) * self.scale)
 
     def forward(self, ids: Tensor, output: Tensor, slots: Tensor) -> Tensor:
         tokens = self.a.shape[1]

@@ -103,6 +103,7 @@ class FollowingSlots(Slots):
 
 class SlotLayer(nn.Module):
     changes_idle_rows = False
+    _skip_layerwise_reload = True  # or vLLM takes the buffers away while it replaces the base weights
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
