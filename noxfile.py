@@ -28,6 +28,7 @@ ALSO_ON_V1 = ("features", "fleet", "gates", "refusals", "reloading", "trainers",
 ON_GPU = (
     *("traffic", "compile", "features", "architectures", "towers", "encoders", "experts", "aliases"),
     *("measured", "quantised", "vocabulary", "classifiers", "batching", "reloading", "fleet"),
+    *("other_features", "isolation"),
 )
 TRAINERS = {
     "trl": ("trl==1.20.0", "peft"),
@@ -122,6 +123,7 @@ def gpu(session: nox.Session) -> None:
             session.error("This session needs an NVIDIA GPU, and torch finds none.")
         tests = session.posargs or [
             "tests/unit/test_layers.py",
+            "tests/unit/test_turns.py",
             *(f"tests/engine/test_{n}.py" for n in ON_GPU),
         ]
         at_once = ("--numprocesses", "auto", "--maxprocesses", "8", "--dist", "loadgroup")

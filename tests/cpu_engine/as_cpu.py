@@ -34,12 +34,12 @@ def prepare(release):
     if release >= (0, 35):
         actions["vllm._cpu_ops"] = lambda ops: (attention(ops), mamba(ops))
         actions["vllm.model_executor.layers.mamba.ops.cpu.gdn_attention"] = linear_attention
+        actions["vllm.distributed.device_communicators.cpu_communicator"] = uneven_collectives
     if release >= (0, 36):
         actions["vllm.lora.ops.triton_ops.utils"] = device_for_tile_sizes
     if release < (0, 34):
         actions["vllm._custom_ops"] = attention
         actions["vllm.v1.worker.cpu_worker"] = small_cache
-        actions["vllm.lora.ops.torch_ops.lora_ops"] = as_gpu.skipping_rows_without_adapter
     if (0, 11) <= release < (0, 35):
         del actions["vllm.model_executor.layers.fused_moe.experts.triton_moe"]
         actions["vllm.platforms.interface"] = gpu_for_experts
@@ -68,6 +68,24 @@ def idle_stages(worker):
 def patient_workers(broadcast):
     """Waiting workers spin, and would starve the one that has work on a small machine."""
     broadcast.sched_yield = lambda: time.sleep(0.002)
+
+
+def uneven_collectives(module):
+    """Data-parallel engines send their tokens to each other's experts with these."""
+    import torch
+
+    def gather(self, inputs, dim=0, sizes=None):
+        if isinstance(inputs, list):
+            return [gather(self, each, dim, sizes) for each in inputs]
+        parts = [None] * self.world_size
+        torch.distributed.all_gather_object(parts, inputs.clone(), group=self.cpu_group)
+        return torch.cat(parts, dim)
+
+    def reduce_and_scatter(self, inputs, dim=-1, sizes=None):
+        total = gather(self, inputs[None]).sum(0)
+        return total.split(sizes or inputs.shape[dim] // self.world_size, dim)[self.rank_in_group]
+
+    module.CpuCommunicator.all_gatherv, module.CpuCommunicator.reduce_scatterv = gather, reduce_and_scatter
 
 
 def small_cache(worker):

@@ -40,7 +40,6 @@ def prepare(release):
         "vllm.model_executor.layers.fused_moe.layer": pytorch_experts,
         "xformers.ops": prompts,
         "vllm.model_executor.layers.rotary_embedding": pytorch_rotary,
-        "vllm.lora.ops.torch_ops.lora_ops": skipping_rows_without_adapter,
         **dict.fromkeys(kernels, lora_kernel),
     }
 
@@ -219,11 +218,3 @@ def lora_kernel(module):
         name,
         gpu_kernels.lora_kernel(name, getattr(module, f"_{name}", None) or getattr(module, name)),
     )
-
-
-def skipping_rows_without_adapter(ops):
-    """The GPU's kernels skip slot -1. These PyTorch ones index with it, and so apply the last slot."""
-    import gpu_kernels
-
-    for name in (name for name in LORA_KERNELS if name.startswith("bgmv")):
-        setattr(ops, name, gpu_kernels.lora_kernel(name, getattr(ops, name)))

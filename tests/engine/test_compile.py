@@ -1,5 +1,6 @@
 """The path that GPUs take: vLLM's piecewise compiler, its cache, and graphs that are padded and replayed."""
 
+import functools
 import re
 
 import pytest
@@ -149,9 +150,36 @@ def test_the_self_check_catches_a_stale_cache(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_self_check_that_fails_is_a_warning_and_leaves_no_trace(tmp_path):
+def test_a_layer_that_is_compiled_with_the_wrong_sign_or_to_nan_is_refused(tmp_path):
+    base = base_model("qwen3_shallow")
+    *broken, sound = kinds.train_all(base, ["dora", "norms", "embedding_lora"]).values()
+    with compiled(base, reserve(*broken), tmp_path, planting.flip_and_spoil_when_compiled) as engine:
+        for adapter, fault in zip(broken, ("has another effect", "not finite"), strict=True):
+            with pytest.raises(EngineError, match=f"unsupported-layer.*{fault} when the model is compiled"):
+                engine.complete([adapter])
+        assert_exact(engine, base, [sound, None])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "habit",
+    [planting.fail_when_checked, functools.partial(planting.lose, "self-check")],
+    ids=["fails", "is dropped"],
+)
+def test_without_the_self_check_only_plain_lora_is_served(habit, tmp_path):
     base = base_model("qwen3_shallow")
     dora = train(base, use_dora=True)
-    with compiled(base, reserve("none", dora), tmp_path, planting.fail_when_checked) as engine:
-        assert re.search("could not check its layers.*no kernel for this size", engine.log())
-        assert_exact(engine, base, [train(base), None, dora])
+    with compiled(base, reserve("none", dora), tmp_path, habit) as engine:
+        with pytest.raises(
+            EngineError, match=r"unsupported-layer.*self-check could not run.*--enforce-eager"
+        ):
+            engine.complete([dora])
+        assert_exact(engine, base, [train(base), None])
+
+
+@pytest.mark.slow
+def test_an_engine_that_requires_the_plugin_does_not_start_if_the_self_check_fails(tmp_path):
+    settings = reserve("none", "norms") | {"VLLM_LORA_COMPAT_REQUIRE": "1"}
+    with pytest.raises(EngineError, match=r"self-check.*Stopping, because VLLM_LORA_COMPAT_REQUIRE is set"):
+        with compiled(base_model("qwen3_shallow"), settings, tmp_path, planting.fail_when_checked):
+            pass

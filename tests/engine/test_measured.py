@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.support import in_engine, planting
-from tests.support.adapters import ATTENTION, LINEAR, NORMS, train
+from tests.support import in_engine, kinds, planting
+from tests.support.adapters import ATTENTION, LINEAR, train
 from tests.support.machine import FOR_TRITON, FORK, GPU_DTYPE, TRITON, reserve
-from tests.support.models import Base, base_model
+from tests.support.models import VOCABULARY, Base, base_model
 from tests.support.offline import EngineError, offline, planted, reference
 from tests.support.oracle import (
     EFFECT,
@@ -125,16 +125,6 @@ def test_tinkers_split_projections(architecture):
         assert_exact(engine, [whole.with_tensors(split)], HALF_TOLERANCE)
 
 
-@pytest.mark.slow
-@pytest.mark.releases(">=0.34")
-def test_a_probe_that_fails_is_a_warning():
-    base = base_model("qwen3")
-    adapters = [train(base), train(base, use_dora=True, modules_to_save=NORMS)]
-    with planted(planting.fail_when_probed, base, reserve(*adapters)) as engine:
-        assert "could not run this model" in engine.log() and "no kernel for this size" in engine.log()
-        assert_exact(engine, adapters)
-
-
 @pytest.mark.releases(">=0.10")
 @pytest.mark.parametrize(
     "workers",
@@ -160,6 +150,23 @@ def test_tables_are_tied_though_the_checkpoint_holds_both(tmp_path):
     adapter = train(base, target_modules=["q_proj"], trainable_token_indices=list(range(200, 400)))
     with offline(base) as engine:
         assert_exact(engine, [adapter])
+
+
+@pytest.mark.releases(">=0.34")
+def test_a_saved_head_beside_trained_rows_of_the_embedding_that_it_was_tied_to():
+    """As TRL's SFT saves it with `chat_template_path`. PEFT runs it only once it is merged."""
+    base = base_model("qwen2_tied")
+    adapters = [
+        train(
+            base, modules_to_save=["lm_head"], trainable_token_indices={"embed_tokens": ids}, vocabulary=rows
+        )
+        for ids, rows in (([301, 302], 0), ([301, VOCABULARY], VOCABULARY + 1))
+    ]
+    for adapter in adapters:
+        vars(adapter)["oracle"] = adapter.oracle.merge_and_unload()
+    with offline(base, reserve(*adapters)) as engine:
+        kinds.assert_mixed_batch(engine, base, adapters)
+        assert_matches_peft(adapters[1], *engine.complete(adapters[1:], [[5, VOCABULARY, 6]]))
 
 
 @pytest.mark.slow

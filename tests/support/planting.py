@@ -131,3 +131,38 @@ def add_axes():
     Qwen3MLP.forward = lambda self, x: self.down_proj(self.act_fn(self.gate_up_proj(x)[0])[None, None])[0][
         0, 0
     ]
+
+
+def flip_and_spoil_when_compiled():
+    """A compiler that gets one layer's sign wrong, and another's values."""
+    from vllm_lora_compat.layers.norm import NormWeights
+    from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
+
+    scale, norm = ChannelScaleShift.forward, NormWeights.forward
+
+    def flipped(self, x, output, slots):
+        changed = scale(self, x, output.clone(), slots)
+        return 2 * output - changed if torch.compiler.is_compiling() else changed
+
+    def spoilt(self, x, output, slots):
+        changed = norm(self, x, output, slots)
+        return torch.where(changed == output, output, torch.nan) if torch.compiler.is_compiling() else changed
+
+    ChannelScaleShift.forward, NormWeights.forward = flipped, spoilt
+
+
+def lose(*patches):
+    """As a release would that renamed one of the symbols of each."""
+    from vllm_lora_compat.engine.compat import symbols
+    from vllm_lora_compat.engine.compat.symbol import at
+
+    symbols.ALL["GONE"] = at(".config:VllmConfig.gone", needed_by=" ".join(patches))
+
+
+def be_unreadable():
+    from vllm_lora_compat.engine.attach import room
+
+    def describe(*_):
+        raise AttributeError("a layer of an unforeseen make")
+
+    room.describe = describe

@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.support.models import DECODER
 from tests.unit.test_planning import EXPERTS, describe
-from vllm_lora_compat.engine.model.describe import beside_experts
+from vllm_lora_compat.engine.model.conflicts import beside_experts
 from vllm_lora_compat.engine.model.norms import form_of
 from vllm_lora_compat.engine.model.transformers_names import other_names
 from vllm_lora_compat.plan.description import Host, Kind

@@ -106,8 +106,14 @@ class Code:
             weights(token_adapter__trainable_tokens_delta=torch.ones(2, 3)),
             "bad-config.*trainable_token_indices",
         ),
-        ({"non_lora_trainables.bin": pickled(FACTORS)}, "side-file.*non_lora_trainables.bin"),
-        ({"new_embeddings.safetensors": save(FACTORS)}, "side-file.*new_embeddings"),
+        (
+            {"non_lora_trainables.bin": pickled({"projector.weight": torch.ones(2)})},
+            "side-file.*non_lora_trainables.bin",
+        ),
+        (
+            {"new_embeddings.safetensors": save({"input_embeddings": torch.ones(2, 3)})},
+            "side-file.*new_embeddings",
+        ),
         ({"value_head.safetensors": save({})}, "missing-tensor"),
     ],
 )
@@ -120,7 +126,7 @@ def test_says_what_it_does_that_peft_does_not(read):
     adapter, findings = read(weights(lora_B__bias=torch.ones(5)) | {"model.safetensors": save(FACTORS)})
     assert adapter.modules[0].b_bias is not None
     assert "applied lora_B.bias" in findings.notes[0]
-    assert "model.safetensors was not read" in findings.warnings[0]
+    assert "checkpoint of its factors (model.safetensors)" in findings.notes[1]
 
 
 @pytest.mark.parametrize("name", [CONFIG, WEIGHTS])

@@ -54,7 +54,7 @@ def test_an_adapter_is_read_through_an_added_format_and_method(toy):
 def test_an_added_formats_files_are_stamped_downloaded_and_not_called_unread(toy):
     save_file(TENSORS, toy / "other.safetensors")
     adapter = read_folder(toy, clean_key, findings := Findings())
-    assert findings.warnings == ["other.safetensors was not read, as PEFT does not read it"]
+    assert findings.refusal().cause == "other.safetensors: holds weights that PEFT does not read"
     assert adapter.stamp == files.stamp(toy)
     save_file(TENSORS | {"more": torch.ones(1)}, toy / "toy.safetensors")
     assert adapter.stamp != files.stamp(toy)
@@ -67,7 +67,7 @@ def test_pefts_own_files_come_first(toy):
     factors = {"q.lora_A.weight": torch.ones(2, 3), "q.lora_B.weight": torch.ones(5, 2)}
     save_file(factors, toy / files.WEIGHTS[0])
     assert read_folder(toy, clean_key, findings := Findings()).config.rank == 2
-    assert findings.warnings == ["toy.safetensors was not read, as PEFT does not read it"]
+    assert findings.refusal().cause == "toy.safetensors: holds weights that PEFT does not read"
 
 
 def test_a_method_without_a_row_is_refused_before_its_tensors_are_read(tmp_path):

@@ -3,33 +3,72 @@
 import pytest
 import torch
 
-from vllm_lora_compat.engine.worker.self_check import Change, changes_of, fault_of
+from vllm_lora_compat.engine.worker.effects import NO_NUMBERS, NOT_FINITE, changes_of, fault_alone, fault_of
 
-WORKS, IDLE, LEAKS = Change(4.0, 0.0), Change(0.0, 0.0), Change(4.0, 3.0)
+USUAL = torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
+EFFECT = USUAL.flip(1)[0]
+
+
+def seen(own=1.0, others=0.0, usual=USUAL, effect=EFFECT):
+    """A step in which filling the slot adds these multiples of one effect to the two rows."""
+    return usual, usual + torch.stack([own * effect, others * EFFECT])
+
+
+def changes(**tensors):
+    before = {name: usual for name, (usual, _) in tensors.items()}
+    return changes_of(before, {name: moved for name, (_, moved) in tensors.items()}, before)
+
+
+WORKS, IDLE, LEAKS, UNWRITTEN = seen(), seen(0), seen(1, 0.75), seen(usual=USUAL * torch.nan)
 
 
 @pytest.mark.parametrize(
     ("reference", "actual", "fault"),
     [
-        ({"output": WORKS}, {"output": Change(3.0, 0.3)}, ""),  # as with one FP8 scale for all rows
+        ({"output": WORKS}, {"output": seen(0.9, 0.1)}, ""),  # as with one FP8 scale for all rows
         ({"output": WORKS}, {"output": IDLE}, "has no effect"),
         ({"output": WORKS}, {"output": LEAKS}, "changes other requests"),
         ({"output": LEAKS}, {"output": LEAKS}, ""),  # the dummy requests share some state
         ({"output": IDLE}, {"output": IDLE}, ""),
-        ({"output": IDLE, "query": WORKS}, {"output": IDLE}, ""),  # a full graph does not show the query
-        ({"output": IDLE, "query": WORKS}, {"output": IDLE, "query": IDLE}, "has no effect"),
-        ({"output": WORKS}, {}, ""),
+        ({"query": WORKS, "output": IDLE}, {"output": IDLE}, ""),  # a full graph does not show the query
+        ({"query": WORKS, "output": IDLE}, {"query": IDLE, "output": IDLE}, "has no effect"),
+        ({"output": WORKS}, {"output": seen(-1)}, "has another effect"),
+        ({"output": WORKS}, {"output": seen(2)}, "has another effect"),
+        ({"output": WORKS}, {"output": seen(effect=EFFECT.roll(1))}, "has another effect"),
+        ({"query": WORKS, "output": WORKS}, {"query": WORKS, "output": seen(-1)}, "has another effect"),
+        ({"query": WORKS, "output": WORKS}, {"query": WORKS, "output": seen(effect=EFFECT.roll(1))}, ""),
+        ({"output": WORKS}, {"output": seen(torch.nan)}, NOT_FINITE),
+        ({"output": WORKS}, {"output": seen(1, torch.inf)}, NOT_FINITE),
+        ({"output": seen(torch.nan)}, {"output": seen(torch.nan)}, NOT_FINITE),
+        ({"output": WORKS}, {}, NO_NUMBERS),
+        ({"output": WORKS}, {"output": UNWRITTEN}, NO_NUMBERS),
+        ({"output": UNWRITTEN}, {"output": WORKS}, NO_NUMBERS),
+        ({"query": WORKS, "output": UNWRITTEN}, {"query": WORKS, "output": UNWRITTEN}, ""),
     ],
 )
 def test_each_way_is_held_against_the_one_before(reference, actual, fault):
-    assert fault_of(reference, actual) == fault
+    assert fault_of(changes(**reference), changes(**actual)) == fault
 
 
-def test_drift_and_unwritten_memory_are_no_change():
+@pytest.mark.parametrize(
+    ("logits", "fault"),
+    [
+        (WORKS, ""),
+        (IDLE, "has no effect"),
+        (LEAKS, "changes other requests"),
+        (seen(torch.nan), NOT_FINITE),
+        (UNWRITTEN, NO_NUMBERS),
+    ],
+)
+def test_the_head_must_show_in_its_own_logits(logits, fault):
+    assert fault_alone(changes(logits=logits)) == fault
+
+
+def test_drift_is_no_change():
     ones, moved = torch.ones(2, 4), torch.tensor([[3.0], [1.0]]).expand(2, 4)
-    before = {"steady": ones, "drifting": ones, "unwritten": ones * torch.nan}
-    after = before | {"drifting": ones * 2}
-    assert changes_of(before, dict.fromkeys(before, moved), after) == {
-        "steady": Change(2, 0),
-        "drifting": Change(0, 0),
+    before = {"steady": ones, "drifting": ones}
+    found = changes_of(before, dict.fromkeys(before, moved), before | {"drifting": ones * 2})
+    assert {name: (each.own, each.others) for name, each in found.items()} == {
+        "steady": (2, 0),
+        "drifting": (0, 0),
     }

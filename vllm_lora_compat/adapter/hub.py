@@ -5,9 +5,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
+
+from vllm_lora_compat import settings
 
 _NAME = r"[\w-][\w.-]*"
 _ID = re.compile(rf"({_NAME}(?:/[\w.-]+)?)((?:/{_NAME})*)/?(?:@({_NAME}(?:/{_NAME})*))?")
+# A trainer's state and a merged model, which no adapter needs.
+_TOO_LARGE = ("optimizer.*", "model.safetensors", "model-*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,26 @@ class HubId:
     def download(self, patterns: Sequence[str]) -> Path:
         """Of the folders inside it, only those that sentence-transformers numbers, like `1_Pooling`."""
         prefix = f"{self.subfolder}/" * bool(self.subfolder)
-        snapshot = importlib.import_module("huggingface_hub").snapshot_download(
+        ignored = ["[!0-9a]*/*", *_TOO_LARGE]  # the first spares `additional_chat_templates`
+        snapshot = _hub().snapshot_download(
             self.repository,
             revision=self.revision,
             allow_patterns=[prefix + pattern for pattern in patterns],
-            ignore_patterns=f"{prefix}[!0-9a]*/*",  # and `additional_chat_templates`
+            ignore_patterns=[prefix + pattern for pattern in ignored],
         )
         return Path(snapshot, self.subfolder)
+
+    def cached(self) -> Path | None:
+        try:
+            snapshot = _hub().snapshot_download(
+                self.repository, revision=self.revision, local_files_only=True
+            )
+        except (OSError, ValueError):
+            return None
+        return Path(snapshot, self.subfolder)
+
+
+def _hub() -> ModuleType:
+    """The one that vLLM downloads from. The same id on the other may be a stranger's."""
+    is_modelscope = settings.is_on("VLLM_USE_MODELSCOPE")
+    return importlib.import_module("modelscope.hub.snapshot_download" if is_modelscope else "huggingface_hub")

@@ -18,6 +18,7 @@ KEY_LENGTH = 1024
 TOKENIZER_BYTES = 64 << 20
 TEMPLATE_LENGTH = 128 << 10
 SENTENCE_MODULES = 16
+SIDE_FILES = 1024
 VIRTUAL_TOKENS = 4096
 INVOCATION_TOKENS = 256
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.adapter import limits, pickles
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 _COPY_AGAIN = "Download or copy the file again."
@@ -54,6 +54,7 @@ def _depth(value: object) -> int:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """The tensors may be views of the file: copy whatever is kept."""
     _check_not_pointer(path)
+    pickles.check(path)
     is_pickle = path.suffix != ".safetensors"
     try:
         _check_size(path, is_pickle)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from vllm_lora_compat.adapter import files, readers
+from vllm_lora_compat.adapter import files, readers, side_files
 from vllm_lora_compat.adapter.added_tokens import read_added_tokens
 from vllm_lora_compat.adapter.contents import Adapter, SavedModule
 from vllm_lora_compat.adapter.formats import format_of
@@ -32,7 +32,8 @@ def read_folder(
         remedy = f"Serve the folder {_CONVERTED} inside it, which LLaMA-Factory converted to a plain LoRA."
         raise AdapterRefused(refusal.code, refusal.cause, remedy) from None
     adapter.stamp, adapter.trainer = stamp, saved_as.trainer
-    files.check_side_files(folder, findings, read_by_engine)
+    known = (*saved_as.files, *files.VALUE_HEADS, *read_by_engine)
+    side_files.check(folder, known, adapter.changed_names, findings)
     adapter.added_tokens = read_added_tokens(folder, findings)
     if path := files.find(folder, files.VALUE_HEADS):
         adapter.value_head, *more = group_tensors(readers.read_tensors(path), adapter.config, clean, findings)

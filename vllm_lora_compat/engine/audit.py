@@ -14,9 +14,9 @@ from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.model.probe import Probe
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared import reading
-from vllm_lora_compat.engine.shared.deployment import deployment_of
+from vllm_lora_compat.engine.shared.deployment import Deployment, deployment_of
 from vllm_lora_compat.engine.shared.process import this_process
-from vllm_lora_compat.engine.worker import loader
+from vllm_lora_compat.engine.worker import agreement, loader
 from vllm_lora_compat.engine.worker.state import ATTRIBUTE
 from vllm_lora_compat.engine.worker.trainer_loaders import strays
 from vllm_lora_compat.plan import policy
@@ -41,12 +41,14 @@ class _Audit:
     served: ServedModel
     room: Room  # that exact mode would have reserved
     journal: Journal
+    deployment: Deployment
 
 
 def create_lora_modules(original: Function) -> Function:
     def create(manager: LoRAModelManager) -> object:
         deployment, declared = deployment_of(manager.lora_config), manager.packed_modules_mapping
         try:
+            agreement.follow_the_first(deployment, bool(symbols.TOWERS_ON.of(manager.lora_config)))
             learnt = room.learn(manager, deployment, imagines_towers=deployment.outlook.wants_towers)
         except Exception:  # an audit must never change what the engine does
             logger.exception(_CANNOT_READ)
@@ -64,7 +66,7 @@ def create_lora_modules(original: Function) -> Function:
 
 def _begin(learnt: room.Learnt, probe: Probe | None) -> None:
     try:
-        audit = _Audit(learnt.served, _rehearse(learnt, probe), Journal())
+        audit = _Audit(learnt.served, _rehearse(learnt, probe), Journal(), learnt.live.deployment)
     except Exception:  # as above
         logger.exception(_CANNOT_READ)
         return
@@ -133,7 +135,7 @@ def _is_elsewhere(audit: _Audit, name: str) -> bool:
 def _verdict(audit: _Audit, request: LoRARequest) -> str:
     findings = Findings()
     try:
-        adapter = reading.read_request(request, findings)
+        adapter = reading.read_request(request, findings, audit.deployment.trusts)
         plan = policy.judge(
             adapter, loader.as_served_to(request, adapter, audit.served), audit.room, findings
         )

@@ -27,6 +27,7 @@ from vllm_lora_compat.engine.compat.releases import (
 )
 from vllm_lora_compat.engine.fixes import (
     adapter_tokenizer,
+    cpu_kernels,
     declare_lora,
     http_status,
     idle_towers,
@@ -51,6 +52,7 @@ from vllm_lora_compat.engine.worker import (
     self_check,
     staging,
     start,
+    weight_updates,
 )
 
 _V1 = Range("0.8.0")
@@ -371,6 +373,32 @@ PATCHES = (
         "With tower LoRA on and every modality's limit at 0, the engine does not start.",
         SOURCE + "main/vllm/lora/model_manager.py",
         "vLLM skips towers that it did not build.",
+    ),
+    Patch(
+        "cpu-kernels",
+        tuple(
+            Target(symbol, cpu_kernels.expand, ("inputs", "lora_indices_tensor"))
+            for symbol in (
+                *(symbols.CPU_EXPAND, symbols.CPU_EXPAND_SLICE),
+                *(symbols.IMPORTED_EXPAND, symbols.IMPORTED_EXPAND_SLICE),
+            )
+        ),
+        Range("0.7.0", "0.32.0"),
+        "On the CPU, a base-model request that shares a batch with adapters gets the last slot's LoRA.",
+        SOURCE + "main/vllm/lora/ops/torch_ops/lora_ops.py",
+        "0.33.0 skips those rows.",
+    ),
+    Patch(
+        "weight-transfer",
+        (
+            Target(symbols.UPDATE_WEIGHTS, weight_updates.transferring),
+            Target(symbols.FINISH_UPDATE, weight_updates.transferring, if_present=True),
+        ),
+        Range("0.16.0", "0.34.0"),
+        "A weight transfer takes the slot layers' buffers away, and may replace weights without notice.",
+        SOURCE + "main/vllm/v1/worker/gpu_worker.py",
+        "0.35.0 lets a layer opt out, and tells the model runner.",
+        adds=weight_updates.keep_slot_layers,
     ),
     Patch(
         "adapter-tokenizer",

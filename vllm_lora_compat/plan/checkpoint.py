@@ -1,12 +1,13 @@
 """Base weights, read on the CPU from the checkpoint. The live ones may be sharded, repacked or gone."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -26,6 +27,16 @@ _OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # early BERT checkpoints
 def unreadable(why: str) -> AdapterRefused:
     remedy = f"Serve the base model from transformers' files, unquantised or in a known format. Or: {MERGE}."
     return AdapterRefused(Code.BASE_UNREADABLE, f"needs the base model's weights, but {why}", remedy)
+
+
+class ReadFailed(AdapterRefused):
+    """The files hold the answer, and may give it another time. Nothing follows from this one."""
+
+    def __init__(self, error: BaseException) -> None:
+        cause = f"needs the base model's files, but reading them failed ({printable(error)})"
+        super().__init__(
+            Code.BASE_UNREADABLE, cause, "Check that the engine can still read them, and load it again."
+        )
 
 
 @dataclass(frozen=True)
@@ -70,15 +81,13 @@ class Checkpoint:
         """Of a weight that is stored plainly under the site's own name, without reading the others."""
         for piece, stored in self._pieces(site):
             is_plain = not (is_quantised(stored) or self._resolver.is_transposed(site))
-            if piece.name == site.name and is_plain:
-                try:
+            if piece.name == site.name and is_plain and "weight" in stored:
+                with contextlib.suppress(IndexError):  # it has fewer rows
                     return stored["weight"](rows)
-                except Exception:  # as in `_load`
-                    return None
         return None
 
-    def module_names(self) -> list[str]:
-        return list(self._modules)
+    def module_names(self) -> Collection[str]:
+        return self._modules.keys()
 
     def is_quantised(self, site: Site) -> bool:
         return any(is_quantised(stored) for _, stored in self._pieces(site))
@@ -98,7 +107,11 @@ class Checkpoint:
             if parameter == "weight" and is_quantised(stored):
                 return dequantise({name: load() for name, load in stored.items()}, self._quantisation)
             tensor = stored[parameter]()
-        except Exception as error:  # an unknown format, or files that have changed or gone
+        except ReadFailed:
+            raise
+        except OSError as error:
+            raise ReadFailed(error) from None
+        except Exception as error:  # an unknown format
             raise unreadable(f"reading them failed ({printable(error)})") from None
         return tensor.t() if tensor.ndim == 2 and self._resolver.is_transposed(site) else tensor
 
@@ -127,7 +140,9 @@ class Checkpoint:
                     modules.setdefault(module, {})[_OLD_NAMES.get(parameter, parameter)] = load
         except AdapterRefused:
             raise
-        except Exception as error:  # each reader and each hub has errors of its own
+        except OSError as error:
+            raise ReadFailed(error) from None
+        except Exception as error:  # a format that only the engine reads
             raise unreadable(f"its files cannot be opened ({printable(error)})") from None
         return modules
 
@@ -153,8 +168,9 @@ def _tensors(files: Files) -> Iterator[tuple[str, Reader]]:
         raise unreadable(f"there is no model.safetensors or pytorch_model.bin in {printable(folder)}")
     for path in paths:
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                yield from ((key, partial(_read_safetensors, path, key)) for key in list(file.keys()))
+            with _opened(path) as file:
+                keys = list(file.keys())
+            yield from ((key, partial(_read_safetensors, path, key)) for key in keys)
         else:
             tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
             yield from ((key, partial(_rows_of, tensors[key])) for key in tensors)
@@ -174,8 +190,18 @@ def _rows_of(tensor: Tensor, rows: list[int] | None = None) -> Tensor:
 
 
 def _read_safetensors(path: Path, key: str, rows: list[int] | None = None) -> Tensor:
-    with safe_open(path, "pt") as file:
-        if rows is not None:
-            return torch.cat([file.get_slice(key)[row : row + 1] for row in rows])
-        tensor: Tensor = file.get_tensor(key)
-    return tensor
+    with _opened(path) as file:
+        if rows is None:
+            return cast(Tensor, file.get_tensor(key))
+        if max(rows) < (whole := file.get_slice(key)).get_shape()[0]:
+            return torch.cat([whole[row : row + 1] for row in rows])
+    raise IndexError(key)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[safe_open]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except Exception as error:  # the engine has read this file, so it is the storage that failed
+        raise ReadFailed(error) from None

@@ -122,6 +122,7 @@ class Limits:
     rank: int = DEFAULT_RANK
     allowed_ranks: tuple[int, ...] = RANKS
     labels: int = 0  # --max-lora-cls-labels, which no reservation overrides
+    expert_rank: int = 0  # --max-expert-lora-rank, likewise
 
 
 @dataclass
@@ -191,7 +192,9 @@ class Layers(Protocol):
 def make_room(allotment: Allotment, model: ModelDescription, layers: Layers) -> Room:
     limits, needs = allotment.limits, dict(allotment.needs)
     sizes = {(host, Feature.LOW_RANK): rank for host, rank in layers.ranks.items()}
-    room = Room(sizes, {}, allotment.rank, limits.allowed_ranks, has_label_limit=bool(limits.labels))
+    room = Room(
+        sizes, {}, allotment.rank, limits.allowed_ranks, bool(limits.labels), bool(limits.expert_rank)
+    )
     for host in (host for host in model.hosts.values() if host.is_local and not host.obstacle):
         if not layers.is_target(host):
             room.obstacles[host.name, Feature.LOW_RANK] = _NOT_A_TARGET

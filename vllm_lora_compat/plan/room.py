@@ -146,6 +146,7 @@ class Room:
     rank: int = DEFAULT_RANK
     allowed_ranks: tuple[int, ...] = RANKS
     has_label_limit: bool = False  # --max-lora-cls-labels was given, and no reservation overrides it
+    has_expert_limit: bool = False  # --max-expert-lora-rank was, so experts do not follow --max-lora-rank
 
 
 def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findings) -> None:
@@ -186,12 +187,15 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
             f"This engine takes ranks up to {max(room.allowed_ranks)}: merge the adapter, or lower its rank."
         )
     steps = [f"--max-lora-rank {rank}"] if rank > room.rank else []
+    of_experts = max(
+        (size for (name, _), size in lacking.items() if model.hosts[name].kind is Kind.EXPERTS), default=0
+    )
     names: dict[str, None] = {}
     for (name, feature), size in lacking.items():
         host = model.hosts[name]
         if feature is Feature.LOW_RANK and (available := room.sizes.get((name, feature))):
-            if available < room.rank and host.kind is Kind.EXPERTS:
-                steps.append(f"--max-expert-lora-rank {size}")
+            if room.has_expert_limit and host.kind is Kind.EXPERTS:
+                steps.append(f"--max-expert-lora-rank {of_experts}")
             if available == room.rank or host.kind is Kind.EXPERTS:
                 continue
         if host.kind is Kind.CLASSIFIER and feature is Feature.WEIGHT and room.has_label_limit:

@@ -62,7 +62,12 @@ class StartUp:
             for host in model.hosts.values():
                 if host.region in (Region.TOWER, Region.CONNECTOR):
                     host.obstacle = host.obstacle or obstacles.TOWERS_OFF
-        limits = policy.Limits(server.max_lora_rank, ranks_of(self._release), server.max_lora_cls_labels)
+        limits = policy.Limits(
+            server.max_lora_rank,
+            ranks_of(self._release),
+            server.max_lora_cls_labels,
+            server.max_expert_lora_rank,
+        )
         allotment = policy.allot(self._wishes, limits, served, self._read)
         self._unmet = allotment.unmet
         return policy.make_room(allotment, model, _Likeness(server, model, allotment.rank, self._release))

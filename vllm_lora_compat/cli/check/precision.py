@@ -2,23 +2,22 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from packaging.version import Version
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 from transformers import PretrainedConfig
 
-from vllm_lora_compat.adapter.changes import Change, LowRank, ReplacedRows, ReplacedWeight
-from vllm_lora_compat.adapter.saved import is_finite
+from vllm_lora_compat.adapter.changes import LowRank
 from vllm_lora_compat.cli.check.outline import Base
 from vllm_lora_compat.cli.report import Stop
 from vllm_lora_compat.engine.compat.releases import Range
-from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region
+from vllm_lora_compat.plan import overflow
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Region
 from vllm_lora_compat.plan.planner import Plan
-from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
+from vllm_lora_compat.plan.room import is_engines_own
+from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 _NAMED = {
     **dict.fromkeys(("half", "float16"), torch.float16),
@@ -89,26 +88,14 @@ def check_range(plan: Plan, model: ModelDescription, lora_dtype: torch.dtype | N
     faults = Findings()
     for name, changes in plan.changes.items():
         host = model.hosts[name]
-        for change in changes if host.region is not Region.POOLER else ():  # poolers run in float32
-            is_engines = isinstance(change, LowRank) and host.kind in (Kind.LINEAR, Kind.EXPERTS)
+        scale = model.embedding_scale() if host.kind is Kind.EMBEDDING and host.is_token_table else None
+        for change in changes:
+            is_engines = isinstance(change, LowRank) and is_engines_own(host)
             dtype = lora_dtype if is_engines and lora_dtype else model.dtype
-            if dtype is torch.float16 and not all(map(_fits_float16, _cast(host, change))):
-                cause, remedy = "has values too large for float16", "Serve with --dtype bfloat16."
-                faults.fault(name, AdapterRefused(Code.NOT_FINITE, cause, remedy))
-    if refusal := faults.refusal():
-        raise refusal
-
-
-def _cast(host: Host, change: Change) -> Iterator[Tensor | None]:
-    """Scales, shifts and classifiers stay in float32."""
-    if isinstance(change, LowRank):
-        for factors in change.slices:
-            yield from (factors.a, factors.scaled_b())
-    elif isinstance(change, ReplacedRows):
-        yield change.rows
-    elif isinstance(change, ReplacedWeight) and host.kind is Kind.NORM:
-        yield from (change.weight, change.bias)
-
-
-def _fits_float16(tensor: Tensor | None) -> bool:
-    return tensor is None or not tensor.numel() or is_finite(tensor.half())
+            is_wide = host.region is Region.POOLER or host.kind is Kind.DIGITS
+            try:
+                overflow.check(change, torch.float32 if is_wide else dtype, scale or 1.0)
+            except AdapterRefused as refusal:
+                faults.fault(name, refusal)
+    if refused := faults.refusal():
+        raise refused

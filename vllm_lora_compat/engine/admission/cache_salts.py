@@ -10,8 +10,8 @@ import hashlib
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.refusal import AdapterRefused, Code
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCore, Request, V0Engine
@@ -32,7 +32,6 @@ def keep_encodings_apart(request: Request) -> None:
 def salt_request(core: EngineCore, request: Request, salt: str) -> None:
     """For the current engine generation, before the scheduler sees the request."""
     if not symbols.CACHE_SALT.name_on(request):
-        _reset_once(core, salt)
         return
     if own := getattr(request, "lora_compat_keys", None):  # its first blocks are still the base model's
         request.lora_compat_keys = (*own, salt)  # type: ignore[attr-defined]
@@ -64,13 +63,19 @@ def hash_blocks_again(request: Request) -> None:
             request.block_hashes.extend(symbols.NEW_BLOCK_HASHES.of(request)())
 
 
-def _reset_once(core: EngineCore, salt: str) -> None:
+def empty_once(core: EngineCore, request: Request, salt: str) -> None:
     """0.8 has no salts. Its cache can be emptied only while no request runs."""
     done = this_process.verdicts_of(core).salts.emptied_for
-    if salt not in done and core.scheduler.reset_prefix_cache():
-        done.add(salt)
-    elif salt not in done:
-        logger.warning("An adapter's weights changed, but the prefix cache is in use and cannot be emptied.")
+    if symbols.CACHE_SALT.name_on(request) or salt in done:
+        return
+    if (
+        symbols.WHOLE_CONFIG.of(core.model_executor).cache_config.enable_prefix_caching
+        and not core.scheduler.reset_prefix_cache()
+    ):
+        cause = "the prefix cache has blocks of its id's earlier weights, and other requests are using it"
+        remedy = "Load it under a new name and id, or ask again when no request is running."
+        raise AdapterRefused(Code.AMBIGUOUS, cause, remedy, getattr(request.lora_request, "lora_name", ""))
+    done.add(salt)
 
 
 def salt_sequences(engine: V0Engine, request_id: str, salt: str) -> None:

@@ -97,6 +97,8 @@ def add_request(original: Function) -> Function:
             longest = symbols.WHOLE_CONFIG.of(core.model_executor).model_config.max_model_len
             if objection := prompts.objection(request, verdict, longest):  # the front end usually has
                 raise AdapterRefused(Code.UNSUPPORTED_METHOD, "it cannot take this request", objection)
+            if verdict.salt:
+                cache_salts.empty_once(core, request, verdict.salt)
         except AdapterRefused as refusal:
             if not symbols.OUTPUT_QUEUE.name_on(core):
                 raise  # in the caller's own process

@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 
 from vllm_lora_compat.adapter.changes import Factors
-from vllm_lora_compat.adapter.saved import is_finite
-from vllm_lora_compat.refusal import AdapterRefused, Code
 
 _SMALL = 1 << 22  # elements
 
@@ -14,12 +12,7 @@ def owned(tensor: Tensor, dtype: torch.dtype, is_ours: bool = False) -> Tensor:
     """`is_ours` spares the copy of a tensor that was just computed."""
     if (tensor.dtype, dtype) == (torch.bfloat16, torch.float16) and tensor.numel() <= _SMALL:
         tensor, is_ours = tensor.float(), True  # the CPU is twice as fast by way of float32
-    result = tensor.to(dtype, copy=not is_ours, memory_format=torch.contiguous_format)
-    if dtype == torch.float16 and result.numel() and not is_finite(result):
-        raise AdapterRefused(
-            Code.NOT_FINITE, "has values too large for float16", "Serve with --dtype bfloat16."
-        )
-    return result
+    return tensor.to(dtype, copy=not is_ours, memory_format=torch.contiguous_format)
 
 
 def owned_factors(factors: Factors, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

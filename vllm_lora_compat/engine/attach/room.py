@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -15,7 +14,7 @@ from vllm_lora_compat.engine.attach.engine_layers import EngineLayer, allowed_ra
 from vllm_lora_compat.engine.attach.slot_layers import Builder, Holder
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
-from vllm_lora_compat.engine.model import declare, regions, transformers_names
+from vllm_lora_compat.engine.model import conflicts, declare, regions, transformers_names
 from vllm_lora_compat.engine.model.base_weights import EngineWeights, served_model
 from vllm_lora_compat.engine.model.describe import LiveModel, describe
 from vllm_lora_compat.engine.model.probe import Probe
@@ -50,6 +49,7 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
     declared = declare.declare_fused(manager)
     expects_probe = this_process.after_loading is not None
     live = describe(manager, deployment, Routing(manager, deployment, imagines_towers, expects_probe))
+    conflicts.mark(live)
     weights = EngineWeights(live)
     live.description.is_tied = weights.are_tied()
 
@@ -63,7 +63,7 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
     live.description.other_names = transformers_names.other_names(
         empty, lambda: [*live.description.sites, *weights.module_names()]
     )
-    live.description.checkpoint_names = functools.cache(lambda: set(weights.module_names()))
+    live.description.checkpoint_names = weights.module_names
     declare.check_declared(live, weights, declared)
     return Learnt(live, served_model(live, weights), declared)
 
@@ -71,7 +71,7 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
 def allot(learnt: Learnt) -> policy.Allotment:
     config = learnt.live.manager.lora_config
     ranks, labels = allowed_ranks(config, RANKS), symbols.MAX_LABELS.of(config) or 0
-    limits = policy.Limits(config.max_lora_rank, ranks, labels)
+    limits = policy.Limits(config.max_lora_rank, ranks, labels, symbols.MAX_EXPERT_RANK.of(config) or 0)
     wishes = learnt.live.deployment.wishes
     exchange = Exchange(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()())
     while True:

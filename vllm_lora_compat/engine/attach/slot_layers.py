@@ -15,6 +15,7 @@ from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.model import norms
 from vllm_lora_compat.engine.model.bypass import is_bypassed, other_forwards
 from vllm_lora_compat.engine.model.describe import LiveModel
+from vllm_lora_compat.engine.model.offloading import own_values
 from vllm_lora_compat.engine.model.shards import Shard, shard_of
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared.obstacles import SHARDED_SAMPLING, unsupported
@@ -25,12 +26,16 @@ from vllm_lora_compat.layers.rows import WHOLE, EmbeddingRows, HeadRows, OutputR
 from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
 from vllm_lora_compat.layers.slots import Layout
 from vllm_lora_compat.layers.vocabulary import VocabularyMask
+from vllm_lora_compat.plan.checkpoint import unreadable
 from vllm_lora_compat.plan.description import Host, Kind, Region
 from vllm_lora_compat.plan.room import TOKEN_ROWS
 from vllm_lora_compat.plan.vocabulary import MAX_PADDING
 
 
 class Writable(Protocol):
+    @property
+    def dtype(self) -> torch.dtype: ...
+
     @property
     def fill(self) -> Callable[..., None]: ...
 
@@ -187,10 +192,9 @@ class Builder:
         mixins.hook(norm, mixins.NativeNorm if is_native else mixins.Norm, stack, self._changes).add(layer)
 
         def prepare(change: ReplacedWeight) -> tuple[Tensor | None, ...]:
-            kept = (norm.weight, getattr(norm, "bias", None))
             chosen = (
-                base if own is None else own
-                for own, base in zip((change.weight, change.bias), kept, strict=True)
+                _kept(norm, name) if own is None else own
+                for name, own in (("weight", change.weight), ("bias", change.bias))
             )
             return tuple(
                 None if tensor is None else owned(tensor.detach().cpu(), layer.dtype) for tensor in chosen
@@ -203,7 +207,7 @@ class Builder:
         if host.region is not Region.POOLER:
             if not (write := getattr(module, "set_module_to_save", None)):
                 raise unsupported("the engine has no way to give this head other labels")
-            return Holder(_EngineHead(write), _weight_and_bias)
+            return Holder(_EngineHead(write, self._dtype(self.live.modules[host.name])), _weight_and_bias)
         layout = replace(self.layout, dtype=self._dtype(self.live.modules[host.name]))
         layer = Classifier(layout, max(labels, host.shape[0]), host.shape[1])
         self.live.routing.follow_schedule(self._pooler_changes)
@@ -228,6 +232,14 @@ class Builder:
             getattr(linear, "weight", None), "dtype", None
         )
         return stated if isinstance(stated, torch.dtype) and stated.is_floating_point else self.layout.dtype
+
+
+def _kept(norm: nn.Module, parameter: str) -> Tensor | None:
+    if (tensor := getattr(norm, parameter, None)) is None:
+        return None
+    if (own := own_values(tensor)) is None or own.is_meta:
+        raise unreadable("they are not in the model at the moment")
+    return own
 
 
 def _share(rows: int) -> Share:
@@ -276,8 +288,8 @@ def _weight_and_bias(change: ReplacedWeight) -> tuple[Tensor, Tensor]:
 class _EngineHead:
     """The engine's own token-level head, which it clears itself on every activation."""
 
-    def __init__(self, write: Callable[..., None]) -> None:
-        self.fill = write
+    def __init__(self, write: Callable[..., None], dtype: torch.dtype) -> None:
+        self.fill, self.dtype = write, dtype
 
     def empty(self, slot: int) -> None:
         pass

@@ -40,6 +40,7 @@ FORCES_MQA = (
 )
 _LORA_CONFIG = at(".config:LoRAConfig")
 MAX_RANK = _LORA_CONFIG.member("max_lora_rank", "layers")
+MAX_EXPERT_RANK = _LORA_CONFIG.member("max_expert_lora_rank", "layers", "0.35.0")
 LORA_DTYPE = _LORA_CONFIG.member("lora_dtype", "load")
 EXTRA_VOCABULARY = _LORA_CONFIG.member("lora_extra_vocab_size", "load", until="0.11.2").optional()
 TOWERS_ON = _LORA_CONFIG.member("enable_tower_connector_lora", "layers", "0.14.0").optional()
@@ -57,6 +58,26 @@ IS_LORA_SUPPORTED = _MODEL_CONFIG.member("is_lora_supported", "declare-lora", "0
 _PARALLEL_CONFIG = at(".config:ParallelConfig")
 SPLITS_TOKENS = _PARALLEL_CONFIG.member("use_sequence_parallel_moe", "start-up", "0.11.0")
 SHARDS_SAMPLING = _PARALLEL_CONFIG.member("enable_batch_sharded_sampling", "start-up", "0.29.0").optional()
+BALANCES_EXPERTS = _PARALLEL_CONFIG.member("enable_eplb", "start-up", "0.9.2").optional()
+PLACES_EXPERTS = _PARALLEL_CONFIG.member("expert_placement_strategy", "start-up", "0.11.0").optional()
+SPLITS_BATCHES = (
+    _PARALLEL_CONFIG.member("use_ubatching", "start-up", "0.14.0")
+    | _PARALLEL_CONFIG.member("enable_dbo", "", "0.11.0")
+).optional()
+SPLITS_PROMPTS = _PARALLEL_CONFIG.member("prefill_context_parallel_size", "start-up", "0.12.0").optional()
+KEEPS_SLOTS_EQUAL = at(".lora.dp_manager:resolve_dp_lora_mode", "0.36.0", needed_by="start-up").optional()
+TAKES_EMBEDDINGS = _MODEL_CONFIG.member("enable_prompt_embeds", "start-up", "0.9.0").optional()
+SKIPS_PROMPT_ROWS = at(
+    ".config:CacheConfig.kv_sharing_fast_prefill", "0.10.1", needed_by="start-up"
+).optional()
+SPLITS_NORMS = (
+    at(".config:PassConfig.enable_sp", "0.12.0", "0.31.0", needed_by="start-up")
+    | at(".config:PassConfig.enable_sequence_parallelism", "0.9.0", "0.12.0")
+).optional()
+ENCODER_SPLIT_FLAG = ENGINE_ARGS.member("mm_encoder_tp_mode", "start-up", "0.10.2").optional()
+GRAPHS_ENCODERS = at(
+    ".config:CompilationConfig.cudagraph_mm_encoder", "0.19.0", needed_by="start-up"
+).optional()
 
 # The worker's LoRA manager, which loads adapters.
 _WORKER_MANAGER = at(".lora.worker_manager:WorkerLoRAManager")
@@ -72,6 +93,9 @@ PARSE_NAME = at(".lora.lora_model:parse_fine_tuned_lora_name", "0.13.0", needed_
     ".lora.models:parse_fine_tuned_lora_name", until="0.12.0"
 )
 _LORA_MODEL = at(".lora.lora_model:LoRAModel", "0.13.0") | at(".lora.models:LoRAModel", until="0.12.0")
+_PEFT_HELPER = at(".lora.peft_helper:PEFTHelper", "0.6.5")
+READS_RSLORA = _PEFT_HELPER.member("use_rslora", "load").optional()
+READS_PATTERNS = _PEFT_HELPER.member("alpha_pattern", "load", "0.32.0").optional()
 LORAS = _LORA_MODEL.member("loras", "load")
 SCALING_FACTOR = _LORA_MODEL.member("scaling_factor", "load", until="0.9.2").optional()
 ADDED_ROWS = _LORA_MODEL.member("extra_vocab_size", "load", until="0.11.2").optional()
@@ -123,6 +147,11 @@ UPDATE_INDICES = _PUNICA.member("update_metadata", "slot-layers")
 _MAPPING = at(".lora.layers:LoRAMapping")
 TOKEN_ADAPTERS = _MAPPING.member("index_mapping", "slot-layers")
 REQUEST_ADAPTERS = _MAPPING.member("prompt_mapping", "slot-layers")
+# The CPU's kernels, in their own module and in the one that imports them.
+CPU_EXPAND = at(".lora.ops.torch_ops.lora_ops:bgmv_expand", "0.7.0")
+CPU_EXPAND_SLICE = at(".lora.ops.torch_ops.lora_ops:bgmv_expand_slice", "0.7.0")
+IMPORTED_EXPAND = at(".lora.punica_wrapper.punica_cpu:bgmv_expand", "0.7.0")
+IMPORTED_EXPAND_SLICE = at(".lora.punica_wrapper.punica_cpu:bgmv_expand_slice", "0.7.0")
 
 # The engine's LoRA layers.
 LORA_LAYER = at(".lora.layers:BaseLayerWithLoRA", needed_by="slot-layers")
@@ -175,6 +204,18 @@ PREPARE_WEIGHTS = (
     at(f"{_LOADERS}.default_loader:DefaultModelLoader", "0.9.0")
     | at(f"{_LOADERS}.loader:DefaultModelLoader", until="0.8.5")
 ).member("_prepare_weights", "base-files")
+_OFFLOADER = ".model_executor.offloader"
+GET_OFFLOADER = at(f"{_OFFLOADER}.base:get_offloader", "0.17.0", needed_by="layers").optional()
+OFFLOADED_MODULES = at(
+    f"{_OFFLOADER}.prefetch:PrefetchOffloader.module_offloaders", "0.17.0", needed_by="layers"
+).optional()
+OFFLOADED_WEIGHTS = at(
+    f"{_OFFLOADER}.prefetch:_ModuleOffloader._param_offloaders", "0.17.0", needed_by="layers"
+).optional()
+_OFFLOADED = at(f"{_OFFLOADER}.prefetch:_CpuParamOffloader", "0.17.0")
+HOST_COPY = _OFFLOADED.member("_cpu_storage", "layers").optional()
+DEVICE_BUFFER = _OFFLOADED.member("_gpu_buffer", "layers").optional()
+NOT_RELOADED = at(f"{_LOADERS}.reload.meta:SKIP_MODULES", "0.16.0", needed_by="weight-transfer")
 TENSOR_RANK = at(".distributed:get_tensor_model_parallel_rank", needed_by="load layers")
 TENSOR_WORKERS = at(".distributed:get_tensor_model_parallel_world_size", needed_by="slot-layers")
 ALL_REDUCE = at(".distributed:tensor_model_parallel_all_reduce", needed_by="slot-layers")
@@ -194,13 +235,13 @@ _RUNNER_MIXIN = at(".v1.worker.lora_model_runner_mixin:LoRAModelRunnerMixin", "0
 LOAD_LORA_MODEL = _RUNNER_MIXIN.member("load_lora_model", "layers declare-lora")
 RUNNER_MANAGER = _RUNNER_MIXIN.member("lora_manager", "admission-v1")
 _RUNNER = at(".v1.worker.gpu.model_runner:GPUModelRunner", "0.12.0")
-_EARLIER_RUNNER = at(".v1.worker.gpu_model_runner:GPUModelRunner", "0.6.4", "0.33.0")
+EARLIER_RUNNER = at(".v1.worker.gpu_model_runner:GPUModelRunner", "0.6.4", "0.33.0")
 RELOAD_WEIGHTS = (
     _RUNNER.member("reload_weights", "weight-updates", "0.22.0")
-    | _EARLIER_RUNNER.member("reload_weights", "", "0.10.0")
+    | EARLIER_RUNNER.member("reload_weights", "", "0.10.0")
 ).optional()
 WEIGHTS_REPLACED = _RUNNER.member("on_target_weights_replaced", "weight-updates", "0.35.0").optional()
-RUNNER_PROMPT_LOGPROBS = _EARLIER_RUNNER.member("_get_prompt_logprobs_dict", "prompt-logprobs", "0.7.3")
+RUNNER_PROMPT_LOGPROBS = EARLIER_RUNNER.member("_get_prompt_logprobs_dict", "prompt-logprobs", "0.7.3")
 _GPU_LOGPROBS = at(".v1.worker.gpu.sample.prompt_logprob:PromptLogprobsWorker", "0.15.0")
 GPU_PROMPT_LOGPROBS = _GPU_LOGPROBS.member("compute_prompt_logprobs", "prompt-logprobs")
 GPU_TOKEN_ID_LOGPROBS = _GPU_LOGPROBS.member("compute_prompt_token_id_logprobs", "prompt-logprobs", "0.31.0")
@@ -240,6 +281,8 @@ RUN_ENCODER = _ENCODER_RUNNER.member("execute_mm_encoder", "probe")
 # The CPU's worker is a subclass. Never name its module here: importing it replaces torch's CUDA streams.
 _WORKER = at(".v1.worker.gpu_worker:Worker", "0.6.4")
 WORKER_LOAD_MODEL = _WORKER.member("load_model", "self-check")
+UPDATE_WEIGHTS = _WORKER.member("update_weights", "weight-transfer", "0.16.0")
+FINISH_UPDATE = _WORKER.member("finish_weight_update", "weight-transfer", "0.21.0")
 WARM_UP = _WORKER.member("compile_or_warm_up_model", "self-check")
 DECODE_LENGTH = _RUNNER.member("decode_query_len", "self-check", "0.18.0")
 EXECUTE_MODEL = _RUNNER.member("execute_model", "self-check")
@@ -355,9 +398,8 @@ SEND_REQUEST_TO_ONE = at(".v1.engine.core_client:DPAsyncMPClient", "0.8.3").memb
 CLIENT_ERROR = at(".exceptions:VLLMClientError", "0.27.0", needed_by="admission-v1").optional()
 VALIDATION_ERROR = at(".exceptions:VLLMValidationError", "0.14.0", needed_by="admission-v1").optional()
 V1_STAT_LOGGER = at(".v1.metrics.loggers:PrometheusStatLogger", "0.7.1").member("__init__", "metrics")
-ADD_OFFLINE_BATCH = at(".entrypoints.llm:LLM").member(
-    "_validate_and_add_requests", "offline-batch", until="0.16.0"
-)
+OFFLINE = at(".entrypoints.llm:LLM", needed_by="start-up")
+ADD_OFFLINE_BATCH = OFFLINE.member("_validate_and_add_requests", "offline-batch", until="0.16.0")
 _MODELS = at(".entrypoints.openai.models.serving:OpenAIServingModels", "0.15.0")
 LOAD_OVER_HTTP = _MODELS.member("load_lora_adapter", "http-status reload-once")
 _ANY_MODELS = _MODELS | at(".entrypoints.openai.serving_models:OpenAIServingModels", "0.7.0", "0.14.1")

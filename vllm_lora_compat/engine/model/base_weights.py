@@ -6,25 +6,26 @@ import contextlib
 import copy
 import functools
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from vllm_lora_compat.engine.compat import package, symbols
+from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.model.base_files import files_of
 from vllm_lora_compat.engine.model.describe import LiveModel
+from vllm_lora_compat.engine.model.offloading import own_values
 from vllm_lora_compat.engine.model.shards import shard_of
 from vllm_lora_compat.engine.shared.deployment import commit_of
 from vllm_lora_compat.engine.shared.obstacles import unsupported
 from vllm_lora_compat.mappers.heads import is_in_head
-from vllm_lora_compat.plan.checkpoint import Checkpoint, unreadable
+from vllm_lora_compat.plan.checkpoint import Checkpoint, ReadFailed, unreadable
 from vllm_lora_compat.plan.description import Host, Kind, Parameter, ServedModel, Site
 from vllm_lora_compat.plan.pieces import Piece
 from vllm_lora_compat.plan.row_order import order_of
-from vllm_lora_compat.refusal import AdapterRefused, Code
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import ModelConfig
@@ -42,6 +43,7 @@ class EngineWeights:
         self.is_asleep = False
         self._orders: dict[Hashable, Tensor | AdapterRefused | None] = {}
         self._lossless: set[Hashable] = set()  # the engine did not round these
+        self._unread: set[Hashable] = set()  # a read failed as these were measured
 
     def follow(self, model_config: ModelConfig | None) -> None:
         """After a reload: from the checkpoint that `model_config` names, or from none."""
@@ -51,6 +53,9 @@ class EngineWeights:
             source.checkpoint_options = {**source.checkpoint_options, "revision": commit_of(model_config)}
         self.checkpoint = Checkpoint(files_of(source), self._live.description)
         self._lossless.clear()
+        if not source.checkpoint:  # so there is nothing left to measure them against
+            gone = unreadable("they were replaced before this layer could be compared with the files")
+            self._orders |= dict.fromkeys(self._unread - self._orders.keys(), gone)
 
     def read(self, site: Site, parameter: Parameter) -> Tensor:
         """In the engine's order."""
@@ -80,6 +85,9 @@ class EngineWeights:
                 raise unreadable("the engine is asleep, and has to be woken first")
             try:
                 self._orders[key] = self._measure_order(site)
+            except ReadFailed:
+                self._unread.add(key)
+                raise
             except AdapterRefused as refusal:
                 self._orders[key] = None if refusal.code is Code.BASE_UNREADABLE else refusal.copy()
         if isinstance(found := self._orders[key], AdapterRefused):
@@ -155,10 +163,14 @@ class EngineWeights:
             return model.is_tied
         try:
             return torch.equal(*(self.checkpoint.read(model.sites[host.name], "weight") for host in tables))
+        except ReadFailed as failure:
+            for host in tables:  # a change to one may have to reach the other
+                host.obstacle = unread_at_start_up(failure)
         except AdapterRefused:
-            return False
+            pass
+        return False
 
-    def module_names(self) -> list[str]:
+    def module_names(self) -> Collection[str]:
         try:
             return self.checkpoint.module_names()
         except AdapterRefused:
@@ -172,9 +184,14 @@ class EngineWeights:
 
     def live_tensor(self, host: Host, parameter: Parameter) -> Tensor | None:
         tensor = getattr(self._live.weight_owner(host), parameter, None) if host.is_local else None
-        if not isinstance(tensor, Tensor) or tensor.dtype not in _PLAIN_DTYPES or tensor.is_meta:
+        tensor = own_values(tensor) if isinstance(tensor, Tensor) else None
+        if tensor is None or tensor.dtype not in _PLAIN_DTYPES or tensor.is_meta:
             return None
         return tensor.detach() if parameter == "bias" or tensor.ndim == len(host.shape) else None
+
+
+def unread_at_start_up(failure: ReadFailed) -> AdapterRefused:
+    return AdapterRefused(failure.code, f"{failure.cause} at start-up", "Restart once the files can be read.")
 
 
 def _kind_of(site: Site) -> Hashable:
@@ -192,8 +209,9 @@ def served_model(live: LiveModel, weights: EngineWeights) -> ServedModel:
         try:
             return dict(load(deployment.tokenizer, **deployment.tokenizer_options).get_vocab())
         except Exception as error:  # a worker on another machine may not have the files
-            package.logger.warning("The served tokenizer cannot be read on this worker: %r", error)
-            return None
+            cause = f"it needs the served tokenizer, which a worker cannot read ({printable(error)})"
+            remedy = "Put the tokenizer's files on every node, and load it again."
+            raise AdapterRefused(Code.VOCABULARY, cause, remedy) from None
 
     has_own = deployment.reads_tokenizers or symbols.GET_LORA_TOKENIZER.exists()
     return ServedModel(
@@ -208,10 +226,10 @@ def served_model(live: LiveModel, weights: EngineWeights) -> ServedModel:
 
 
 def measure_orders(served: ServedModel) -> None:
-    """While the weights are still on the device, for the adapters that will be loaded without them."""
+    """At start-up. Later the files may be gone, and the weights asleep or moved by a trainer."""
     for site in served.description.sites.values():
-        if site.host.kind is Kind.LINEAR and site.rows is not None:
-            with contextlib.suppress(Exception):  # only an adapter that needs this layer is refused
+        if site.host.kind in (Kind.LINEAR, Kind.NORM) and site.rows is not None and not site.host.obstacle:
+            with contextlib.suppress(Exception):  # it comes up again for an adapter that needs this layer
                 served.row_order(site)
 
 

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.model.base_weights import EngineWeights
+from vllm_lora_compat.engine.model.base_weights import EngineWeights, unread_at_start_up
 from vllm_lora_compat.engine.model.bypass import is_bypassed
 from vllm_lora_compat.engine.model.describe import LiveModel
 from vllm_lora_compat.engine.model.shards import output_widths, shard_of
 from vllm_lora_compat.engine.shared.obstacles import unsupported
 from vllm_lora_compat.mappers.fused import MEMBERS
+from vllm_lora_compat.plan.checkpoint import ReadFailed
 from vllm_lora_compat.plan.description import Host, Kind
 from vllm_lora_compat.refusal import AdapterRefused
 
@@ -50,7 +51,12 @@ def check_declared(live: LiveModel, weights: EngineWeights, fused: set[str]) -> 
         if host.kind is Kind.LINEAR and not host.obstacle and (is_all_ours or leaf in fused):
             by_leaf.setdefault(leaf, []).append(host)
     for leaf, hosts in by_leaf.items():
-        is_same = _matches_checkpoint(live, weights, hosts[0])
+        try:
+            is_same = _matches_checkpoint(live, weights, hosts[0])
+        except ReadFailed as failure:
+            for host in hosts:
+                host.obstacle = unread_at_start_up(failure)
+            continue
         if is_same is None:
             is_same = leaf not in fused or leaf in (*MEMBERS, "c_attn")
         if not is_same:
@@ -71,6 +77,8 @@ def _matches_checkpoint(live: LiveModel, weights: EngineWeights, host: Host) -> 
     shard = shard_of(live.modules[host.name])
     try:
         saved = weights.checkpoint.read(live.description.sites[host.name], "weight")[shard.held, shard.inputs]
+    except ReadFailed:
+        raise
     except AdapterRefused:
         return None
     return torch.equal(saved.to(held.dtype), held.cpu()) if saved.shape == held.shape else None

@@ -88,21 +88,7 @@ def describe(manager: LoRAModelManager, deployment: Deployment, routing: Routing
         description.pooling_advice = _NO_POOLING
     live = LiveModel(manager, deployment, routing, description)
     _Walk(live, getattr(text_config, "hidden_size", 0)).run()
-    for host in description.hosts.values():
-        # Prompts otherwise go through a reference to the layer from before the engine wrapped it.
-        if deployment.absorbs(host.name) and not deployment.absorbs_in_prompts:
-            host.obstacle = host.obstacle or obstacles.ABSORBED
-    for host in beside_experts(description) if deployment.splits_tokens else ():
-        host.obstacle = host.obstacle or obstacles.SPLIT_TOKENS
     return live
-
-
-def beside_experts(model: ModelDescription) -> list[Host]:
-    """What sequence parallelism may give a chunk of the tokens: routers, shared experts and norms."""
-    hosts = [host for host in model.hosts.values() if host.region is Region.LANGUAGE]
-    blocks = tuple(host.name.rpartition(".")[0] + "." for host in hosts if host.kind is Kind.EXPERTS)
-    in_block = [host for host in hosts if host.kind is Kind.LINEAR and host.name.startswith(blocks)]
-    return [*in_block, *(host for host in hosts if blocks and host.kind is Kind.NORM)]
 
 
 def _engine_name(model: nn.Module, sites: Container[str]) -> Callable[[str], str]:

@@ -50,12 +50,15 @@ class Probe:
         self.runner = runner
         # Data-parallel engines would each wait for the others, and one may join while they serve.
         self._is_due = bool(runner.lora_config) and runner.parallel_config.data_parallel_size == 1
+        self.has_failed = False
 
     def observe(self, live: LiveModel) -> Observed | None:
         """None if the model could not be run, on this stage or another."""
-        observed = _observe(self.runner, live) if self._is_due else None
+        is_due = self._is_due
+        observed = _observe(self.runner, live) if is_due else None
         by_stage = self._compare(observed.called if observed else None)
         if observed is None or None in by_stage:
+            self.has_failed = is_due
             return None
         observed.on_any_stage = {host for called in by_stage for host in called or ()}
         return observed
@@ -91,11 +94,11 @@ def _observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
                 name for name, seen in runs[_TOKENS[0]].items() if any(len(call) > 2 for call in seen)
             }
             if live.routing.wants_encoders and encoder_runner(runner):
-                _observe_encoders(runner, modules, observed)
-    except Exception as error:  # the engine must start all the same
+                items = symbols.TENSOR_WORKERS.get()() if live.deployment.features.splits_images else 1
+                _observe_encoders(runner, modules, observed, items)
+    except Exception as error:  # a model may raise anything, and plain LoRA can still be served
         logger.warning(
-            "vllm-lora-compat could not run this model to see how it uses its layers (%s), and goes by their "
-            "names. Check an adapter with `vllm-lora-compat verify` before relying on it.",
+            "vllm-lora-compat could not run this model to see how it uses its layers (%s).",
             printable(repr(error)),
         )
         logger.debug("The probe failed.", exc_info=True)
@@ -143,13 +146,16 @@ def _step(runner: ModelRunner, modules: Mapping[str, nn.Module], tokens: int) ->
     return seen
 
 
-def _observe_encoders(runner: ModelRunner, modules: Mapping[str, nn.Module], observed: Observed) -> None:
+def _observe_encoders(
+    runner: ModelRunner, modules: Mapping[str, nn.Module], observed: Observed, items: int
+) -> None:
+    """`items` are enough that every worker encodes one."""
     budget = symbols.ENCODER_BUDGET.get()(runner.vllm_config, runner.mm_registry, enable_cache=False)
     outputs: list[Tensor] = []
     with calls.recording(modules) as seen:
         for modality in budget.mm_max_items_per_batch:
-            item = budget.get_dummy_encoder_profile_inputs(modality, 1)
-            outputs = encoder_runner(runner).execute_mm_encoder(item)
+            dummies = budget.get_dummy_encoder_profile_inputs(modality, items)
+            outputs = encoder_runner(runner).execute_mm_encoder(dummies)
     observed.in_encoder = set(seen)
     if name := symbols.ENCODER_OUTPUTS.name_on(runner.model_state):
         setattr(runner.model_state, name, outputs)

@@ -56,7 +56,8 @@ def _settle_one(live: LiveModel, host: Host, observed: Observed) -> None:
     is_in_encoder = host.name in (observed.in_encoder or ())
     if host.name in observed.in_step:
         host.region = Region.LANGUAGE
-        host.obstacle = None if host.obstacle is obstacles.TOWERS_OFF else host.obstacle
+        is_towers = host.obstacle in (obstacles.TOWERS_OFF, obstacles.GRAPHED_ENCODERS)
+        host.obstacle = None if is_towers else host.obstacle
         rows = _usable_rows(live, host, observed.in_step[host.name])
         # Only our layers follow an encoder into the language model, and only they go on an embedding.
         if rows is None or (is_in_encoder and host.kind is Kind.LINEAR) or host.name in observed.on_encoded:

@@ -33,6 +33,11 @@ class Routing:
         self.expects_probe = expects_probe
         self.is_encoder_decoder = deployment.is_encoder_decoder
         self._own: dict[Region, Slots] = {}
+        self._features = deployment.features
+        # The engine rejects its own tower LoRA there. With the probe, the plugin's layers need no flag.
+        self._without_flag = (
+            expects_probe and self._features.splits_images and deployment.outlook.wants_towers
+        )
         self.imagines_towers = imagines_towers and symbols.TOWERS_ON.of(manager.lora_config) is False
         self._manager, self._model, self._prefix = manager, model_of(manager), prefix_of(manager)
         platform = symbols.PLATFORM.get()
@@ -58,7 +63,8 @@ class Routing:
     def wants_encoders(self) -> bool:
         """The engine adapts the encoder of an encoder-decoder model without being asked."""
         is_on = symbols.TOWERS_ON.of(self._manager.lora_config)
-        return bool(is_on or self.imagines_towers or self.is_encoder_decoder)
+        is_wanted = is_on or self.imagines_towers or self._without_flag or self.is_encoder_decoder
+        return bool(is_wanted) and not self._features.graphs_encoders
 
     def own_encoders(self) -> None:
         """From now on the encoders' rows get their slots from `attach/encoders.py`, not from the engine."""
@@ -99,6 +105,8 @@ class Routing:
     def obstacle(self, name: str, region: Region) -> AdapterRefused | None:
         if region in (Region.LANGUAGE, Region.POOLER):
             return None
+        if self._features.graphs_encoders:
+            return obstacles.GRAPHED_ENCODERS
         if self.expects_probe:
             return None if self.wants_encoders else obstacles.TOWERS_OFF
         if self.is_encoder_decoder:
@@ -106,6 +114,8 @@ class Routing:
         is_on = symbols.TOWERS_ON.of(self._manager.lora_config)
         if is_on is None:
             return obstacles.NO_TOWERS
+        if self._features.splits_images:
+            return obstacles.SPLIT_IMAGES
         if is_on and self._prefixes and self._manager._get_punica_wrapper(self._prefix + name) is not None:
             return None
         model = self._model

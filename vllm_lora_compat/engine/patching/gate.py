@@ -18,6 +18,7 @@ class Decision:
     skipped: dict[str, str] = field(default_factory=dict)  # why, by the patch's name
     warning: str = ""  # about the version
     losses: list[str] = field(default_factory=list)  # what the plugin does without, though it stays on
+    dropped: set[str] = field(default_factory=set)  # the patches among those losses
     failure: str = ""  # why the plugin stays off
 
 
@@ -33,6 +34,7 @@ def decide(version: str, table: Sequence[Patch], disabled: Collection[str] = ())
         elif missing := patch.missing(like):
             decision.skipped[patch.name] = why = _lacks(missing)
             decision.losses += [f"Patch {patch.name} is off: {why}."] * is_expected
+            decision.dropped.update([patch.name] * is_expected)
         elif not patch.is_needed():
             decision.skipped[patch.name] = "this installation does not have the fault"
         else:

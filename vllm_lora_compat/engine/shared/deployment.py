@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.shared.features import Features, features_of
 from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.plan.policy import Outlook, Wishes
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAConfig, ModelConfig, VllmConfig
 
 _ATTRIBUTE = "_lora_compat"
+# The last two copy from a running engine, whose weights a trainer may have moved.
+_NOT_FROM_FILES = ("dummy", "model_share", "modelexpress")
 
 
 @dataclass(eq=False)
@@ -30,20 +33,21 @@ class Deployment:
     vocabulary: int = 0  # larger than the base's when room was made for added tokens
     is_encoder_decoder: bool = False
     shards_sampling: bool = False
-    splits_tokens: bool = False  # each worker routes a part of them to the experts
+    features: Features = field(default_factory=Features)
     uses_mla: bool = False
     absorbs_in_prompts: bool = False  # sparse latent attention can be made to read prompts as it decodes
     has_drafter: bool = False
     was_untied: bool = False  # the config ties the tables, but the checkpoint holds both
     workers: int = 1
     generates: bool = True
+    is_offline: bool = False  # the program that owns the engine names every adapter
     serves_folders: bool = False  # the front end applies what an adapter's folder holds beside the weights
     reads_tokenizers: bool = False  # and that includes its tokenizer
 
     def read_config(self, config: VllmConfig) -> Deployment:
         model, load, parallel = config.model_config, config.load_config, config.parallel_config
-        is_dummy = str(getattr(load.load_format, "value", load.load_format)).lower() == "dummy"
-        self.checkpoint = "" if is_dummy else model.model
+        load_format = str(getattr(load.load_format, "value", load.load_format)).lower()
+        self.checkpoint = "" if load_format in _NOT_FROM_FILES else model.model
         self.checkpoint_options = {"revision": commit_of(model), "cache_dir": load.download_dir}
         self.tokenizer = "" if model.skip_tokenizer_init else model.tokenizer
         self.tokenizer_options = {
@@ -59,7 +63,7 @@ class Deployment:
         self.has_drafter = config.speculative_config is not None
         self.was_untied = bool(symbols.WAS_UNTIED.of(model))
         self.workers = parallel.world_size
-        self.splits_tokens = bool(symbols.SPLITS_TOKENS.of(parallel))
+        self.features = features_of(config)
         self.uses_mla = bool(symbols.USES_MLA.of(model))
         is_forced = symbols.FORCES_MQA.of(symbols.ATTENTION_CONFIG.of(config))
         self.absorbs_in_prompts = bool(is_forced) and hasattr(model.hf_text_config, "index_topk")
@@ -73,6 +77,10 @@ class Deployment:
     @property
     def is_grown(self) -> bool:
         return self.vocabulary > self.base_vocabulary
+
+    def trusts(self, path: str) -> bool:
+        """The operator named this adapter, as the model was named."""
+        return self.is_offline or path in self.wishes.samples
 
     def absorbs(self, module: str) -> bool:
         """Latent attention folds this layer into its own weights, and never calls it while decoding."""

@@ -57,3 +57,40 @@ ABSORBED = AdapterRefused(
     "vLLM's latent attention does not apply adapters to this layer",
     f"Restart with VLLM_MLA_DISABLE=1, which takes a larger KV cache. Or: {MERGE_OR_PARTIAL}",
 )
+SHARED_EXPERTS = AdapterRefused(
+    Code.UNSUPPORTED_LAYER,
+    "data-parallel engines share their experts, and this release does not keep their slots alike",
+    f"Serve it on vLLM 0.36.0 or later, or without --data-parallel-size. Or: {MERGE_OR_PARTIAL}",
+)
+MOVED_SLOTS = AdapterRefused(
+    Code.UNSUPPORTED_LAYER,
+    "data-parallel engines share their experts, and their slots may differ since the base weights changed",
+    "Restart the server on the new base weights.",
+)
+GRAPHED_ENCODERS = AdapterRefused(
+    Code.TOWER,
+    "the encoder is replayed from CUDA graphs, which may leave adapters out",
+    f"Restart without cudagraph_mm_encoder in --compilation-config, and with tower in {settings.RESERVE}.",
+)
+SPLIT_IMAGES = AdapterRefused(
+    Code.TOWER,
+    "each worker encodes a part of the images, which this engine cannot match to requests",
+    f"Restart without --mm-encoder-tp-mode data, and with tower in {settings.RESERVE}.",
+)
+
+
+def regrouped_by(flag: str) -> AdapterRefused:
+    cause = "this layer gets only some of a step's rows, which cannot be matched to requests"
+    return AdapterRefused(Code.UNSUPPORTED_LAYER, cause, f"Restart without {flag}. Or: {MERGE_OR_PARTIAL}")
+
+
+def moved_by(flag: str) -> AdapterRefused:
+    cause = "vLLM moves experts among its workers, and leaves their factors behind"
+    return AdapterRefused(Code.UNSUPPORTED_LAYER, cause, f"Restart without {flag}. Or: {MERGE_OR_PARTIAL}")
+
+
+def unchecked(patch: str, remedy: str = "") -> AdapterRefused:
+    """For what a start-up check had to vouch for, and could not."""
+    cause = f"the plugin's {patch} could not run at start-up, so nothing shows that its layer for this works"
+    by_hand = f"{settings.DISABLE}={patch} serves it unchecked; then run `vllm-lora-compat verify` on it."
+    return AdapterRefused(Code.UNSUPPORTED_LAYER, cause, f"The engine's log says why. {remedy}{by_hand}")

@@ -36,6 +36,10 @@ class Process:
     def exact_mode_has(self, patch: str) -> bool:
         return patch in self.journal.patches() or patch in self.audited_patches
 
+    def has_lost(self, patch: str) -> bool:
+        """This release should have it, and no setting took it off."""
+        return self.decision is not None and patch in self.decision.dropped
+
     def verdicts_of(self, owner: object) -> Verdicts:
         """`owner` is a core, a first-generation engine, or the deployment of a front end."""
         return self._verdicts.get(owner) or self._verdicts.setdefault(owner, Verdicts())

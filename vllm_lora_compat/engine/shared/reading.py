@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_lora_compat.adapter import files
+from vllm_lora_compat.adapter import files, pickles
 from vllm_lora_compat.adapter.hub import HubId
 from vllm_lora_compat.adapter.saved import Adapter, read_folder, read_memory
 from vllm_lora_compat.engine.compat import symbols
@@ -49,17 +50,25 @@ def stamp_of(request: LoRARequest) -> str:
     return (is_local and files.stamp(Path(path_of(request)).expanduser())) or uuid.uuid4().hex
 
 
-def read_request(request: LoRARequest, findings: Findings) -> Adapter:
+def config_of(request: LoRARequest) -> object:
     if is_in_memory(request):
-        config, tensors = _field(request, _CONFIG_FIELDS), _field(request, _TENSOR_FIELDS)
-        return replace(read_memory(config, tensors, clean_key, findings), stamp=stamp_of(request))
-    return read_path(path_of(request), findings, request.lora_name)
+        return _field(request, _CONFIG_FIELDS)
+    return files.read_config(folder_of(request.lora_name, path_of(request), is_needed=True))
+
+
+def read_request(request: LoRARequest, findings: Findings, trusts: Callable[[str], bool]) -> Adapter:
+    if is_in_memory(request):
+        tensors = _field(request, _TENSOR_FIELDS)
+        return replace(read_memory(config_of(request), tensors, clean_key, findings), stamp=stamp_of(request))
+    with pickles.trusting(trusts(path_of(request))):
+        return read_path(path_of(request), findings, request.lora_name)
 
 
 def read_path(path: str, findings: Findings, name: str = "") -> Adapter:
-    folder = folder_of(name or path, path)
+    folder = folder_of(name or path, path, is_needed=True)
     if not has_engine_tables(folder):
         return read_folder(folder, clean_key, findings)
+    pickles.check(files.find(folder, files.NEW_EMBEDDINGS))  # the engine's loader will read it
     adapter = read_folder(folder, clean_key, findings, files.NEW_EMBEDDINGS)
     tables = INPUT_NAMES | OUTPUT_NAMES
     adapter.has_engine_tables = True
@@ -67,10 +76,18 @@ def read_path(path: str, findings: Findings, name: str = "") -> Adapter:
     return adapter
 
 
-def folder_of(name: str, path: str) -> Path:
-    """Downloads the adapter if `path` is a Hub id."""
+def folder_of(name: str, path: str, is_needed: bool = False) -> Path:
+    """Downloads the adapter if `path` is a Hub id.
+
+    A trainer that hands tensors to the workers gives its requests a made-up word as their path. So an id
+    without an owner is downloaded only where the weights are needed. Otherwise only the cache is asked.
+    """
     try:
-        folder = _download(path) or Path(symbols.ADAPTER_PATH.get()(path))
+        hub_id = HubId.parse(path)
+        if hub_id and "/" not in hub_id.repository and not is_needed:
+            folder = hub_id.cached() or Path(path)
+        else:
+            folder = _download(path) or Path(symbols.ADAPTER_PATH.get()(path))
     except Exception as error:  # the hubs' errors have no common class
         cause = f"{printable(path)} is not a folder, and downloading it failed ({printable(error)})"
         raise AdapterRefused(Code.NOT_FOUND, cause, "Check the path or the Hub id.") from None

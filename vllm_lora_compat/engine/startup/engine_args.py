@@ -15,7 +15,7 @@ from vllm_lora_compat.engine.compat import folder_symbols, package, symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.patching.gate import Decision
 from vllm_lora_compat.engine.shared import reading
-from vllm_lora_compat.engine.shared.deployment import Deployment, is_attached
+from vllm_lora_compat.engine.shared.deployment import Deployment, deployment_of, is_attached
 from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.engine.startup import late
 from vllm_lora_compat.plan import policy
@@ -60,10 +60,12 @@ def create_engine_config(original: Function) -> Function:
             return original(self, *args, **kwargs)
         static = getattr(self, _STATIC, [])
         deployment = _requested(static, self.max_lora_rank, (symbols.MM_LORAS_FLAG.of(self) or {}).values())
-        if not settings.is_audit():
-            _raise_flags(self, deployment.outlook, len(static))
+        if deployment.outlook.wants_towers and not settings.is_audit():
+            _switch_on_towers(self)
         config = original(self, *args, **kwargs)
         _finish(config, deployment)
+        if not (self.max_cpu_loras or settings.is_audit()):
+            _hold_all(config, len(static))
         return config
 
     return create
@@ -74,8 +76,9 @@ def _requested(static: list[str], rank: int, others: Iterable[str] = ()) -> Depl
         raise ValueError(" ".join(problems))
     loads_at_run_time = settings.is_on(f"{package.NAME.upper()}_ALLOW_RUNTIME_LORA_UPDATING")
     wishes = policy.wishes_for(static, loads_at_run_time, rank, others)
+    is_offline = late.under_construction("__init__", symbols.OFFLINE) is not None
     with _one_thread():
-        return Deployment(wishes, policy.survey(wishes, reading.read_path))
+        return Deployment(wishes, policy.survey(wishes, reading.read_path), is_offline=is_offline)
 
 
 @contextmanager
@@ -89,13 +92,28 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _raise_flags(engine_args: EngineArgs, outlook: policy.Outlook, named: int) -> None:
-    if outlook.wants_towers and symbols.TOWER_FLAG.of(engine_args) is False:
+def _switch_on_towers(engine_args: EngineArgs) -> None:
+    """Not beside the two features that the engine rejects it with. `model/routing.py` deals with those."""
+    compilation = getattr(engine_args, "compilation_config", None)
+    given = SimpleNamespace(**compilation) if isinstance(compilation, dict) else compilation
+    is_barred = symbols.GRAPHS_ENCODERS.of(given) or symbols.ENCODER_SPLIT_FLAG.of(engine_args) == "data"
+    if symbols.TOWER_FLAG.of(engine_args) is False and not is_barred:
         engine_args.enable_tower_connector_lora = True
         logger.info("Switched on --enable-tower-connector-lora for the start-up adapters.")
-    if not engine_args.max_cpu_loras and named > engine_args.max_loras:
-        engine_args.max_cpu_loras = named
+
+
+def _hold_all(config: VllmConfig, named: int) -> None:
+    """Data-parallel engines that share experts keep every adapter in a slot, and none beside."""
+    lora = config.lora_config
+    assert lora is not None
+    if named <= lora.max_loras:
+        return
+    if not deployment_of(lora).features.keeps_slots_equal:
+        lora.max_cpu_loras = named
         logger.info("Raised --max-cpu-loras to %d to hold the start-up adapters.", named)
+    elif lora.max_loras == 1:
+        lora.max_loras = lora.max_cpu_loras = named
+        logger.info("Raised --max-loras and --max-cpu-loras to %d to hold the start-up adapters.", named)
 
 
 def _finish(config: VllmConfig, deployment: Deployment) -> None:
@@ -128,5 +146,7 @@ def _announce(wishes: policy.Wishes, decision: Decision) -> None:
     )
     if decision.warning:
         logger.warning("Version %s. Check an adapter against PEFT before relying on it.", decision.warning)
+    if decision.losses and settings.required():
+        raise SystemExit(f"{' '.join(decision.losses)} Stopping, because {settings.REQUIRE} is set.")
     for loss in decision.losses:
         logger.warning(loss)

@@ -67,6 +67,7 @@ def check_memory(state: WorkerState, lora: LoRAModel) -> None:
 
 
 def _set_active_adapters(state: WorkerState, usual: Function, *args: object, **kwargs: object) -> object:
+    state.clear_freed_slots()
     state.shelf.is_in_step = True
     try:
         return usual(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -13,10 +14,13 @@ from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.folder import unserved
 from vllm_lora_compat.engine.model import base_weights
 from vllm_lora_compat.engine.shared import reading
-from vllm_lora_compat.engine.worker import loads, lora_model
-from vllm_lora_compat.engine.worker.state import WorkerState, state_of
+from vllm_lora_compat.engine.shared.deployment import deployment_of
+from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.engine.worker import engine_loader, loads, lora_model
+from vllm_lora_compat.engine.worker.state import UNREADABLE, WorkerState, state_of
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan import merging, policy
+from vllm_lora_compat.plan.checkpoint import unreadable
 from vllm_lora_compat.plan.deriving import Derivations
 from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.plan.planner import Plan
@@ -29,34 +33,44 @@ if TYPE_CHECKING:
 
 def load_adapter(original: Function) -> Function:
     def load(worker_manager: WorkerLoRAManager, lora_request: LoRARequest) -> object:
-        state = state_of(worker_manager._adapter_manager)
-        if state is None or _is_engines_own_format(worker_manager, lora_request):
-            return original(worker_manager, lora_request)
+        manager = worker_manager._adapter_manager
+        state, by_engine = state_of(manager), functools.partial(original, worker_manager, lora_request)
+        if state is None and not hasattr(manager, UNREADABLE):
+            return by_engine()  # the model was built before the plugin was switched on
         try:
-            return _load(worker_manager, state, lora_request, original)
+            why = (
+                _asks_for_own_format(worker_manager, lora_request)
+                if state
+                else "the plugin cannot read this model"
+            )
+            if state and not why:
+                return _load(worker_manager, state, lora_request, original)
+            lora = engine_loader.load_plain(lora_request, deployment_of(manager.lora_config), why, by_engine)
+            if state is None:  # with one, what lands nowhere is applied or refused later
+                engine_loader.check_landed(manager, lora, why)
+            return lora
         except AdapterRefused as refusal:
             raise refusal.of(lora_request.lora_name) from None
 
     return load
 
 
-def _is_engines_own_format(worker_manager: WorkerLoRAManager, request: LoRARequest) -> bool:
+def _asks_for_own_format(worker_manager: WorkerLoRAManager, request: LoRARequest) -> str:
     """Formats that PEFT does not write, and that the user has asked the engine for by name."""
-    is_shared = symbols.SHARED_EXPERT_LORAS.of(worker_manager.lora_config)
-    if is_own := bool(is_shared or symbols.TENSORIZER.of(request)):
-        logger.warning("Adapter '%s' is left to vLLM's own loader, unchecked.", printable(request.lora_name))
-    return is_own
+    if symbols.SHARED_EXPERT_LORAS.of(worker_manager.lora_config):
+        return "--enable-moe-shared-loras is set"
+    return "it is tensorized" if symbols.TENSORIZER.of(request) else ""
 
 
 def _load(
     worker_manager: WorkerLoRAManager, state: WorkerState, request: LoRARequest, original: Function
 ) -> LoRAModel:
-    findings = Findings()
-    adapter = reading.read_request(request, findings)
-    assert isinstance(weights := state.served.base, base_weights.EngineWeights)
-    unserved.check_in_worker(
-        state.layers.live.deployment, request, weights.checkpoint.config_folder, findings
-    )
+    findings, deployment, weights = Findings(), state.layers.live.deployment, state.served.base
+    assert isinstance(weights, base_weights.EngineWeights)
+    adapter = reading.read_request(request, findings, deployment.trusts)
+    unserved.check_in_worker(deployment, request, weights.checkpoint.config_folder, findings)
+    if adapter.uses_base and this_process.has_lost("base-files"):
+        raise unreadable("the plugin cannot tell which files this engine loaded them from")
     served, load = as_served_to(request, adapter, state.served), loads.current()
     if load and load.is_asleep:
         served = base_weights.without_the_device(served)

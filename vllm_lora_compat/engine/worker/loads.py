@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -18,7 +18,9 @@ from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.adapter.saved import changed_while_read
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.engine.shared import reading
 from vllm_lora_compat.engine.shared.messages import Derived, Refusal
+from vllm_lora_compat.engine.worker.turns import Turns
 from vllm_lora_compat.plan.deriving import Derivations, Exchange, Name, Task
 from vllm_lora_compat.plan.memo import Memo
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
@@ -26,7 +28,6 @@ from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRARequest
 
-AT_ONCE = 3
 REPORT_SECONDS = 10
 _ABANDONED_SECONDS = 600
 # A step gives up the interpreter at each operator, and by default waits 5 ms to get it back.
@@ -166,20 +167,19 @@ class Loads:
 
     def __init__(self) -> None:
         self.by_ticket: dict[str, Load] = {}
-        self._pool = futures.ThreadPoolExecutor(AT_ONCE, "lora-compat")
-        self._unfinished: set[futures.Future[None]] = set()
+        self.turns = Turns()
 
     def start(self, load: Load, read: Callable[[LoRARequest], LoRAModel], device: torch.device) -> None:
-        def run() -> None:
-            with _short_turns(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                load.attempt(read)
+        def begin() -> Callable[[], None]:
+            stream = _stream_after_steps(device)
 
-        load.running = self._pool.submit(run)
-        self._unfinished = {load.running, *(each for each in self._unfinished if not each.done())}
+            def run() -> None:
+                with _short_turns(), _on(stream):
+                    load.attempt(read)
 
-    def finish(self) -> None:
-        """The cancelled ones too."""
-        futures.wait(self._unfinished)
+            return run
+
+        load.running = self.turns.submit(reading.path_of(load.request), begin)
 
     def drop(self, ticket: str) -> Load | None:
         if load := self.by_ticket.pop(ticket, None):
@@ -194,6 +194,28 @@ class Loads:
             is_older = load.request.lora_int_id == lora_id and not symbols.LOAD_INPLACE.of(load.request)
             if is_older or time.monotonic() - load.asked > _ABANDONED_SECONDS:
                 self.drop(ticket)
+
+
+def _stream_after_steps(device: torch.device) -> torch.cuda.Stream | None:
+    """A load reads base weights, and the engine's own stream may still be writing them."""
+    if device.type != "cuda":
+        return None
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    return stream
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Nothing of the load is left on the device when it ends, so that the weights may then be freed."""
+    if stream is None:
+        yield
+        return
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        try:
+            yield
+        finally:
+            stream.synchronize()
 
 
 _turns_lock, _usual_turns = threading.Lock(), list[float]()

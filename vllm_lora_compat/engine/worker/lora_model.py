@@ -12,6 +12,7 @@ from vllm_lora_compat.engine.attach.slot_layers import Writable
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.shared.obstacles import unsupported
 from vllm_lora_compat.engine.worker.state import Loaded, WorkerState
+from vllm_lora_compat.plan import overflow
 from vllm_lora_compat.plan.description import Kind, Region
 from vllm_lora_compat.plan.planner import Plan
 from vllm_lora_compat.refusal import WITH_PEFT, AdapterRefused, Code, Findings
@@ -45,12 +46,14 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel) -> Loaded:
         for change in plan.changes.pop(host) if model.hosts[host].is_local else ():
             try:
                 if isinstance(change, LowRank) and (layer := state.layers.of_engine.get(host)):
-                    lora.loras[layer.name] = layer.weights(change, symbols.LORA_DTYPE.of(manager.lora_config))
+                    overflow.check(change, dtype := symbols.LORA_DTYPE.of(manager.lora_config))
+                    lora.loras[layer.name] = layer.weights(change, dtype)
                     lora.rank = max(lora.rank, change.size)
                     continue
                 holder = state.layers.holders[host, change.feature]
                 attached = attached or set(map(id, manager.model.modules()))
                 _check_usable(holder.layer, attached)
+                overflow.check(change, holder.layer.dtype, getattr(holder.layer, "scale", 1.0))
                 values = holder.prepare(change)
                 loaded.writes.append((holder.layer, tuple(map(_pinned, values)) if pins else values))
             except AdapterRefused as refusal:

@@ -15,12 +15,12 @@ from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.model.probe import uncompiled
 from vllm_lora_compat.engine.patching.journal import Changes, Journal
+from vllm_lora_compat.engine.worker.effects import Seen
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModelManager, ModelRunner
 
 _ADAPTER = 1  # the first of the engine's dummy adapters, whose factors are zero
-Seen = dict[str, Tensor]  # each with a row for each request
 
 
 class Way(enum.Enum):

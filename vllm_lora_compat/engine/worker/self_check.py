@@ -10,7 +10,6 @@ import itertools
 import re
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,8 +17,9 @@ import torch
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
-from vllm_lora_compat.engine.worker import fusing
-from vllm_lora_compat.engine.worker.rehearsal import Rehearsal, Seen, Way
+from vllm_lora_compat.engine.worker import fusing, unchecked
+from vllm_lora_compat.engine.worker.effects import Change, Seen, changes_of, fault_alone, fault_of, is_plain
+from vllm_lora_compat.engine.worker.rehearsal import Rehearsal, Way
 from vllm_lora_compat.engine.worker.state import WorkerState, state_of
 from vllm_lora_compat.layers.samples import noise, sample_for
 from vllm_lora_compat.layers.slots import SlotLayer
@@ -30,35 +30,8 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import ModelRunner, WorkerBase
 
 _REMEDY = "Restart with VLLM_DISABLE_COMPILE_CACHE=1. If it is refused again, add --enforce-eager."
-_PLAIN = 0.05  # a change is plain to see at this share of a typical value
 _Group = tuple[str, Feature]  # the same module in every layer, since a compiler treats those alike
 _Groups = dict[_Group, dict[str, SlotLayer]]
-
-
-@dataclass(frozen=True)
-class Change:
-    """The largest, beyond what differs between two equal steps, as a share of a typical value."""
-
-    own: float
-    others: float
-
-    @property
-    def leaks(self) -> bool:
-        # Not zero: a quantised layer may take one scale from all of its rows.
-        return self.others > max(_PLAIN, self.own / 2)
-
-
-def fault_of(reference: dict[str, Change], actual: dict[str, Change]) -> str:
-    """Compared where both were seen. "" if there is none."""
-    both = reference.keys() & actual.keys()
-    expected, found = (_largest([changes[name] for name in both]) for changes in (reference, actual))
-    if expected.own > _PLAIN and found.own < expected.own / 10:
-        return "has no effect"
-    return "changes other requests" if found.leaks and not expected.leaks else ""
-
-
-def _largest(changes: list[Change]) -> Change:
-    return Change(max((c.own for c in changes), default=0), max((c.others for c in changes), default=0))
 
 
 def load_model(original: Function) -> Function:
@@ -84,32 +57,36 @@ def _warm_up(state: WorkerState, runner: Any, usual: Function, *args: object, **
         fusing.fuse(state.manager.model, state.journal.of("self-check"))
     result = usual(*args, **kwargs)
     try:
-        _check(state, runner)
-    except Exception as error:  # the engine must start all the same
+        has_faults = _check(state, runner)
+    except Exception as error:  # a model may raise anything, and plain LoRA can still be served
         logger.warning(
-            "vllm-lora-compat could not check its layers in the compiled model (%s). "
-            "Check an adapter with `vllm-lora-compat verify` before relying on it.",
-            printable(repr(error)),
+            "vllm-lora-compat could not check its layers in the compiled model (%s).", printable(repr(error))
         )
         logger.debug("The self-check failed.", exc_info=True)
+        unchecked.refuse(state, "self-check")
+        return result
+    if has_faults:
+        unchecked.stop_if_required("Some of the slot layers of vllm-lora-compat failed the self-check.")
     return result
 
 
 @torch.inference_mode()
-def _check(state: WorkerState, runner: ModelRunner) -> None:
+def _check(state: WorkerState, runner: ModelRunner) -> bool:
+    """True if it found a fault."""
     # Data-parallel engines would each wait for the others, and one may join while they serve.
     if not symbols.DECODE_LENGTH.name_on(runner) or runner.parallel_config.data_parallel_size > 1:
         logger.info("The self-check needs vLLM's V2 model runner, without data parallelism, and is left out.")
-        return
+        return False
     rehearsal, started = Rehearsal(runner, state.manager), time.perf_counter()
     if len(ways := rehearsal.ways()) == 1:
-        return
+        return False
     in_model = _groups(state, (Kind.EMBEDDING, Kind.LINEAR, Kind.NORM))
     at_head = _groups(state, (Kind.HEAD, Kind.DIGITS)) if runner.is_last_pp_rank else {}
     if not in_model and not at_head:
-        return
+        return False
     with rehearsal.set_up() as slot:
         by_way = {way: _measure(in_model, slot, functools.partial(rehearsal.step, way)) for way in ways}
+        unseen = [group for group, changes in by_way[Way.EAGER].items() if not is_plain(changes)]
         faults = dict(_faults_in_model(by_way))
         if at_head:
             layout, width = state.layers.builder.layout, _head_width(state, at_head)
@@ -117,8 +94,13 @@ def _check(state: WorkerState, runner: ModelRunner) -> None:
             for group, changes in _measure(
                 at_head, slot, functools.partial(rehearsal.logits, hidden)
             ).items():
-                if fault := fault_of({"logits": Change(10 * _PLAIN, 0)}, changes):
+                if fault := fault_alone(changes):
                     faults[group] = f"{fault} in the logits"
+    # A layer whose effect does not show passes only if it is not compiled, or if its like works elsewhere.
+    working = {feature for _, feature in in_model.keys() - faults.keys() - set(unseen)}
+    outside = _groups(state, (Kind.EMBEDDING,)) if symbols.USES_EMBEDS.of(runner) else {}
+    for group in (group for group in unseen if group[1] not in working and group not in outside):
+        faults.setdefault(group, "cannot be seen in a dummy step")
     groups = in_model | at_head
     for (name, feature), fault in faults.items():
         logger.warning(
@@ -129,7 +111,6 @@ def _check(state: WorkerState, runner: ModelRunner) -> None:
         )
         refusal = AdapterRefused(Code.UNSUPPORTED_LAYER, f"the plugin's layer for it {fault}", _REMEDY)
         state.room.obstacles |= {(host, feature): refusal for host in groups[name, feature]}
-    unseen = [g for g, changes in by_way[Way.EAGER].items() if _largest([*changes.values()]).own <= _PLAIN]
     logger.info(
         "Self-check: %d of %d kinds of slot layer work (%s), in %.2f s.%s",
         len(groups.keys() - faults.keys() - set(unseen)),
@@ -139,6 +120,7 @@ def _check(state: WorkerState, runner: ModelRunner) -> None:
         f" A dummy step does not reach {', '.join(dict.fromkeys(name for name, _ in unseen))}."
         * bool(unseen),
     )
+    return bool(faults)
 
 
 def _groups(state: WorkerState, kinds: tuple[Kind, ...]) -> _Groups:
@@ -166,27 +148,22 @@ def _measure(groups: _Groups, slot: int, run: Callable[[], Seen]) -> dict[_Group
     """Every worker makes the same runs, whatever it sees, since a step holds collectives."""
     if not groups:
         return {}
-    before, changed = run(), {}
+    before, changed = _on_host(run()), {}
     for group, layers in groups.items():
         try:
             for layer in layers.values():
                 layer.fill(slot, *sample_for(layer))
-            changed[group] = run()
+            changed[group] = _on_host(run())
         finally:
             for layer in layers.values():
                 layer.empty(slot)
-    after = run()
+    after = _on_host(run())
     return {group: changes_of(before, seen, after) for group, seen in changed.items()}
 
 
-def changes_of(before: Seen, seen: Seen, after: Seen) -> dict[str, Change]:
-    rows = {}
-    for name, usual in before.items():
-        drift, typical = (after[name] - usual).abs().max(), usual.abs().median().clamp(min=0.01)
-        moved = ((seen[name] - usual).abs().amax(1) - 4 * drift).clamp(min=0) / typical
-        rows[name] = torch.stack([moved[0], moved[1:].sum()])
-    table = torch.stack(list(rows.values())).cpu() if rows else torch.zeros(0)
-    # A dummy step may read memory that nothing wrote.
-    return {
-        name: Change(*row.tolist()) for name, row in zip(rows, table, strict=True) if row.isfinite().all()
-    }
+def _on_host(seen: Seen) -> Seen:
+    """In one copy, since each would wait for the device."""
+    if not seen:
+        return seen
+    joined = torch.cat(list(seen.values()), 1).cpu()
+    return dict(zip(seen, joined.split([tensor.shape[1] for tensor in seen.values()], 1), strict=True))

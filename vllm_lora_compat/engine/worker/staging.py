@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.compat.symbol import Symbol
-from vllm_lora_compat.engine.model import base_weights
 from vllm_lora_compat.engine.patching.journal import Changes
 from vllm_lora_compat.engine.shared import messages
 from vllm_lora_compat.engine.shared.messages import Demand, Holdings, Order, Refusal, Staged, Verdict
@@ -78,6 +77,8 @@ def _advance(worker_manager: WorkerLoRAManager, state: WorkerState, load: Load, 
         load.gifts |= order.gifts
         futures.wait([load.running] if load.running else [])
         load.offer = load.running = None
+    if not order.is_asleep:
+        state.loads.turns.start_due()
     if order.waits and load.running and load.running.cancel():  # it was still waiting for its turn
         load.running = None
     if load.running:
@@ -86,7 +87,7 @@ def _advance(worker_manager: WorkerLoRAManager, state: WorkerState, load: Load, 
         load.is_asleep = order.is_asleep
         if order.waits or device.type not in ("cpu", "cuda"):  # other runtimes may belong to one thread
             load.attempt(worker_manager._load_adapter)
-        else:
+        elif not order.is_asleep:
             state.loads.start(load, worker_manager._load_adapter, device)
 
 
@@ -145,8 +146,7 @@ def finish(worker: WorkerBase) -> None:
     """Before the base weights leave the device."""
     worker_manager = _manager_of(worker)
     if state := state_of(worker_manager and worker_manager._adapter_manager):
-        state.loads.finish()
-        base_weights.measure_orders(state.served)
+        state.loads.turns.wait_for_running()
 
 
 def _drop_unloaded(state: WorkerState, demand: Demand) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,31 +12,37 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.engine.attach import encoders, room, wrapping
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.model import base_weights
 from vllm_lora_compat.engine.model.probe import Probe, encoder_runner
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.shared.deployment import deployment_of
 from vllm_lora_compat.engine.shared.process import this_process
-from vllm_lora_compat.engine.worker import compile_cache, holding, weight_updates
-from vllm_lora_compat.engine.worker.state import ATTRIBUTE, WorkerState, state_of
+from vllm_lora_compat.engine.worker import agreement, compile_cache, holding, unchecked, weight_updates
+from vllm_lora_compat.engine.worker.state import ATTRIBUTE, UNREADABLE, WorkerState, state_of
 from vllm_lora_compat.plan import policy
 from vllm_lora_compat.plan.room import Room, extra_bytes, reserved
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAConfig, LoRAModelManager, ModelRunner
 
+_LAST_POOL = "runtime_allocation_context"  # before 0.36, all of `load_model` runs in one pool
+
 
 def create_lora_modules(original: Function) -> Function:
     def create(manager: LoRAModelManager) -> object:
         deployment, declared = deployment_of(manager.lora_config), manager.packed_modules_mapping
+        agreement.follow_the_first(deployment, bool(symbols.TOWERS_ON.of(manager.lora_config)))
         try:
             learnt = room.learn(manager, deployment)
         except room.UNUSUAL_MODEL:
             if settings.required() or deployment.is_grown:
                 raise
-            logger.exception("vllm-lora-compat is off for this model, and adapters load as on stock vLLM.")
+            logger.exception("vllm-lora-compat cannot read this model, so only plain LoRA is served.")
             manager.packed_modules_mapping = declared
+            setattr(manager, UNREADABLE, True)
             return original(manager)
         allotment = room.allot(learnt)
+        agreement.check_layout(allotment)
         _raise_limits(manager.lora_config, allotment)
         wrapping.leave_out_heads(learnt.live)
         with wrapping.hiding_unwrappable(learnt.live):
@@ -75,6 +83,7 @@ def _attach(learnt: room.Learnt, allotment: policy.Allotment) -> None:
     journal.of("layers").set(live.manager, ATTRIBUTE, state)
     journal.of("layers").on_undo(state.unload_all)
     weight_updates.watch_model(state)
+    base_weights.measure_orders(state.served)
     this_process.worker_journals.add(journal)
 
 
@@ -90,6 +99,10 @@ def _make_room(state: WorkerState, allotment: policy.Allotment) -> None:
     )
     if costs := [f"{name} {slots * size / 2**20:.1f}" for name, size in zip(names, sizes, strict=True)]:
         logger.info("Each reservation alone takes about, in MiB for the whole model: %s.", ", ".join(costs))
+    if this_process.has_lost("probe"):
+        unchecked.refuse(state, "probe")
+    if this_process.has_lost("self-check") and not layers.live.deployment.features.is_eager:
+        unchecked.refuse(state, "self-check")
     layers.live.modules.clear()  # or a layer that a platform swaps out later would stay in memory
 
 
@@ -97,6 +110,8 @@ def _finish(state: WorkerState, allotment: policy.Allotment, probe: Probe) -> No
     runner = probe.runner
     room.measure(probe, state.layers, allotment, state.journal)
     _make_room(state, allotment)
+    if probe.has_failed:
+        unchecked.refuse(state, "probe")
     compile_cache.mark(runner, state.manager.model, state.room)
     routing = state.layers.live.routing
     # Where the probe failed, the engine routes the towers itself, for a whole batch at once.
@@ -110,20 +125,30 @@ def load_model(original: Function) -> Function:
 
     def load(runner: ModelRunner, *args: object, **kwargs: object) -> object:
         waiting = this_process.after_loading = []
-        try:
-            result = original(runner, *args, **kwargs)
-        finally:
-            this_process.after_loading = None
-        probe = Probe(runner)
-        for finish in waiting:
-            used = functools.partial(symbols.PLATFORM.get().get_current_memory_usage, runner.device)
-            before = used()
-            finish(probe)
-            runner.model_memory_usage += max(used() - before, 0)  # or the KV cache would take it
-        probe.close()
+        with ExitStack() as pools:
+            # Sleep frees only what was allocated in one of the engine's pools, so the last one stays open.
+            if isinstance(pool := kwargs.get(_LAST_POOL), AbstractContextManager):
+                kwargs[_LAST_POOL] = _entered_on(pools, pool)
+            try:
+                result = original(runner, *args, **kwargs)
+            finally:
+                this_process.after_loading = None
+            probe = Probe(runner)
+            for finish in waiting:
+                used = functools.partial(symbols.PLATFORM.get().get_current_memory_usage, runner.device)
+                before = used()
+                finish(probe)
+                runner.model_memory_usage += max(used() - before, 0)  # or the KV cache would take it
+            probe.close()
         return result
 
     return load
+
+
+@contextmanager
+def _entered_on(stack: ExitStack, context: AbstractContextManager[object]) -> Iterator[None]:
+    stack.enter_context(context)
+    yield
 
 
 def load_lora_model(original: Function) -> Function:

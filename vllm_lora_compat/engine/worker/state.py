@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRAModelManager, LoRARequest
 
 ATTRIBUTE = "lora_compat"  # on the engine's model manager
+UNREADABLE = "lora_compat_unreadable"  # in its place, where the plugin cannot read the model
 
 
 @dataclass
@@ -76,6 +77,11 @@ class WorkerState:
             self._written[slot] = [layer for layer, _ in loaded.writes]
             for layer, values in loaded.writes:
                 layer.fill(slot, *values)
+
+    def clear_freed_slots(self) -> None:
+        """In a step, since the engine may also remove an adapter while the device's memory is asleep."""
+        for slot in [slot for slot in self._written if self.manager.lora_index_to_id[slot] is None]:
+            self.fill_slot(slot, None)
 
     @torch.inference_mode()
     def unload_all(self) -> None:

@@ -16,6 +16,7 @@ from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.plan.merging.messages import Need, Order, receive, send
 from vllm_lora_compat.refusal import WITH_PEFT, AdapterRefused, Code, printable
 
+_NICENESS = 10  # a tenant's config decides how long it runs, so the engine's steps go first
 _SPARE_BYTES = 2 << 30
 _SQUARES = 12  # float32 matrices as large as the longest side squared, which orthogonal methods form
 _OUTWARD = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "socket.connect")
@@ -49,11 +50,16 @@ def _limit_memory(order: Order, more: int) -> None:
     in_use = int(Path("/proc/self/statm").read_text().split()[5]) * os.sysconf("SC_PAGE_SIZE")
     longest = max(max(layer.shape) for layer in order.layers)
     wanted = min(4 * _SQUARES * longest**2 + 4 * more, order.spare_bytes)
-    resource.setrlimit(resource.RLIMIT_DATA, (in_use + _SPARE_BYTES + wanted, resource.RLIM_INFINITY))
+    limit, hard = in_use + _SPARE_BYTES + wanted, resource.getrlimit(resource.RLIMIT_DATA)[1]
+    # A container's own limit cannot be raised.
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard)
+    )
 
 
 @torch.no_grad()
 def main(connection: Connection) -> None:
+    os.nice(_NICENESS)
     warnings.simplefilter("ignore")
     sys.modules["bitsandbytes"] = None  # type: ignore[assignment]  # slow to import, and no weight is quantised
     from vllm_lora_compat.plan.merging.building import Merger

@@ -1,0 +1,65 @@
+"""The engine's features that change which rows a layer sees, or where an expert is."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vllm_lora_compat.engine.compat import symbols
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import VllmConfig
+
+
+@dataclass(frozen=True)
+class Features:
+    """Each text is the flag that switched the feature on, and is empty while it is off."""
+
+    regroups_rows: str = ""  # layers get a part of the step's rows, with the slots of the first ones
+    regroups_ids: str = ""  # only the embedding does
+    splits_norms: str = ""  # in long steps, which no check runs
+    splits_tokens: bool = False  # each worker routes a part of them to the experts
+    moves_experts: str = ""
+    keeps_slots_equal: bool = False  # on all data-parallel engines, which share their experts
+    graphs_encoders: bool = False
+    splits_images: bool = False  # each worker encodes a part of them
+    is_eager: bool = False
+
+
+def features_of(config: VllmConfig) -> Features:
+    model, parallel = config.model_config, config.parallel_config
+    compilation = getattr(config, "compilation_config", None)
+    is_earlier = symbols.EARLIER_RUNNER.exists()
+    skips_rows = is_earlier and symbols.SKIPS_PROMPT_ROWS.of(config.cache_config)
+    regrouping = {
+        "--enable-dbo or --ubatch-size": symbols.SPLITS_BATCHES.of(parallel),
+        "--prefill-context-parallel-size": symbols.SPLITS_PROMPTS.of(parallel, 1) > 1,
+        "--kv-sharing-fast-prefill": skips_rows and getattr(model.hf_text_config, "num_kv_shared_layers", 0),
+    }
+    moving = {
+        "--enable-eplb": symbols.BALANCES_EXPERTS.of(parallel),
+        "--expert-placement-strategy": symbols.PLACES_EXPERTS.of(parallel, "linear") != "linear"
+        and parallel.enable_expert_parallel,
+    }
+    splits_norms = symbols.SPLITS_NORMS.of(getattr(compilation, "pass_config", None))
+    equal_slots = symbols.KEEPS_SLOTS_EQUAL.get()
+    return Features(
+        regroups_rows=_first(regrouping),
+        regroups_ids=_first({"--enable-prompt-embeds": is_earlier and symbols.TAKES_EMBEDDINGS.of(model)}),
+        splits_norms=_first(
+            {
+                "sequence parallelism in --compilation-config": splits_norms
+                and parallel.tensor_parallel_size > 1
+            }
+        ),
+        splits_tokens=bool(symbols.SPLITS_TOKENS.of(parallel)),
+        moves_experts=_first(moving),
+        keeps_slots_equal=bool(equal_slots and equal_slots(config.lora_config, parallel)),
+        graphs_encoders=bool(symbols.GRAPHS_ENCODERS.of(compilation)),
+        splits_images=symbols.ENCODER_SPLIT_FLAG.of(getattr(model, "multimodal_config", None)) == "data",
+        is_eager=bool(model.enforce_eager),
+    )
+
+
+def _first(flags: dict[str, object]) -> str:
+    return next((flag for flag, is_on in flags.items() if is_on), "")
