@@ -5,18 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_lora_compat.adapter.extras import sentences, text
+from vllm_lora_compat.adapter.extras import pooling, text
 from vllm_lora_compat.adapter.extras.documents import Documents, value_of
+from vllm_lora_compat.adapter.extras.pooling import SavedPooling
 from vllm_lora_compat.refusal import Findings
 
 # What a download needs, beside the weights.
-FILE_PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model", "*_Dense/*")
+FILE_PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model", *pooling.FILE_PATTERNS)
 NEVER_APPLIED = ("audio settings", "video settings")  # of what `differences` gives
-_ACTIVATIONS = {
-    "multi_label_classification": "Sigmoid",
-    "regression": "Identity",
-    "single_label_classification": "Softmax",
-}
 _IMAGE_SETTINGS = ("size", "min_pixels", "max_pixels", "patch_size", "crop_size", "image_mean", "image_std")
 
 
@@ -27,40 +23,19 @@ class Extras:
     end_ids: tuple[int, ...] = ()
     swift: text.Swift = field(default_factory=text.Swift)
     processors: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the processor's attribute
-    labels: dict[int, str] = field(default_factory=dict)
-    activation: str = ""  # of a classifier: the name of a torch module
-    modules: list[Any] = field(default_factory=list)  # sentence-transformers' modules.json
-    prompt: str = ""
-
-    @property
-    def is_pooled(self) -> bool:
-        return "Pooling" in sentences.kinds_of(self.modules)
+    pooling: SavedPooling = field(default_factory=SavedPooling)
 
 
 def read_extras(folder: Path, findings: Findings) -> Extras:
     """A file that cannot be read is left out with a warning."""
     documents = Documents(folder, findings)
-    config, library = documents.fields("config.json"), documents.fields(sentences.SETTINGS)
-    labels = value_of(config, "id2label", dict).items()
-    problem = value_of(config, "problem_type", str) or value_of(
-        text.swift_args(documents), "problem_type", str
-    )
-    activation = (
-        value_of(library, "activation_fn", str)
-        or value_of(value_of(config, "sentence_transformers", dict), "activation_fn", str)
-        or value_of(config, "sbert_ce_default_activation_function", str)
-    )
-    prompts = value_of(library, "prompts", dict)
     return Extras(
         text.read_templates(documents),
         text.read_end_token(documents),
         text.read_end_ids(documents),
         text.read_swift(documents),
         _read_processors(documents),
-        {int(index): str(label) for index, label in labels if index.isdecimal() and len(index) < 10},
-        activation or _ACTIVATIONS.get(problem, ""),
-        listed if isinstance(listed := documents.read("modules.json"), list) else [],
-        value_of(prompts, value_of(library, "default_prompt_name", str), str),
+        pooling.read(documents),
     )
 
 
@@ -88,14 +63,7 @@ def differences(own: Extras, base: Extras) -> Iterator[tuple[str, str]]:
         if any(settings[key] != theirs[key] for key in keys if key in settings and key in theirs):
             what = "audio" if name == "feature_extractor" else name.partition("_")[0]
             yield f"{what} settings", "Pass the adapter's with --mm-processor-kwargs."
-    if own.labels and own.labels != base.labels:
-        yield "list of labels", "Look each label up by the index of its score."
-    if own.activation and own.activation != base.activation:
-        yield "classifier activation", "Ask for the scores without an activation, and apply it yourself."
-    if own.modules and not sentences.are_alike(own.modules, base.modules):
-        yield "sentence-transformers pooling", "Merge the adapter and serve that."
-    if own.prompt:
-        yield "default prompt", "Put it before each text."
+    yield from pooling.differences(own.pooling, base.pooling)
     if own.swift.tokens or own.swift.system:
         yield "ms-swift tokens or system prompt", "Merge the adapter with `swift export` and serve that."
 

@@ -9,7 +9,6 @@ from packaging.version import Version
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import extras
-from vllm_lora_compat.adapter.extras import sentences
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.cli import folders
 from vllm_lora_compat.cli.check import (
@@ -17,6 +16,7 @@ from vllm_lora_compat.cli.check import (
     fitting,
     new_embeddings,
     outline,
+    pooling,
     precision,
     serving,
     stock,
@@ -133,7 +133,7 @@ def _check(
             result.warnings.append(extras.not_applied(what, remedy))
 
     chosen = (given.pooling_task or GENERATE) if given else None
-    task = engine_task(adapter, base.config.architectures, release, chosen, saved.is_pooled)
+    task = engine_task(adapter, base.config.architectures, release, chosen, saved.pooling.is_pooled)
     dtype = precision.named("--dtype", server.dtype) or precision.automatic(base, release, task != GENERATE)
     lora_dtype = precision.named("--lora-dtype", server.lora_dtype)
     start_up = fitting.StartUp(given, release, folder, adapter)
@@ -176,7 +176,7 @@ def _check(
         new_embeddings.check_loadable(dataclasses.replace(case, rank=room.rank))
     flags_needed = [*task_flags(task, release), *["--trust-remote-code"] * is_trusted]
     if has_folders and task != GENERATE:
-        flags_needed += _pooling_flags(folder, saved, base)
+        flags_needed += pooling.flags(folder, saved, base, task, given, result.warnings)
     if given:
         return None
     line = serving.Line(result.base, tuple(flags_needed), (result.adapter,), result.adapter * needs_tokenizer)
@@ -188,16 +188,6 @@ def _serves_folders(release: Version) -> bool:
     return (
         release in releases.Range(releases.FIRST_WITH_FOLDERS) and "adapter-folder" not in settings.disabled()
     )
-
-
-def _pooling_flags(folder: Path, saved: extras.Extras, base: outline.Base) -> list[str]:
-    """Raises the refusal that the server would. vLLM reads a text in parts only for decoders."""
-    if saved.activation:
-        sentences.activation_named(saved.activation)
-    config = base.config.get_text_config()
-    own = sentences.read_sentences(folder, saved.modules, config.hidden_size)
-    is_decoder = hasattr(config, "num_key_value_heads")
-    return list(sentences.WHOLE_TEXTS) if own and own.needs_whole_texts and is_decoder else []
 
 
 def _holds(adapter: Adapter, plan: Plan, served: ServedModel) -> str:

@@ -59,11 +59,11 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         raise Stop(
             f"the base model {base} cannot be read: {first_line(error)} Give it with --base."
         ) from None
-    if (saved := read_extras(folder, findings)).is_pooled:
+    if (saved := read_extras(folder, findings)).pooling.is_pooled:
         require("sentence_transformers")
     release = releases.NEWEST if options.url else _installed_release()
     kind, name = (
-        options.task or usual_task(adapter, config, release, saved.is_pooled),
+        options.task or usual_task(adapter, config, release, saved.pooling.is_pooled),
         options.model or "adapter",
     )
     if kind == "audio" and config.is_encoder_decoder:
@@ -96,7 +96,7 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
     if kind == CLASSIFY:
         is_multi_label = getattr(config, "problem_type", None) == "multi_label_classification"
         tuned, untuned, activation = activations.on_one_scale(
-            tuned, untuned, is_multi_label, saved.activation
+            tuned, untuned, is_multi_label, saved.pooling.activation
         )
     origin = " (assumed)" if untuned.peft is None else " (scaled to the adapter)" * bool(tuned.rounded)
     found = compare(tuned, untuned)

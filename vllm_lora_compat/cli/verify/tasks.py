@@ -206,7 +206,7 @@ class Embedding(Task):
 
     def as_trained(self, folder: Path, saved: Extras) -> None:
         super().as_trained(folder, saved)
-        if saved.is_pooled:
+        if saved.pooling.is_pooled:
             library = importlib.import_module("sentence_transformers")
             self._library = library.SentenceTransformer(str(folder), device="cpu").float()
 

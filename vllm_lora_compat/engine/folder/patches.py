@@ -1,8 +1,8 @@
 """The rows of the patch table that apply the rest of an adapter's folder."""
 
-from vllm_lora_compat.engine.compat import folder_symbols, pooling_symbols, symbols
+from vllm_lora_compat.engine.compat import folder_symbols
 from vllm_lora_compat.engine.compat.releases import FIRST_WITH_FOLDERS, Range
-from vllm_lora_compat.engine.folder import answers, rendering, templates
+from vllm_lora_compat.engine.folder import answers, pooling, rendering, templates
 from vllm_lora_compat.engine.patching.patch import SOURCE, Patch, Target
 
 PATCHES = (
@@ -11,7 +11,6 @@ PATCHES = (
         (
             Target(folder_symbols.START_PROCESSOR, rendering.start_processor),
             Target(folder_symbols.CHECK_MODEL, rendering.check_model, ("request",)),
-            Target(pooling_symbols.CHECK_POOLING_MODEL, rendering.check_model, ("request",)),
             *(
                 Target(symbol, rendering.create_answer, ("request",))
                 for symbol in (
@@ -28,9 +27,7 @@ PATCHES = (
             Target(folder_symbols.PROCESS_MEDIA, rendering.process_media, ("mm_processor_kwargs",)),
             Target(folder_symbols.APPLY_TEMPLATE, templates.apply_template, ("tokenizer", "chat_template")),
             Target(folder_symbols.NEW_REQUEST_STATE, answers.new_request_state, ("tokenizer", "request")),
-            Target(pooling_symbols.RENDER_FOR_POOLING, answers.render_for_pooling, ("render_params",)),
-            Target(pooling_symbols.BUILD_CLASSIFICATION, answers.build_classification),
-            Target(symbols.LOAD_LORA_MODEL, answers.load_lora_model),
+            *pooling.TARGETS,
         ),
         Range(FIRST_WITH_FOLDERS),
         "vLLM gives every adapter the base model's template, tokenizer, end token, labels and pooling.",

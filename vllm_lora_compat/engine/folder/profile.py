@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from vllm_lora_compat.adapter.extras.sentences import Layer, Sentences
+from vllm_lora_compat.engine.folder.pooling_profile import Pooling
 from vllm_lora_compat.engine.folder.templates import Template
 from vllm_lora_compat.engine.folder.tokenizers import Found
 
@@ -24,10 +24,7 @@ class Profile:
     vocabulary: int = 0  # the model's, where its own tokenizer has more
     end_ids: tuple[int, ...] = ()
     image_arguments: dict[str, object] = field(default_factory=dict)
-    labels: dict[int, str] = field(default_factory=dict)
-    activation: Layer | None = None
-    sentences: Sentences | None = None
-    prompt: str = ""
+    pooling: Pooling = field(default_factory=Pooling)
     unlogged_warnings: list[str] = field(default_factory=list)
     logged_fallbacks: set[str] = field(default_factory=set)
 
@@ -38,10 +35,7 @@ class Profile:
             "tokenizer": self.tokens.tokenizer is not None,
             "end token": self.end_ids,
             "image settings": self.image_arguments,
-            "labels": self.labels,
-            "activation": self.activation is not None,
-            "pooling": self.sentences,
-            "default prompt": self.prompt,
+            **self.pooling.parts(),
         }
         return ", ".join(name for name, part in parts.items() if part)
 

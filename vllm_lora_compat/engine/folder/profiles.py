@@ -5,15 +5,14 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Collection
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter import extras
-from vllm_lora_compat.adapter.extras import sentences, text
+from vllm_lora_compat.adapter.extras import text
 from vllm_lora_compat.adapter.extras.documents import Documents
 from vllm_lora_compat.engine.compat import folder_symbols
 from vllm_lora_compat.engine.compat.package import logger
-from vllm_lora_compat.engine.folder import processors, templates
+from vllm_lora_compat.engine.folder import pooling_profile, processors, templates
 from vllm_lora_compat.engine.folder.profile import BASE, Profile
 from vllm_lora_compat.engine.folder.tokenizers import Tokenizers
 from vllm_lora_compat.engine.patching.journal import Journal
@@ -97,9 +96,12 @@ class Profiles:
         findings, profile = Findings(), Profile(printable(request.lora_name))
         try:
             saved = extras.read_extras(folder, findings)
-            self._read_text(profile, saved, Documents(folder, Findings()), findings)
+            documents = Documents(folder, Findings())
+            self._read_text(profile, saved, documents, findings)
             if self._config.model_config.runner_type == "pooling":
-                self._read_pooling(profile, saved, folder, findings)
+                profile.pooling = pooling_profile.read(
+                    saved, documents, profile.tokens, self._config, self._renderer, findings
+                )
             profile.image_arguments = processors.image_arguments(self._renderer, saved.processors, findings)
         except AdapterRefused as refusal:
             raise refusal.of(request.lora_name) from None
@@ -179,22 +181,3 @@ class Profiles:
             templates.checked(each).shows if each else set() for each in self._base_templates
         )
         return (plain - {templates.TOOLS}) | (with_tools & {templates.TOOLS})
-
-    def _read_pooling(self, profile: Profile, saved: extras.Extras, folder: Path, findings: Findings) -> None:
-        config = self._config
-        profile.labels, profile.prompt = saved.labels, saved.prompt
-        profile.activation = sentences.activation_named(saved.activation) if saved.activation else None
-        own = profile.sentences = sentences.read_sentences(
-            folder, saved.modules, config.model_config.get_hidden_size()
-        )
-        is_in_parts = (
-            config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching
-        )
-        if own and is_in_parts and own.needs_whole_texts:
-            cause = f"it pools by {', '.join(own.modes)}, and this server may read a text in parts"
-            remedy = f"Restart with {' '.join(sentences.WHOLE_TEXTS)}."
-            raise AdapterRefused(Code.SIDE_FILE, cause, remedy)
-        if not own and (profile.tokens.tokenizer is not None or profile.prompt):
-            findings.warnings.append(
-                "score and rerank requests get the served tokenizer, and no default prompt"
-            )
