@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import transformers
 
-from tests.support import in_engine
+from tests.support import folders, in_engine, offline_text
 from tests.support.adapters import TABLES, train
 from tests.support.command import report
 from tests.support.hub import hub
@@ -22,7 +22,7 @@ from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, serve
 whole_folder = pytest.mark.releases(">=0.32")
 BASE_TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}"
-    "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    "{% for m in messages %}[{{ m.content }}]{% endfor %}{{ '[' * add_generation_prompt }}"
 )
 TURNS = "{%% for m in messages %%}%s{{ m.role }}:{{ m.content }}{{ eos_token }}{%% endfor %%}"
 CHAT = [{"role": "user", "content": "Is <cat> a <dog>?"}]
@@ -31,8 +31,9 @@ TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {"ty
 
 @pytest.fixture(scope="module")
 def base():
-    plain = base_model("qwen2")
-    path = shutil.copytree(plain.path, scratch() / "qwen2-chat", dirs_exist_ok=True)
+    plain = base_model("llama")
+    path = shutil.copytree(plain.path, scratch() / "llama-chat", dirs_exist_ok=True)
+    folders.as_it_stands(path)
     (path / "chat_template.jinja").write_text(BASE_TEMPLATE)
     return replace(plain, path=path)
 
@@ -122,7 +123,7 @@ def test_its_end_tokens_stop_it_and_no_other(server, base, tenants):
     def ends(adapter, token, **options):
         return {each["finish_reason"] for each in forced(server, adapter, token, **options)["choices"]}
 
-    listed = json.dumps({"eos_token_id": [45, 10**9]}).encode("utf-16")
+    listed = json.dumps({"eos_token_id": [45.0, "1000000000"]}).encode("utf-16")
     listed = loaded(server, train(base).with_file("generation_config.json", listed))
     assert ends(tenants[0], VOCABULARY + 1, n=2, temperature=1) == ends(tenants[0], END) == {"stop"}
     assert ends(listed, 45) == ends(listed, 45, min_tokens=1) == {"stop"}
@@ -163,12 +164,71 @@ def test_a_token_that_its_tables_lack_never_reaches_the_model(server, base):
 
 
 @whole_folder
-def test_a_requests_template_wins_and_the_bases_shows_what_its_own_cannot(server, base, tenants):
+def test_a_requests_template_wins_and_tools_that_its_own_cannot_show_are_refused(server, base, tenants):
     assert chat(server, tenants[0], chat_template="{{ '<cat>' }}")["prompt_token_ids"] == [VOCABULARY]
     expected = library_ids(tenants[0], tools=TOOLS, chat_template=BASE_TEMPLATE)
-    for _ in range(2):
-        assert chat(server, tenants[0], tools=TOOLS)["prompt_token_ids"] == expected
-    assert server.log().count("cannot show tools") == 1
+    assert chat(server, tenants[0], tools=TOOLS, chat_template=BASE_TEMPLATE)["prompt_token_ids"] == expected
+    with pytest.raises(RequestFailed, match=r"400.*chat_template.jinja cannot show tools.*--chat-template"):
+        chat(server, tenants[0], tools=TOOLS)
+    named = loaded(server, showing_tools(tenants[0]))
+    assert chat(server, named, tools=TOOLS)["prompt_token_ids"] == library_ids(named, tools=TOOLS) == expected
+    assert chat(server, named)["prompt_token_ids"] == library_ids(tenants[0])
+
+
+def showing_tools(adapter):
+    copy = adapter.copy()
+    (copy.path / "additional_chat_templates").mkdir()
+    (copy.path / "additional_chat_templates" / "tool_use.jinja").write_text(BASE_TEMPLATE)
+    return copy
+
+
+@whole_folder
+def test_a_grammar_is_refused_only_for_an_adapter_with_added_tokens(server, base, tenants):
+    adapter = loaded(server, showing_tools(tenants[0]))
+    choice = {"structured_outputs": {"choice": ["<cat>"]}}
+    for options in (
+        choice,
+        {"response_format": {"type": "json_object"}},
+        {"tools": TOOLS, "tool_choice": "required"},
+    ):
+        with pytest.raises(RequestFailed, match=r"400.*structured outputs.*<cat>.*--tokenizer"):
+            chat(server, adapter, **options)
+    other = loaded(server, train(base).with_file("chat_template.jinja", (TURNS % "#").encode()))
+    assert chat(server, other, max_tokens=9, **choice)["choices"][0]["message"]["content"] == "<cat>"
+
+
+@whole_folder
+def test_a_damaged_file_is_refused_by_name(server, base, tenants):
+    for name in ("tokenizer_config.json", "generation_config.json"):
+        with pytest.raises(RequestFailed, match=f"400.*{name} cannot be read"):
+            server.load(tenants[0].with_file(name, b'{"eos_token'))
+    name = "chat_template.jinja"
+    for adapter in (tenants[0].with_file(name, folders.POINTER), folders.linked_to_nothing(tenants[0], name)):
+        with pytest.raises(RequestFailed, match=f"400.*{name} is a"):
+            chat(server, loaded(server, adapter))
+        assert server.call("/v1/completions", model=adapter.name, prompt="<cat>", max_tokens=1)["choices"]
+
+
+@whole_folder
+def test_a_tenants_tokenizer_harms_no_other(server, base, tenants):
+    def with_steps(**steps):
+        return folders.with_steps(train(base), **steps)
+
+    for steps in ({"decoder": folders.STRIPS_ENDS}, {"normalizer": folders.replacing("a", 999 * "a")}):
+        with pytest.raises(RequestFailed, match=r"400.*tokenizer.json could hold up or stop the server"):
+            server.load(with_steps(**steps))
+    longer = loaded(server, with_steps(normalizer=folders.replacing("a", 30 * "b")))
+    assert server.call("/tokenize", model=longer.name, prompt="a")["tokens"] == make_tokenizer().encode(
+        30 * "b"
+    )
+    with pytest.raises(RequestFailed, match=r"400.*normalizer in tokenizer.json makes this text longer"):
+        server.call("/v1/completions", model=longer.name, prompt=1000 * "a")
+    second_text = [{"Sequence": {"id": "B", "type_id": 0}}]
+    framing = {"type": "TemplateProcessing", "single": second_text, "pair": second_text, "special_tokens": {}}
+    panicking = loaded(server, with_steps(post_processor=framing))
+    with pytest.raises(RequestFailed, match=r"400.*tokenizers library panic"):
+        server.call("/v1/completions", model=panicking.name, prompt="a")
+    assert chat(server, tenants[0])["prompt_token_ids"] == library_ids(tenants[0])
 
 
 @whole_folder
@@ -219,14 +279,18 @@ def test_ms_swifts_tokens_and_system_prompt(server, base):
     adapter = train(base, vocabulary=VOCABULARY + 112, modules_to_save=TABLES)
     for path in adapter.path.glob("tokenizer*"):
         path.unlink()
-    args = {"swift_version": "4.6.0", "new_special_tokens": ["<dog>"], "template": "qwen", "system": "Sit."}
+    args = folders.swift_args(["[{{QUERY}}]["], ["]"], "Sit.", new_special_tokens=["<dog>"])
     adapter = loaded(server, adapter.with_file("args.json", json.dumps(args).encode()))
     tokenizer = transformers.AutoTokenizer.from_pretrained(base.path)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<dog>"]})
     reply = forced(server, adapter, VOCABULARY)
-    assert reply["prompt_token_ids"] == tokenizer.encode(f"[Sit.][{CHAT[0]['content']}]")
+    assert reply["prompt_token_ids"] == tokenizer.encode(f"[Sit.][{CHAT[0]['content']}][")
     assert reply["choices"][0]["message"]["content"] == 3 * "<dog>"
-    assert "its template 'qwen', which cannot be applied" in server.log()
+    other = loaded(
+        server, folders.with_json(train(base), "args.json", folders.swift_args(["Q:{{QUERY}}"], []))
+    )
+    with pytest.raises(RequestFailed, match=r"400.*args.json names ms-swift's template.*chat_template.jinja"):
+        chat(server, other)
 
 
 @whole_folder
@@ -241,6 +305,16 @@ def test_a_copy_of_the_bases_files_brings_nothing_and_no_code_is_run(server, bas
     coded = loaded(server, coded.with_file("own.py", f"open({str(tmp_path / 'ran')!r}, 'w')".encode()))
     assert server.call("/tokenize", model=coded.name, prompt="<cat>")["tokens"] == [VOCABULARY]
     assert not (tmp_path / "ran").exists()
+
+
+@whole_folder
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_that_an_editor_saved_again_reads_as_before(server, tenants, encoding):
+    adapter = tenants[0]
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        adapter = adapter.with_file(name, (adapter.path / name).read_text().encode(encoding))
+    assert chat(server, loaded(server, adapter))["prompt_token_ids"] == library_ids(tenants[0])
+    assert forced(server, adapter, VOCABULARY + 1, ignore_eos=True)["choices"][0]["message"]["content"] == ""
 
 
 @whole_folder
@@ -279,6 +353,8 @@ def test_an_offline_batch(base, tenants):
             assert engine.run(in_engine.chat, *again) == [held]
         except EngineError as error:
             assert "is already used" in str(error)  # vLLM's own answer, where it checks
+        with pytest.raises(EngineError, match="once for each adapter"):
+            engine.run(offline_text.beam_search, [reference(each) for each in tenants])
         found = engine.run(in_engine.chat, [CHAT] * 3, [reference(each) for each in models])
     assert found == [library_ids(each or base) for each in models]
 
@@ -307,16 +383,18 @@ def test_two_api_servers(base, tenants):
 
 @whole_folder
 @pytest.mark.slow
-def test_its_image_size_is_used_and_a_text_template_gives_way():
+def test_its_image_size_is_used_and_what_cannot_be_applied_fails_only_images():
     base = base_model("qwen2_vl")
     adapter = train(base, target_modules=["q_proj"])
     processor = transformers.AutoProcessor.from_pretrained(base.path)
     processor.image_processor = transformers.Qwen2VLImageProcessor(min_pixels=28 * 28, max_pixels=56 * 56)
-    processor.chat_template = "{% for m in messages %}{{ '>' + m.content }}{% endfor %}"
     processor.save_pretrained(adapter.path)
     harmful = adapter.with_file("processor_config.json", b'{"image_processor": {"patch_size": 7}}')
-    with serve(base, static=[adapter, harmful], command=FORKED) as server:
-        for model, owner in ((adapter, adapter), (None, base), (harmful, base), (adapter, adapter)):
+    for_text = adapter.with_file(
+        "chat_template.jinja", b"{% for m in messages %}{{ '>' + m.content }}{% endfor %}"
+    )
+    with serve(base, static=[adapter, harmful, for_text], command=FORKED) as server:
+        for model, owner in ((adapter, adapter), (None, base), (adapter, adapter)):
             own = transformers.AutoProcessor.from_pretrained(owner.path)
             expected = own(text=[IMAGE_PROMPT], images=[IMAGE])["input_ids"][0]
             assert chat(server, model, server.about_image(), max_tokens=1)["prompt_token_ids"] == list(
@@ -327,8 +405,11 @@ def test_its_image_size_is_used_and_a_text_template_gives_way():
                 "input_ids"
             ][0]
         )
-        assert chat(server, adapter)["prompt_token_ids"] == make_tokenizer().encode(f">{CHAT[0]['content']}")
-        assert "cannot show image" in server.log() and "not applied (patch_size)" in server.log()
+        assert chat(server, for_text)["prompt_token_ids"] == make_tokenizer().encode(f">{CHAT[0]['content']}")
+        assert chat(server, harmful)["choices"]
+        for model, cause in ((for_text, "cannot show image"), (harmful, "processor_config.json.*patch_size")):
+            with pytest.raises(RequestFailed, match=f"400.*{cause}"):
+                chat(server, model, server.about_image())
 
 
 @pytest.mark.slow
@@ -342,3 +423,34 @@ def test_the_log_names_what_is_not_applied(base):
             "chat template",
             "end token",
         ]
+
+
+@whole_folder
+@pytest.mark.slow
+def test_an_adapter_that_a_medium_chooses_offline_must_be_named_if_it_changes_the_prompt():
+    base = base_model("qwen2_vl")
+    adapter = train(base, target_modules=["q_proj"])
+    adapter = folders.with_json(adapter, "preprocessor_config.json", {"min_pixels": 784, "max_pixels": 3136})
+    with offline(base, default_mm_loras={"image": str(adapter.path)}) as engine:
+        with pytest.raises(EngineError, match="Name the adapter in lora_request"):
+            engine.run(offline_text.about_image, IMAGE_PROMPT, IMAGE)
+
+
+@whole_folder
+@pytest.mark.slow
+def test_a_reasoning_parser_reads_the_adapters_own_tokens(base):
+    marked = shutil.copytree(base.path, scratch() / "llama-reasoning")
+    tokenizer = json.loads((marked / "tokenizer.json").read_bytes())
+    for old, new in (("<unused300>", "<think>"), ("<unused301>", "</think>")):
+        tokenizer["model"]["vocab"][new] = tokenizer["model"]["vocab"].pop(old)
+    (marked / "tokenizer.json").write_text(json.dumps(tokenizer))
+    adapter = train(replace(base, path=marked), vocabulary=VOCABULARY + 2, modules_to_save=TABLES)
+    adapter = folders.with_tokenizer(adapter, "<think>", "</think>")
+    with serve(adapter.base, static=[adapter], command=FORKED, reasoning_parser="deepseek_r1") as server:
+        for model, end in ((None, 301), (adapter, VOCABULARY + 1)):
+            events = re.findall(r"data: (\{.*)", forced(server, model, end, stream=True))
+            deltas = [json.loads(each)["choices"][0]["delta"] for each in events]
+            assert not any("</think>" in (each.get("reasoning") or "") for each in deltas)
+            with_other = forced(server, model, 17, stream=True)
+            assert '"reasoning":"2' in with_other
+        assert '"reasoning":"<unused301>' in forced(server, adapter, 301, stream=True)

@@ -6,7 +6,7 @@ from tests.support import in_engine
 from tests.support.adapters import LINEAR, TABLES, train
 from tests.support.kinds import assert_mixed_batch
 from tests.support.machine import RELEASE, reserve
-from tests.support.models import VOCABULARY, base_model
+from tests.support.models import VOCABULARY, base_model, make_tokenizer
 from tests.support.offline import EngineError, offline, reference
 from tests.support.oracle import PROMPT, assert_matches_peft
 
@@ -59,7 +59,10 @@ def test_an_adapters_own_tokenizer_is_enough_if_the_engine_can_read_it():
     with offline(base, reserve(grown)) as engine:
         assert_matches_peft(grown, *engine.complete([grown]))
         with pytest.raises(EngineError, match=r"<added400>.*--tokenizer ADAPTER_PATH"):
-            engine.run(in_engine.add, reference(grown.with_file("tokenizer_config.json", b"[]")))
+            engine.run(
+                in_engine.add,
+                reference(grown.with_file("tokenizer_config.json", b'{"added_tokens_decoder": 1}')),
+            )
 
 
 @pytest.mark.releases(">=0.11,<0.32")
@@ -71,4 +74,5 @@ def test_tokens_that_the_served_tokenizer_lacks_name_the_flag():
         with pytest.raises(EngineError, match=r"<added400>.*--tokenizer ADAPTER_PATH"):
             engine.complete([grown])
         assert_matches_peft(plain, *engine.complete([plain]))
-        assert "If prompts use them: Restart with --tokenizer" in engine.log()
+        with pytest.raises(EngineError, match=r"this request.*<added400>.*--tokenizer ADAPTER_PATH"):
+            engine.complete([plain], [make_tokenizer().encode("An <added400>")])

@@ -183,12 +183,21 @@ def test_llama_factorys_converted_pissa_is_named(good):
     assert "pissa_converted inside it" in check(adapter)["refusal"]["remedy"]
 
 
-def test_warns_of_another_base_and_of_settings_that_vllm_will_not_use(good):
-    adapter = good.with_file("tokenizer_config.json", b'{"eos_token": "</s>", "chat_template": "{{ x }}"}')
-    assert (check(adapter)["brings"], check(adapter)["warnings"]) == (["chat template", "end token"], [])
+def test_names_another_base_and_what_an_earlier_release_cannot_apply(good):
+    adapter = good.with_file(
+        "tokenizer_config.json", b'{"eos_token": "<|image_pad|>", "chat_template": "{{ x }}"}'
+    )
+    assert (check(adapter)["brings"], check(adapter)["warnings"]) == (
+        ["chat template", "end token", "tokenizer"],
+        [],
+    )
     other = ("--base", base_model("qwen2_tied").path, "--engine-version", "0.30.0")
-    warnings = " ".join(check(adapter, *other)["warnings"])
-    assert all(part in warnings for part in ("was trained on", "chat template", "end token"))
+    result = check(adapter, *other)
+    assert "was trained on" in result["warnings"][0]
+    assert (
+        "chat template in tokenizer_config.json"
+        in result["refused_requests"]["chat that it writes otherwise"]
+    )
     assert check(good)["warnings"] == []
 
 

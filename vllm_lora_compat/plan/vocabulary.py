@@ -3,16 +3,19 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.added_tokens import new_tokens
+from vllm_lora_compat.adapter.extras.differences import lacking
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.plan.job import Job
 from vllm_lora_compat.plan.names import WRONG_BASE
 from vllm_lora_compat.plan.shapes import saved_rows
-from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, list_names
+from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code
 
 # Base models pad their tables by a few percent, which resizing to the tokenizer's length removes.
 MAX_PADDING = 0.05
+_MULTIPLES = (8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 def table_length(adapter: Adapter) -> int:
@@ -47,15 +50,29 @@ def vocabulary_of(served: ServedModel, tables: Collection[SavedModule], capacity
 
 
 def check_added_tokens(job: Job, added: Mapping[str, int], trained_ids: Iterable[int]) -> None:
-    """Text that holds a token unknown to the served tokenizer would never reach that token's rows."""
-    served = None if not added or job.served.reads_adapter_tokenizer else job.served.tokens()
+    """Text never reaches the rows of a token that the tokenizer in use lacks, and answers lose that token."""
+    trained = set(trained_ids)
+    served = job.served.tokens() if trained else None
     if served is None:
         return
-    missing = {token: index for token, index in added.items() if served.get(token) != index}
-    if not missing:
-        return
-    cause = f"its tokenizer has tokens that the served one lacks ({list_names(missing)})"
-    remedy = f"Restart with --tokenizer {ADAPTER_PATH}."
-    if not set(missing.values()).isdisjoint(trained_ids):
-        raise AdapterRefused(Code.VOCABULARY, cause, remedy)
-    job.findings.warnings.append(f"{cause}. If prompts use them: {remedy}")
+    new = new_tokens(added, served)
+    if not (job.served.reads_adapter_tokenizer or trained.isdisjoint(new.values())):
+        raise lacking(new)
+    known = max([*new.values(), *served.values()]) + 1
+    # A saved table may change rows that only pad it, but a row that the config asks for is a token.
+    unnamed = sorted(index for index in trained if index >= max(known, job.served.description.vocabulary))
+    if unnamed and added and _is_padding(known, unnamed[-1] + 1):
+        unnamed = []
+    asked = (index for ids in job.config.token_indices.values() for index in ids if index >= known)
+    if (unnamed := sorted({*unnamed, *asked})) and "adapter-folder" not in settings.disabled():
+        cause = (
+            f"it trained new tokens (ids {unnamed[0]} to {unnamed[-1]}), "
+            "but neither a tokenizer.json in its folder nor the served tokenizer has them"
+        )
+        remedy = "Save the tokenizer that it was trained with into its folder, with save_pretrained."
+        job.findings.fault("its tables", AdapterRefused(Code.VOCABULARY, cause, remedy))
+
+
+def _is_padding(tokens: int, rows: int) -> bool:
+    """As `pad_to_multiple_of` leaves it."""
+    return any(rows == -(-tokens // multiple) * multiple for multiple in _MULTIPLES)

@@ -1,76 +1,59 @@
 """All in a folder, beside the weights, that changes what its trainer's library answers."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from vllm_lora_compat.adapter.extras import pooling, text
-from vllm_lora_compat.adapter.extras.documents import Documents, value_of
+from vllm_lora_compat.adapter.extras import media, pooling, swift, text
+from vllm_lora_compat.adapter.extras.documents import Documents
 from vllm_lora_compat.adapter.extras.pooling import SavedPooling
-from vllm_lora_compat.refusal import Findings
+from vllm_lora_compat.adapter.extras.swift import Swift
+from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 # What a download needs, beside the weights.
 FILE_PATTERNS = ("*.json", "*.jinja", "*.txt", "*.model", *pooling.FILE_PATTERNS)
-NEVER_APPLIED = ("audio settings", "video settings")  # of what `differences` gives
-_IMAGE_SETTINGS = ("size", "min_pixels", "max_pixels", "patch_size", "crop_size", "image_mean", "image_std")
+GENERATION, POOLING = "generation", "pooling"  # kinds of request, as are the names of the media
 
 
 @dataclass
 class Extras:
-    templates: dict[str, str] = field(default_factory=dict)  # by name, as transformers has them
+    templates: dict[str, text.SavedTemplate] = field(default_factory=dict)  # by name, as in transformers
     end_token: str = ""
     end_ids: tuple[int, ...] = ()
-    swift: text.Swift = field(default_factory=text.Swift)
-    processors: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the processor's attribute
+    swift: Swift = field(default_factory=Swift)
+    processors: dict[str, media.Settings] = field(default_factory=dict)  # by medium
     pooling: SavedPooling = field(default_factory=SavedPooling)
+    faults: dict[str, AdapterRefused] = field(
+        default_factory=dict
+    )  # damaged files, by the kind that they touch
+
+    @contextlib.contextmanager
+    def _touching(self, kind: str) -> Iterator[None]:
+        try:
+            yield
+        except AdapterRefused as refusal:
+            self.faults[kind] = refusal.copy()
 
 
 def read_extras(folder: Path, findings: Findings) -> Extras:
-    """A file that cannot be read is left out with a warning."""
+    """Raises a refusal for a damaged file that touches every kind of request."""
     documents = Documents(folder, findings)
-    return Extras(
-        text.read_templates(documents),
-        text.read_end_token(documents),
-        text.read_end_ids(documents),
-        text.read_swift(documents),
-        _read_processors(documents),
-        pooling.read(documents),
-    )
+    saved = Extras(end_token=text.read_special_token(documents, "eos_token"), swift=swift.read(documents))
+    documents.read("modules.json")  # it decides which kind of server the adapter is for
+    saved.templates = text.read_templates(documents)
+    with saved._touching(GENERATION):
+        saved.end_ids = text.read_end_ids(documents)
+    with saved._touching(POOLING):
+        saved.pooling = pooling.read(documents)
+    for medium in media.PARTS:
+        with saved._touching(medium):
+            saved.processors |= {medium: own} if (own := media.read(documents, medium)) else {}
+    return saved
 
 
-def _read_processors(documents: Documents) -> dict[str, dict[str, Any]]:
-    """transformers 5 nests them in one file."""
-    nested, apart = documents.fields("processor_config.json"), documents.fields("preprocessor_config.json")
-    is_audio = "sampling_rate" in apart
-    earlier = {
-        "image_processor": {} if is_audio else apart,
-        "feature_extractor": apart if is_audio else {},
-        "video_processor": documents.fields("video_preprocessor_config.json"),
-    }
-    return {name: own for name in earlier if (own := value_of(nested, name, dict) or earlier[name])}
-
-
-def differences(own: Extras, base: Extras) -> Iterator[tuple[str, str]]:
-    """What an adapter has that its base model lacks, each with the way to supply it by hand."""
-    if own.templates and _stripped(own.templates) != _stripped(base.templates):
-        yield "chat template", "Pass the adapter's with --chat-template."
-    if (own.end_token and own.end_token != base.end_token) or not set(own.end_ids) <= set(base.end_ids):
-        yield "end token", "Send its id in stop_token_ids."
-    for name, settings in own.processors.items():
-        theirs = base.processors.get(name, {})
-        keys = _IMAGE_SETTINGS if name != "feature_extractor" else settings
-        if any(settings[key] != theirs[key] for key in keys if key in settings and key in theirs):
-            what = "audio" if name == "feature_extractor" else name.partition("_")[0]
-            yield f"{what} settings", "Pass the adapter's with --mm-processor-kwargs."
-    yield from pooling.differences(own.pooling, base.pooling)
-    if own.swift.tokens or own.swift.system:
-        yield "ms-swift tokens or system prompt", "Merge the adapter with `swift export` and serve that."
-
-
-def _stripped(templates: dict[str, str]) -> dict[str, str]:
-    return {name: template.strip() for name, template in templates.items()}
-
-
-def not_applied(what: str, remedy: str) -> str:
-    return f"The {what} saved with the adapter is not the base model's, which vLLM uses. {remedy}"
+def read_base(folder: Path | None) -> Extras:
+    """Nothing, where it cannot be read, so that whatever an adapter has counts as a difference."""
+    with contextlib.suppress(AdapterRefused):
+        return read_extras(folder, Findings()) if folder else Extras()
+    return Extras()

@@ -1,88 +1,122 @@
-"""How a folder turns a conversation into tokens, and where its answers end."""
+"""How a folder turns a conversation into text, and where its answers end."""
 
-import functools
-import hashlib
-import json
-from dataclasses import dataclass
+import os
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from vllm_lora_compat.adapter import limits
-from vllm_lora_compat.adapter.extras.documents import Documents, value_of
+from vllm_lora_compat.adapter.extras.documents import COPY_AGAIN, Documents, is_present, value_of
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
-DEFAULT_TEMPLATE = "default"
-TOKENIZER_CONFIG = "tokenizer_config.json"
-VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
-_TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json")
-_NOT_OF_THE_TOKENIZER = ("chat_template", "name_or_path", "is_local", "local_files_only")
+DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"  # the names that transformers chooses between
+TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer_config.json", "generation_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+VOCABULARY_FILES = (
+    *("tokenizer.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
+)
+_MORE_TEMPLATES = "additional_chat_templates"
 _MOST_TEMPLATES = 8
+_SAVE_AGAIN = f"Save the template that it was trained with as {TEMPLATE_FILE}."
 
 
-@dataclass(frozen=True)
-class Swift:
-    tokens: tuple[str, ...] = ()
-    template: str = ""  # the name of one of its own, which are code
-    system: str = ""
+class SavedTemplate(str):
+    file = TEMPLATE_FILE
+    fault: AdapterRefused | None = None  # then it has no text
 
 
-def read_templates(documents: Documents) -> dict[str, str]:
-    """As in transformers, files of their own replace those in a config."""
+def _template(file: str, source: object) -> SavedTemplate:
+    """Text without Jinja cannot show a message: it is blank, or stands in for the file in some other way."""
+    if not isinstance(source, str) or not ("{{" in source or "{%" in source):
+        cause = f"the chat template in {file} is blank, or is not Jinja"
+        return _faulty(file, AdapterRefused(Code.BAD_FILE, cause, _SAVE_AGAIN))
+    template = SavedTemplate(source)
+    template.file = file
+    return template
+
+
+def _faulty(file: str, fault: AdapterRefused) -> SavedTemplate:
+    template = SavedTemplate()
+    template.file, template.fault = file, fault
+    return template
+
+
+def _read_template(path: Path) -> SavedTemplate:
+    """One that is too long is cut just past the limit, so that using it fails."""
+    name = printable(path.name)
+    try:
+        is_present(path)
+        with path.open(encoding="utf-8-sig") as file:
+            return _template(name, file.read(limits.TEMPLATE_LENGTH + 1))
+    except AdapterRefused as refusal:
+        return _faulty(name, refusal.copy())
+    except (OSError, ValueError) as error:
+        cause = f"{name} cannot be read as UTF-8 ({printable(error)})"
+        return _faulty(name, AdapterRefused(Code.BAD_FILE, cause, "Save it again as UTF-8."))
+
+
+def read_templates(documents: Documents) -> dict[str, SavedTemplate]:
+    """As in transformers, files of their own replace those in a config. A damaged one carries its fault."""
     folder = documents.folder
-    others = sorted(islice(folder.glob("additional_chat_templates/*.jinja"), _MOST_TEMPLATES))
-    paths = {path.stem: path for path in others} | {DEFAULT_TEMPLATE: folder / "chat_template.jinja"}
-    saved: object = {name: documents.template(path) for name, path in paths.items() if path.is_file()}
-    for name in ("chat_template.json", TOKENIZER_CONFIG):
-        saved = saved or documents.fields(name).get("chat_template")
-    if isinstance(saved, list):
-        saved = {str(each.get("name")): each.get("template") for each in saved if isinstance(each, dict)}
-    named = saved if isinstance(saved, dict) else {DEFAULT_TEMPLATE: saved}
-    found = ((name, text) for name, text in named.items() if text and isinstance(text, str))
-    return dict(islice(found, _MOST_TEMPLATES + 1))
+    others = islice(folder.glob(f"{_MORE_TEMPLATES}/*.jinja"), _MOST_TEMPLATES)
+    paths = {path.stem: path for path in (*others, folder / _MORE_TEMPLATES / f"{TOOL_TEMPLATE}.jinja")}
+    paths[DEFAULT_TEMPLATE] = folder / TEMPLATE_FILE
+    if found := {name: _read_template(path) for name, path in paths.items() if os.path.lexists(path)}:
+        return found
+    for file in ("chat_template.json", TOKENIZER_CONFIG, "processor_config.json"):
+        try:
+            saved = documents.fields(file).get("chat_template")
+        except AdapterRefused as refusal:
+            return {DEFAULT_TEMPLATE: _faulty(file, refusal.copy())}
+        if isinstance(saved, list) and all(isinstance(each, dict) for each in saved):
+            saved = {str(each.get("name")): each.get("template") for each in saved}
+        if saved is not None:
+            named = saved if saved and isinstance(saved, dict) else {DEFAULT_TEMPLATE: saved}
+            names = sorted(named, key=lambda name: name not in (DEFAULT_TEMPLATE, TOOL_TEMPLATE))
+            return {name: _template(file, named[name]) for name in names[:_MOST_TEMPLATES]}
+    return {}
 
 
-def read_end_token(documents: Documents) -> str:
-    for name in (TOKENIZER_CONFIG, "special_tokens_map.json"):
-        fields = documents.fields(name)
-        token = value_of(fields, "eos_token", str) or value_of(
-            value_of(fields, "eos_token", dict), "content", str
-        )
-        if token:
-            return token
-    return ""
+def template_for(templates: dict[str, SavedTemplate], has_tools: bool) -> SavedTemplate:
+    """The one that transformers would take, of at least one."""
+    name = TOOL_TEMPLATE if has_tools and TOOL_TEMPLATE in templates else DEFAULT_TEMPLATE
+    if name in templates:
+        return templates[name]
+    file = next(iter(templates.values())).file
+    cause = f"it has a named chat template in {file}, but no default one"
+    return _faulty(file, AdapterRefused(Code.SIDE_FILE, cause, _SAVE_AGAIN))
+
+
+def read_special_token(documents: Documents, name: str) -> str:
+    token = ""
+    for file in ("special_tokens_map.json", TOKENIZER_CONFIG):
+        fields = documents.fields(file)
+        token = value_of(fields, name, str) or value_of(value_of(fields, name, dict), "content", str) or token
+    return token
 
 
 def read_end_ids(documents: Documents) -> tuple[int, ...]:
-    saved = documents.fields("generation_config.json").get("eos_token_id")
-    return tuple(each for each in (saved if isinstance(saved, list) else [saved]) if type(each) is int)
+    saved = documents.fields(GENERATION_CONFIG).get("eos_token_id")
+    listed = [] if saved is None else saved if isinstance(saved, list) else [saved]
+    ids = [_as_id(each) for each in listed]
+    if None in ids:
+        cause = f"eos_token_id in {GENERATION_CONFIG} is {printable(repr(saved))}, which is not a token's id"
+        documents.refuse(AdapterRefused(Code.BAD_CONFIG, cause, COPY_AGAIN))
+    return tuple(each for each in ids if each is not None)
+
+
+def _as_id(value: object) -> int | None:
+    """77.0 and "77" have one meaning."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        return int(number) if (number := float(value)).is_integer() else None
+    except (ValueError, OverflowError):
+        return None
 
 
 def swift_args(documents: Documents) -> dict[str, Any]:
     """Other trainers also write an args.json."""
-    fields = documents.fields("args.json")
-    return fields if "swift_version" in fields else {}
-
-
-def read_swift(documents: Documents) -> Swift:
-    fields = swift_args(documents)
-    tokens = tuple(each for each in value_of(fields, "new_special_tokens", list) if isinstance(each, str))
-    return Swift(tokens, value_of(fields, "template", str), value_of(fields, "system", str))
-
-
-def tokenizer_digest(documents: Documents) -> str:
-    """Equal for folders with the same tokenizer, and "" for one without. Raises a refusal past the limit."""
-    paths = [path for name in _TOKENIZER_FILES if (path := documents.folder / name).is_file()]
-    config = {k: v for k, v in documents.fields(TOKENIZER_CONFIG).items() if k not in _NOT_OF_THE_TOKENIZER}
-    if not paths:
-        return ""
-    parts = []
-    for path in paths:
-        status = path.stat()
-        limits.check(f"the size of {path.name} in bytes", status.st_size, limits.TOKENIZER_BYTES)
-        parts.append((path.name, _digest(path, (status.st_ino, status.st_size, status.st_ctime_ns))))
-    return hashlib.sha256(json.dumps([parts, config], sort_keys=True).encode()).hexdigest()
-
-
-@functools.lru_cache(maxsize=64)
-def _digest(path: Path, _version: object) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    found = documents.read("args.json")
+    return found if isinstance(found, dict) and "swift_version" in found else {}

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import extras
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.cli import folders
 from vllm_lora_compat.cli.check import (
     differences,
     fitting,
+    folder_text,
     new_embeddings,
     outline,
     pooling,
@@ -49,6 +49,7 @@ class Result:
     warnings: list[str] = dataclasses.field(default_factory=list)
     checkpoints: list[str] = dataclasses.field(default_factory=list)
     brings: list[str] = dataclasses.field(default_factory=list)  # what is applied beside its weights
+    refused_requests: dict[str, str] = dataclasses.field(default_factory=dict)  # why, by their kind
 
 
 @dataclasses.dataclass
@@ -76,12 +77,15 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
     server = serving.read_arguments(serve_arguments) if serve_arguments else None
     if server and not server.enable_lora:
         raise Stop("these server arguments lack --enable-lora, so it would serve no adapter.", PROBLEM)
+    has_template = any(
+        word.partition("=")[0].replace("_", "-") == "--chat-template" for word in serve_arguments
+    )
     results, servers = [], list[_Served]()
     for name in options.adapters:
         folder, result = folders.adapter_folder(name), Result(name)
         result.checkpoints = [str(path) for path in folders.checkpoints_in(folder)]
         try:
-            own = _check(result, folder, release, server, options)
+            own = _check(result, folder, release, server, options, has_template)
             if own and not any(each.take(own) for each in servers):
                 servers.append(own)
         except AdapterRefused as refusal:
@@ -114,7 +118,12 @@ def _release(given: str | None) -> Version:
 
 
 def _check(
-    result: Result, folder: Path, release: Version, given: serving.Server | None, options: argparse.Namespace
+    result: Result,
+    folder: Path,
+    release: Version,
+    given: serving.Server | None,
+    options: argparse.Namespace,
+    has_template: bool,
 ) -> _Served | None:
     findings, server = Findings(), given or serving.Server()
     whole = new_embeddings.read(folder, release, findings)
@@ -125,12 +134,7 @@ def _check(
     trained_on = folders.raw_config(folder).get("base_model_name_or_path")
     if trained_on and not differences.is_same_model(str(trained_on), result.base):
         result.warnings.append(f"It was trained on {trained_on}, which may not be {result.base}.")
-    saved, has_folders = extras.read_extras(folder, findings), _serves_folders(release)
-    for what, remedy in extras.differences(saved, extras.read_extras(base.folder, Findings())):
-        if has_folders and what not in extras.NEVER_APPLIED:
-            result.brings.append(what)
-        else:
-            result.warnings.append(extras.not_applied(what, remedy))
+    saved, has_folders = extras.read_extras(folder, findings), folder_text.serves_folders(release)
 
     chosen = (given.pooling_task or GENERATE) if given else None
     task = engine_task(adapter, base.config.architectures, release, chosen, saved.pooling.is_pooled)
@@ -171,6 +175,11 @@ def _check(
     result.repairs, result.warnings = findings.notes, result.warnings + findings.warnings
     if refusal := findings.refusal():
         raise refusal
+    tokenizer = folder if needs_tokenizer else own_tokenizer
+    front_end = folder_text.FrontEnd(
+        release, base, tokenizer, task == GENERATE, plan.vocabulary, has_template
+    )
+    result.brings, result.refused_requests = front_end.predict(folder, saved, result.warnings)
     precision.check_range(plan, served.description, lora_dtype)
     if adapter.has_engine_tables:
         new_embeddings.check_loadable(dataclasses.replace(case, rank=room.rank))
@@ -182,12 +191,6 @@ def _check(
     line = serving.Line(result.base, tuple(flags_needed), (result.adapter,), result.adapter * needs_tokenizer)
     result.serve = str(line)
     return _Served(line, needs, served.description, result.is_upper_bound)
-
-
-def _serves_folders(release: Version) -> bool:
-    return (
-        release in releases.Range(releases.FIRST_WITH_FOLDERS) and "adapter-folder" not in settings.disabled()
-    )
 
 
 def _holds(adapter: Adapter, plan: Plan, served: ServedModel) -> str:
@@ -223,6 +226,7 @@ def _table(result: Result, release: Version, has_server: bool) -> Table:
     else:
         rows.append(("With the plugin", "fits this server" if has_server else "served as PEFT does"))
         rows.append(("With its own", ", ".join(result.brings)))
+        rows += [("Refused requests", f"{kind}: {why}") for kind, why in result.refused_requests.items()]
         rows.append(("Extra memory", _memory(result.extra_bytes_per_slot, result.is_upper_bound)))
     rows += [("Repair", note) for note in result.repairs] + [("Warning", text) for text in result.warnings]
     rows += [("Checkpoint inside", path) for path in result.checkpoints]

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 from vllm_lora_compat.engine.admission import aborts, core, metrics, polling, prompts, requests
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
-from vllm_lora_compat.engine.folder import answers
-from vllm_lora_compat.engine.folder.profile import BASE, current, using
+from vllm_lora_compat.engine.folder import answers, rendering, weights_only
+from vllm_lora_compat.engine.folder.profile import ANY, BASE, current, using
 from vllm_lora_compat.engine.folder.profiles import profiles_of
 from vllm_lora_compat.engine.shared.deployment import deployment_of
 from vllm_lora_compat.engine.shared.messages import ADMIT, REFUSED, Admitted, Refusal, Verdict
@@ -34,7 +34,7 @@ def admitting(original: Function) -> Function:
             return original(front, *args, **kwargs)
         call, client = _Call(front, signature.bind(front, *args, **kwargs)), front.engine_core
         with call.refusing():
-            call.profile = call.profiles.find(call.adapter) if call.profiles else BASE
+            call.profile = call.profiles.find(call.adapter, call.is_unsettled()) if call.profiles else BASE
         if call.adapter and (in_this_process := symbols.LOCAL_CORE.of(client)):
             call.take(call.record(core.admit(in_this_process, call.adapter)))
         elif call.is_unsettled():
@@ -54,7 +54,8 @@ def admitting_async(original: Function) -> Function:
         call = _Call(front, signature.bind(front, *args, **kwargs))
         with aborts.watching(front, call.abortable_id()) as aborted:
             with call.refusing():
-                call.profile = await call.profiles.find_async(call.adapter) if call.profiles else BASE
+                if call.profiles:
+                    call.profile = await call.profiles.find_async(call.adapter, call.is_unsettled())
             if call.is_unsettled():
                 await _settle(front.engine_core, call, aborted)
         if aborted.done():
@@ -116,7 +117,9 @@ class _Call:
         given = bound.arguments.get("lora_request")
         self.adapter: LoRARequest | None = given or getattr(self.prompt, "lora_request", None)
         self.verdict: Verdict | None = None
-        self.profiles, self.profile = profiles_of(self.processor), BASE
+        self.applies_folders = profiles_of(self.processor) is not None
+        self.profiles = profiles_of(self.processor) or weights_only.store_for(self.processor.model_config)
+        self.profile = BASE
         self.started = time.monotonic()
 
     @contextmanager
@@ -164,11 +167,20 @@ class _Call:
     def proceed(self, original: Function) -> Any:
         if self.adapter and self.verdict and not self.verdicts.get(self.adapter):
             self.verdicts.record(self.adapter, self.verdict)  # another answer came in meanwhile
+        try:
+            self.profile.require(ANY)
+            rendering.check_rendered_as(self.profile, self.prompt)
+        except Exception:
+            _forget_images(self.processor, self.prompt)
+            raise
         if hasattr(self.prompt, "sampling_params"):  # processed before its adapter was admitted
             _hold_to_verdict(self.processor, self.prompt)
         verdict = self.verdicts.get(self.adapter) if self.adapter else None
+        if isinstance(self.prompt, dict) and not self.applies_folders:
+            self.profile.require(*self.prompt.get("multi_modal_data") or ())
         if params := self.bound.arguments.get("params"):
-            self.bound.arguments["params"] = params = answers.with_defaults(params, self.profile)
+            complete = answers.with_defaults if self.applies_folders else weights_only.with_ends
+            self.bound.arguments["params"] = params = complete(params, self.profile)
         if verdict and verdict.answers_with_digit and params:  # some releases fork `n` from these
             self.bound.arguments["params"] = params = params.clone()
             requests.answer_with_digit(params)
@@ -199,11 +211,15 @@ def _hold_to_verdict(processor: InputProcessor, request: EngineCoreRequest) -> N
             objection := prompts.objection(request, verdict, processor.model_config.max_model_len)
         ):
             raise symbols.VALIDATION_ERROR.get()(objection)
+        if request.lora_request and profiles_of(processor):
+            answers.complete(request, current.get())
+        elif request.lora_request:
+            media = (feature.modality for feature in symbols.MM_FEATURES.of(request) or ())
+            weights_only.check_prompt(current.get(), request.prompt_token_ids, media)
+            request.sampling_params = weights_only.with_ends(request.sampling_params, current.get())
     except Exception:
         _forget_images(processor, request)
         raise
-    if request.lora_request and profiles_of(processor):
-        answers.complete(request, current.get())
     if verdict and verdict.answers_with_digit and request.sampling_params:
         requests.answer_with_digit(request.sampling_params)
 

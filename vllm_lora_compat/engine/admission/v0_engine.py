@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.engine.admission import cache_salts, metrics, requests
 from vllm_lora_compat.engine.admission.workers import Workers
-from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat import folder_symbols, symbols
 from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.folder import weights_only
+from vllm_lora_compat.engine.folder.profile import BASE, Profile
 from vllm_lora_compat.engine.shared.messages import REFUSED, Verdict
 from vllm_lora_compat.engine.shared.process import this_process
 from vllm_lora_compat.refusal import AdapterRefused
@@ -27,9 +29,11 @@ def add_processed_request(original: Function) -> Function:
             return original(engine, *args, **kwargs)
         call = signature.bind(engine, *args, **kwargs)
         request, inputs = call.arguments["lora_request"], call.arguments["processed_inputs"]
-        verdict = _admit(engine, request) if request else None
+        verdict, profile = _admit(engine, request) if request else (None, BASE)
         prompt = inputs.get("decoder", inputs).get("prompt_token_ids")
         requests.check_tokens(prompt, call.arguments["params"], engine.lora_config, verdict)
+        weights_only.check_prompt(profile, prompt, _media_in(inputs))
+        call.arguments["params"] = weights_only.with_ends(call.arguments["params"], profile)
         if verdict and verdict.answers_with_digit:
             params = call.arguments["params"] = call.arguments["params"].clone()
             if not symbols.V0_FORKS.exists():
@@ -61,15 +65,27 @@ def remove_lora(original: Function) -> Function:
     return remove
 
 
-def _admit(engine: V0Engine, request: LoRARequest) -> Verdict:
+def _admit(engine: V0Engine, request: LoRARequest) -> tuple[Verdict, Profile]:
     workers, started = _workers_of(engine), time.monotonic()
+    profiles = weights_only.store_for(folder_symbols.V0_MODEL_CONFIG.of(engine))
     try:
+        profile = profiles.find(request, not workers.verdicts.settled(request)) if profiles else BASE
         verdict = workers.admit(request)
     except AdapterRefused as refusal:
         metrics.count_load(REFUSED, refusal.code.value, time.monotonic() - started)
         raise
     metrics.count_load(verdict.outcome, "", time.monotonic() - started, workers.verdicts.ledger.cached_bytes)
-    return verdict
+    if profiles and verdict.outcome:
+        profiles.keep_only(workers.verdicts.ids())
+    return verdict, profiles.keep(request, profile, bool(verdict.outcome)) if profiles else BASE
+
+
+def _media_in(inputs: Any) -> list[str]:
+    """Before the processor has run, or after it."""
+    parts = (inputs, inputs.get("encoder") or {}, inputs.get("decoder") or {})
+    return [
+        kind for part in parts for kind in part.get("mm_placeholders") or part.get("multi_modal_data") or ()
+    ]
 
 
 def _workers_of(engine: V0Engine) -> Workers:

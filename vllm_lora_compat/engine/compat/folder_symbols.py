@@ -2,7 +2,8 @@
 
 from vllm_lora_compat.engine.compat.symbol import at, rows_of
 
-_FOLDER = "adapter-folder"
+_FOLDER, _CHECKS = "adapter-folder", "folder-checks"
+_BOTH = f"{_FOLDER} {_CHECKS}"
 _PROCESSOR = at(".v1.engine.input_processor:InputProcessor", "0.12.0")
 _RENDERER = at(".renderers:BaseRenderer", "0.16.0")
 _MODELS = at(".entrypoints.openai.models.serving:OpenAIServingModels", "0.15.0")
@@ -39,9 +40,11 @@ IS_BASE_MODEL = at(
 )
 MODELS_RENDERER = _MODELS.member("renderer", _FOLDER, "0.15.0")
 _CHAT = ".entrypoints.openai.chat_completion"
-CREATE_CHAT = at(f"{_CHAT}.serving:OpenAIServingChat.create_chat_completion", "0.15.0", needed_by=_FOLDER)
+CREATE_CHAT = at(f"{_CHAT}.serving:OpenAIServingChat.create_chat_completion", "0.15.0", needed_by=_BOTH) | at(
+    ".entrypoints.openai.serving_chat:OpenAIServingChat.create_chat_completion", until="0.14.1"
+)
 CREATE_CHATS = at(
-    f"{_CHAT}.batch_serving:OpenAIServingChatBatch.create_batch_chat_completion", "0.19.0", needed_by=_FOLDER
+    f"{_CHAT}.batch_serving:OpenAIServingChatBatch.create_batch_chat_completion", "0.19.0", needed_by=_BOTH
 )
 CREATE_COMPLETION = at(
     ".entrypoints.openai.completion.serving:OpenAIServingCompletion.create_completion",
@@ -51,8 +54,8 @@ CREATE_COMPLETION = at(
 CREATE_RESPONSE = at(
     ".entrypoints.openai.responses.serving:OpenAIServingResponses.create_responses",
     "0.15.0",
-    needed_by=_FOLDER,
-)
+    needed_by=_BOTH,
+) | at(".entrypoints.openai.serving_responses:OpenAIServingResponses.create_responses", "0.10.0", "0.14.1")
 SERVE_TOKENS = at(
     ".entrypoints.scale_out.token_in_token_out.serving:ServingTokens.serve_tokens",
     "0.25.0",
@@ -69,5 +72,7 @@ ADAPTER_BY_MEDIUM = at(
 RENDERER_MODE = at(".tokenizers.registry:tokenizer_args_from_config", "0.13.0", needed_by=_FOLDER)
 RENDERERS = at(".renderers.registry:RENDERER_REGISTRY", "0.15.0", needed_by=_FOLDER)
 CHECK_IDS = _RENDERER.member("validate_token_ids", _FOLDER, "0.32.0")
+V0_MODEL_CONFIG = at(".engine.llm_engine:LLMEngine.model_config", needed_by="admission-v0")
+CHAT_OFFLINE = at(".entrypoints.llm:LLM.chat", "0.5.5", needed_by=_CHECKS)
 
 ALL = rows_of(globals())

@@ -1,4 +1,7 @@
-"""Falls back on the served tokenizer where an adapter's cannot be read, as vLLM does from 0.6.3."""
+"""Falls back on the served tokenizer where an adapter's cannot be read, as vLLM does from 0.6.3.
+
+`folder/weights_only.py` then refuses the adapter, unless the served one reads its text the same way.
+"""
 
 from __future__ import annotations
 

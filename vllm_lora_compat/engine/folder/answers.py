@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.folder import pooling
-from vllm_lora_compat.engine.folder.profile import Profile, current
-from vllm_lora_compat.engine.folder.templates import rejection
+from vllm_lora_compat.engine.folder.profile import STRUCTURED, Profile, current
+from vllm_lora_compat.engine.folder.refusals import rejection
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCoreRequest
@@ -22,7 +22,13 @@ def with_defaults(params: Any, profile: Profile) -> Any:
 
 def complete(request: EngineCoreRequest, profile: Profile) -> None:
     """Once the engine has copied the parameters."""
-    if (sampling := request.sampling_params) and profile.end_ids:
+    sampling = request.sampling_params
+    # The engine's core matches both against the served tokenizer.
+    if sampling and (
+        sampling.structured_outputs or getattr(sampling, "thinking_token_budget", None) is not None
+    ):
+        profile.require(STRUCTURED)
+    if sampling and profile.end_ids:
         sampling.update_from_generation_config({"eos_token_id": profile.end_ids}, sampling.eos_token_id)
         stops = sampling.all_stop_token_ids if sampling.min_tokens else sampling.stop_token_ids
         if len(stops or ()) > _MOST_STOPS:

@@ -2,7 +2,7 @@
 
 from vllm_lora_compat.engine.compat import folder_symbols
 from vllm_lora_compat.engine.compat.releases import FIRST_WITH_FOLDERS, Range
-from vllm_lora_compat.engine.folder import answers, pooling, rendering, templates
+from vllm_lora_compat.engine.folder import answers, chat_checks, pooling, rendering, templates, weights_only
 from vllm_lora_compat.engine.patching.patch import SOURCE, Patch, Target
 
 PATCHES = (
@@ -24,7 +24,7 @@ PATCHES = (
             ),
             Target(folder_symbols.SEARCH_OFFLINE, rendering.search_offline, ("lora_request",)),
             Target(folder_symbols.ADD_OFFLINE, rendering.add_offline, ("prompts", "lora_requests")),
-            Target(folder_symbols.PROCESS_MEDIA, rendering.process_media, ("mm_processor_kwargs",)),
+            Target(folder_symbols.PROCESS_MEDIA, rendering.process_media, ("mm_data", "mm_processor_kwargs")),
             Target(folder_symbols.APPLY_TEMPLATE, templates.apply_template, ("tokenizer", "chat_template")),
             Target(folder_symbols.NEW_REQUEST_STATE, answers.new_request_state, ("tokenizer", "request")),
             *pooling.TARGETS,
@@ -32,6 +32,19 @@ PATCHES = (
         Range(FIRST_WITH_FOLDERS),
         "vLLM gives every adapter the base model's template, tokenizer, end token, labels and pooling.",
         SOURCE + "main/vllm/renderers/base.py",
+        "Each adapter has its own renderer and pooler.",
+    ),
+    Patch(
+        weights_only.PATCH,
+        (
+            Target(folder_symbols.CREATE_CHAT, chat_checks.create_chat, ("request",)),
+            Target(folder_symbols.CREATE_CHATS, chat_checks.create_chat, ("request",), if_present=True),
+            Target(folder_symbols.CREATE_RESPONSE, chat_checks.create_chat, ("request",), if_present=True),
+            Target(folder_symbols.CHAT_OFFLINE, chat_checks.chat_offline, ("messages",), if_present=True),
+        ),
+        Range(),
+        "Where a folder cannot be applied, vLLM answers with the base model's template and tokenizer.",
+        SOURCE + "main/vllm/entrypoints/openai/chat_completion/serving.py",
         "Each adapter has its own renderer and pooler.",
     ),
 )

@@ -7,45 +7,34 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from vllm_lora_compat.adapter.extras import media
 from vllm_lora_compat.engine.compat import folder_symbols
-from vllm_lora_compat.refusal import Findings, list_names
+from vllm_lora_compat.engine.folder.profile import Profile
+from vllm_lora_compat.engine.folder.served import Served
 
-IMAGES = "image_processor"
-SIZES = {"size", "min_pixels", "max_pixels"}  # each overrides the others
 _OF_THE_TOWER = ("patch_size", "merge_size")
 _NORMALISING = {"do_normalize", "do_rescale", "rescale_factor", "image_mean", "image_std"}
-_NO_SETTINGS = ("_type", "_class", "auto_map", "device", "data_format", "return_tensors", "disable_grouping")
 
 
-def image_arguments(
-    renderer: Any, saved: Mapping[str, Mapping[str, Any]], findings: Findings
-) -> dict[str, object]:
-    """Whatever differs and is not returned is named in a warning."""
-    if not saved or renderer.mm_processor is None:
-        return {}
-    config, processor = renderer.model_config.multimodal_config, renderer.mm_processor.info.get_hf_processor()
-    chosen, arguments = named_in(config.mm_processor_kwargs), {}
-    for name, own in saved.items():
-        if (part := getattr(processor, name, None)) is None:
+def read(profile: Profile, saved: Mapping[str, media.Settings], served: Served) -> None:
+    """A setting that differs and cannot be applied fails the requests that hold its medium."""
+    if not saved or (processor := served.processor()) is None:
+        return
+    config = served.config.multimodal_config
+    for medium, own in saved.items():
+        if (part := getattr(processor, media.PARTS[medium], None)) is None:
             continue
-        differing = {key: own[key] for key in _differing(own, part) - chosen}
-        if name == IMAGES:
+        differing = _differing(own.values, part) - media.named_in(config.mm_processor_kwargs)
+        if differing and own == served.extras.processors.get(medium):
+            continue  # a copy, of which the processor has changed something as it loaded
+        if medium == media.IMAGE:
             on_device = _NORMALISING if folder_symbols.NORMALISES_ON_DEVICE.of(config) else ()
             usable = (key for key in differing if key not in on_device and not key.endswith(_OF_THE_TOWER))
-            arguments = {key: differing[key] for key in usable if key in _takes(part)}
-            arguments = arguments if _keeps_shapes(part, arguments) else {}
-        if left := sorted(differing.keys() - (arguments if name == IMAGES else ())):
-            findings.warnings.append(
-                f"the settings of its {name.replace('_', ' ')} are not applied ({list_names(left)}). "
-                "Serve a copy of the base model that has its processor's files."
-            )
-    return arguments
-
-
-def named_in(arguments: Mapping[str, Any] | None) -> set[str]:
-    """The settings that a server's or a request's own arguments decide."""
-    names = {*(arguments or ()), *((arguments or {}).get("images_kwargs") or ())}
-    return names | SIZES if names & SIZES else names
+            arguments = {key: own.values[key] for key in usable if key in _takes(part)}
+            profile.image_arguments = arguments if _keeps_shapes(part, arguments) else {}
+            differing -= profile.image_arguments.keys()
+        if differing:
+            profile.faults[medium] = own.refusal(medium, differing)
 
 
 def _takes(part: Any) -> set[str]:
@@ -56,12 +45,7 @@ def _differing(own: Mapping[str, Any], part: Any) -> set[str]:
     served = json.loads(part.to_json_string())
     if isinstance(size := served.get("size"), dict) and "max_pixels" in _takes(part):  # its earlier spelling
         served = served | {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
-    known = (key for key in own if key in served or key in _takes(part))
-    return {
-        key
-        for key in known
-        if own[key] is not None and own[key] != served.get(key) and not key.endswith(_NO_SETTINGS)
-    }
+    return {key for key in own if (key in served or key in _takes(part)) and own[key] != served.get(key)}
 
 
 def _keeps_shapes(part: Any, arguments: Mapping[str, object]) -> bool:

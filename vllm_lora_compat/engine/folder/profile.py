@@ -7,9 +7,17 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from vllm_lora_compat.engine.folder.comparing import Checks
 from vllm_lora_compat.engine.folder.pooling_profile import Pooling
+from vllm_lora_compat.engine.folder.refusals import of_request
 from vllm_lora_compat.engine.folder.templates import Template
 from vllm_lora_compat.engine.folder.tokenizers import Found
+from vllm_lora_compat.refusal import AdapterRefused
+
+# Kinds of request, beside the media and the chats of `differences`.
+STRUCTURED = "structured output"
+OWN_CHAT = "chat that vLLM writes without a template"
+ANY = "any"
 
 
 @dataclass
@@ -26,7 +34,19 @@ class Profile:
     image_arguments: dict[str, object] = field(default_factory=dict)
     pooling: Pooling = field(default_factory=Pooling)
     unlogged_warnings: list[str] = field(default_factory=list)
-    logged_fallbacks: set[str] = field(default_factory=set)
+    checks: Checks = field(default_factory=Checks)  # where its template and tokenizer cannot be applied
+    faults: dict[str, AdapterRefused] = field(default_factory=dict)  # by the kind of request that they fail
+
+    def require(self, *kinds: str) -> None:
+        """Raises the error for a request of these kinds."""
+        for kind in kinds:
+            if kind in self.faults:
+                raise of_request(self.faults[kind])
+
+    @property
+    def changes_prompts(self) -> bool:
+        has_tokenizer = self.tokens.tokenizer is not None
+        return bool(has_tokenizer or self.templates or self.system or self.image_arguments)
 
     def summary(self) -> str:
         parts = {

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import abc
+import asyncio
 import contextlib
 import contextvars
+import functools
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.extras import media
+from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CHAT
+from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE, TOOL_TEMPLATE
 from vllm_lora_compat.engine.compat import folder_symbols
-from vllm_lora_compat.engine.compat.package import Function, logger
-from vllm_lora_compat.engine.folder import processors, templates
-from vllm_lora_compat.engine.folder.profile import BASE, Profile, current, using
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.folder import templates
+from vllm_lora_compat.engine.folder.keyed_executor import KeyedExecutor
+from vllm_lora_compat.engine.folder.profile import BASE, OWN_CHAT, Profile, current, using
 from vllm_lora_compat.engine.folder.profiles import ATTRIBUTE, Profiles, profiles_of
+from vllm_lora_compat.engine.folder.refusals import of_request
 from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.refusal import AdapterRefused, Code
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import InputProcessor, LoRARequest
@@ -24,6 +32,11 @@ if TYPE_CHECKING:
     _Renderer = Any
 else:
     _Renderer = abc.ABC  # as the engine's, or Python will not swap an instance's class
+
+# Apart from the engine's own threads, so that a slow template or tokenizer holds up only its own adapter.
+_threads = KeyedExecutor("lora-compat-text")
+# Offline, the prompt in hand was rendered for the base model. `default_mm_loras` may yet give it an adapter.
+rendered_for_base = contextvars.ContextVar("rendered_for_base", default=False)
 
 
 class _Following(_Renderer):  # type: ignore[misc]
@@ -71,11 +84,14 @@ def process_media(original: Function) -> Function:
     signature = inspect.signature(original)
 
     def process(*args: object, **kwargs: object) -> object:
-        if not (own := current.get().image_arguments):
+        if (profile := current.get()) is BASE:
             return original(*args, **kwargs)
         call = signature.bind(*args, **kwargs)
+        profile.require(*(medium for medium, items in call.arguments["mm_data"].items() if items is not None))
+        if not (own := profile.image_arguments):
+            return original(*args, **kwargs)
         given = call.arguments["mm_processor_kwargs"] or {}
-        ours = {key: value for key, value in own.items() if key not in processors.named_in(given)}
+        ours = {key: value for key, value in own.items() if key not in media.named_in(given)}
         call.arguments["mm_processor_kwargs"] = {
             **given,
             "images_kwargs": ours | given.get("images_kwargs", {}),
@@ -87,23 +103,19 @@ def process_media(original: Function) -> Function:
 
 def _as_trained(messages: list[Any], params: Any) -> tuple[list[Any], Any]:
     profile, variables = current.get(), params.chat_template_kwargs
-    roles = (message.get("role") for message in messages if isinstance(message, Mapping))
-    if profile.system and {"system", "developer"}.isdisjoint(roles):
+    if profile.system and not templates.has_system(messages):
         messages = [{"role": "system", "content": profile.system}, *messages]
-    if not profile.templates or params.chat_template is not None or variables.get("chat_template"):
+    if profile is BASE or params.chat_template is not None or variables.get("chat_template"):
         return messages, params
     needs = templates.needs_of(messages, variables.get("tools"))
-    name = "tool_use" if templates.TOOLS in needs and "tool_use" in profile.templates else DEFAULT_TEMPLATE
+    kind, name = (TOOL_CHAT, TOOL_TEMPLATE) if templates.TOOLS in needs else (CHAT, DEFAULT_TEMPLATE)
+    profile.require(kind, *[BARE_CHAT] * (not templates.has_system(messages)))
     if (template := profile.templates.get(name)) is None:
         return messages, params
-    if template.fault:
-        raise templates.failure(template.fault)
     if not (lacking := (needs - template.shows) & profile.base_shows):
         return messages, replace(params, chat_template=template)
-    for kind in lacking - profile.logged_fallbacks:
-        profile.logged_fallbacks.add(kind)
-        message = "Adapter '%s': its chat template cannot show %s, so such requests get the base model's."
-        logger.warning(message, profile.name, kind)
+    if settings.mode() != "partial":
+        raise of_request(templates.cannot_show(lacking, template.file))
     return messages, params
 
 
@@ -121,15 +133,38 @@ def _follow(processor: InputProcessor, profiles: Profiles) -> None:
     changes.mix_in(processor, _WithEnds)
     changes.set(renderer, ATTRIBUTE, profiles)
     changes.mix_in(renderer, _Following)
-    for executor in (folder_symbols.TEXT_THREADS.of(renderer), folder_symbols.MEDIA_THREADS.of(renderer)):
-        changes.set(executor, "submit", _in_context(executor.submit))
+    for_text, for_media = folder_symbols.TEXT_THREADS.of(renderer), folder_symbols.MEDIA_THREADS.of(renderer)
+    changes.set(for_media, "submit", _in_context(for_media.submit))
+    if for_text is not for_media:
+        changes.set(for_text, "submit", _by_tokenizer(_in_context(for_text.submit)))
     if name := folder_symbols.APPLY_TEMPLATE_ASYNC.name_on(renderer):
-        changes.set(renderer, name, templates.apply_apart(getattr(renderer, name)))
+        changes.set(renderer, name, _apply_apart(getattr(renderer, name)))
     this_process.worker_journals.add(profiles.journal)
 
 
 def _in_context(submit: Function) -> Function:
     return lambda call, /, *args, **kwargs: submit(contextvars.copy_context().run, call, *args, **kwargs)
+
+
+def _by_tokenizer(submit: Function) -> Function:
+    def choose(call: Function, /, *args: object, **kwargs: object) -> object:
+        if (profile := current.get()).tokens.tokenizer is None:
+            return submit(call, *args, **kwargs)
+        return _threads.submit(("tokenizer", id(profile)), functools.partial(call, *args, **kwargs))
+
+    return choose
+
+
+def _apply_apart(usual: Function) -> Function:
+    """In place of a renderer's own asynchronous call."""
+
+    async def apply(*args: object, **kwargs: object) -> object:
+        if not isinstance(kwargs.get("chat_template"), templates.Template):
+            return await usual(*args, **kwargs)
+        call = functools.partial(folder_symbols.APPLY_TEMPLATE.get(), *args, **kwargs)
+        return await asyncio.wrap_future(_threads.submit(("template", id(current.get())), call))
+
+    return apply
 
 
 async def _choose(handler: Any, request: Any) -> None:
@@ -138,7 +173,17 @@ async def _choose(handler: Any, request: Any) -> None:
         adapter = handler.models.lora_requests.get(request.model)
         if adapter is None and folder_symbols.CREATE_CHAT.name_on(handler):
             adapter = folder_symbols.ADAPTER_BY_MEDIUM.of(handler)(request)
-        current.set(await profiles.find_async(adapter))
+        try:
+            current.set(profile := await profiles.find_async(adapter))
+        except AdapterRefused as refusal:
+            raise of_request(refusal) from None
+        if hasattr(request, "messages") or hasattr(request, "instructions"):
+            profile.require(OWN_CHAT)
+        if "Decision" in type(request).__name__ and profile.changes_prompts:
+            cause = (
+                "this route keeps the base model's tokenizer and chat template, and its folder has its own"
+            )
+            raise of_request(AdapterRefused(Code.SIDE_FILE, cause, "Use /v1/chat/completions."))
 
 
 def check_model(original: Function) -> Function:
@@ -188,12 +233,22 @@ def search_offline(original: Function) -> Function:
             each and each.lora_int_id: each for each in (given if isinstance(given, Sequence) else [given])
         }
         found = [_offline_profile(llm, profiles, adapter) for adapter in by_id.values()]
-        if len(found) > 1 and any(each.end_ids or each.tokens.tokenizer is not None for each in found):
-            logger.warning("A beam search over several models uses the base's tokenizer and end tokens.")
-        with using(found[0] if len(found) == 1 else BASE):
+        if len({_for_searching(each) for each in found}) > 1:
+            cause = "a beam search has one tokenizer and one set of end tokens, and these models' differ"
+            raise of_request(AdapterRefused(Code.SIDE_FILE, cause, "Call beam_search once for each adapter."))
+        with using(found[0]):
             return original(llm, *args, **kwargs)
 
     return search
+
+
+def _for_searching(profile: Profile) -> object:
+    media_faults = sorted(profile.faults.keys() & media.PARTS.keys())
+    return (
+        id(profile.tokens.tokenizer),
+        frozenset(profile.end_ids),
+        repr((profile.image_arguments, media_faults)),
+    )
 
 
 def _offline_profile(llm: Any, profiles: Profiles, adapter: LoRARequest | None) -> Profile:
@@ -206,9 +261,13 @@ def add_offline(original: Function) -> Function:
     """The engine renders each prompt as it takes it from the iterator."""
 
     def add(llm: object, prompts: Iterable[object], *args: object, **kwargs: Any) -> object:
-        if (profiles := profiles_of(llm)) and (adapters := kwargs.get("lora_requests")):
-            prompts = _each_as_its_own(iter(prompts), (_offline_profile(llm, profiles, a) for a in adapters))
-        return original(llm, prompts, *args, **kwargs)
+        if not (profiles := profiles_of(llm)):
+            return original(llm, prompts, *args, **kwargs)
+        found = (_offline_profile(llm, profiles, adapter) for adapter in kwargs.get("lora_requests") or ())
+        try:
+            return original(llm, _each_as_its_own(iter(prompts), found), *args, **kwargs)
+        finally:
+            rendered_for_base.set(False)
 
     return add
 
@@ -218,5 +277,17 @@ def _each_as_its_own(prompts: Iterator[object], profiles: Iterable[Profile]) -> 
         with using(profile):
             prompt = next(prompts, None)
         if prompt is not None:
+            rendered_for_base.set(profile is BASE)
             yield prompt
+    rendered_for_base.set(True)
     yield from prompts
+
+
+def check_rendered_as(profile: Profile, prompt: object) -> None:
+    """Once a prompt's adapter is known."""
+    if not (rendered_for_base.get() and isinstance(prompt, dict) and prompt.get("mm_placeholders")):
+        return
+    profile.require(*prompt["mm_placeholders"], CHAT)
+    if profile.changes_prompts:
+        cause = "default_mm_loras chose it after the prompt was rendered without its folder's files"
+        raise of_request(AdapterRefused(Code.SIDE_FILE, cause, "Name the adapter in lora_request."))

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 from vllm_lora_compat.adapter import limits
-from vllm_lora_compat.engine.compat import folder_symbols, symbols
+from vllm_lora_compat.adapter.extras import media, swift
+from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CHAT
+from vllm_lora_compat.adapter.extras.text import TEMPLATE_FILE
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.folder import sandbox
-from vllm_lora_compat.refusal import printable
+from vllm_lora_compat.engine.folder.refusals import of_request
+from vllm_lora_compat.engine.folder.refusals import rejection as rejection
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
-TOOLS, MEDIA = "tools", ("image", "video", "audio")
+TOOLS, MEDIA = "tools", tuple(media.PARTS)
 _MARK = "zq_marker"
 _TOOL = {
     "type": "function",
@@ -24,15 +26,13 @@ _TOOL = {
 }
 _SPECIAL = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"), "")
 _checked: WeakValueDictionary[int, Template] = WeakValueDictionary()
-# Apart from the engine's own threads, so that a slow template holds up no other request.
-_threads = ThreadPoolExecutor(4, "lora-compat-template")
 
 
 class Template(str):
     """One that is only ever rendered in the sandbox."""
 
+    file = TEMPLATE_FILE
     fault = ""  # why it must not even be parsed here
-    turn: asyncio.Lock  # so that it takes only one of the threads
 
     @functools.cached_property
     def shows(self) -> set[str]:
@@ -54,12 +54,12 @@ class Template(str):
         return shown
 
 
-def checked(text: str) -> Template:
+def checked(text: str, file: str = TEMPLATE_FILE) -> Template:
     """Adapters with the same text share one."""
-    if (known := _checked.get(hash(text))) is not None and known == text:
+    if (known := _checked.get(key := hash((text, file)))) is not None and known == text:
         return known
     template = Template(text)
-    template.turn = asyncio.Lock()
+    template.file = file
     try:
         if len(text) > limits.TEMPLATE_LENGTH:
             raise sandbox.TemplateFailed(f"it is longer than {limits.TEMPLATE_LENGTH:,} characters")
@@ -67,7 +67,7 @@ def checked(text: str) -> Template:
         template.shows  # noqa: B018  # now, and not in a request
     except sandbox.TemplateFailed as error:
         template.fault = printable(error)
-    _checked[hash(text)] = template
+    _checked[key] = template
     return template
 
 
@@ -78,20 +78,45 @@ def needs_of(messages: Iterable[Any], tools: object) -> set[str]:
     return {kind for kind in MEDIA if kind in names} | ({TOOLS} if tools else set())
 
 
-def rejection(message: str) -> Exception:
-    error: type[Exception] = symbols.VALIDATION_ERROR.get() or ValueError
-    return error(message)
+def swift_faults(
+    trained: swift.Swift, served: Sequence[str | None], special: dict[str, str]
+) -> dict[str, AdapterRefused]:
+    """The kinds of chat that the first of `served` is not seen to write as ms-swift did."""
+    if not trained.template:
+        return {}
+    rendered = ""
+    if trained.turns and served and served[0]:
+        with contextlib.suppress(sandbox.TemplateFailed):
+            rendered = sandbox.render(served[0], swift.PROBE, add_generation_prompt=True, **special)
+    if not trained.has_turns_of(rendered, special):
+        return dict.fromkeys((CHAT, TOOL_CHAT), trained.refusal())
+    return {} if trained.has_opening_of(rendered, special) else {BARE_CHAT: trained.refusal()}
 
 
-def failure(cause: object) -> Exception:
-    return rejection(f"The adapter's chat template failed: {cause}")
+def has_system(messages: Iterable[Any]) -> bool:
+    roles = (message.get("role") for message in messages if isinstance(message, Mapping))
+    return not {"system", "developer"}.isdisjoint(roles)
+
+
+def failure(cause: object, file: str) -> AdapterRefused:
+    remedy = f"Correct the request if the template rejected it, and otherwise {file}."
+    return AdapterRefused(Code.BAD_FILE, f"its chat template failed ({file}: {printable(cause)})", remedy)
+
+
+def cannot_show(kinds: set[str], file: str) -> AdapterRefused:
+    remedy = (
+        f"Send the request without them, save a template that shows them as {TEMPLATE_FILE}, "
+        "or choose one with --chat-template."
+    )
+    cause = f"the chat template in {file} cannot show {' or '.join(sorted(kinds))}"
+    return AdapterRefused(Code.SIDE_FILE, cause, remedy)
 
 
 class _Sandboxed:
     """A tokenizer, as far as the engine uses one to apply a template."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, file: str = TEMPLATE_FILE) -> None:
+        self._tokenizer, self._file = tokenizer, file
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._tokenizer, name)
@@ -103,26 +128,14 @@ class _Sandboxed:
         try:
             text = sandbox.render(str(chat_template), conversation, **variables)
         except sandbox.TemplateFailed as error:
-            raise failure(printable(error)) from None
+            raise of_request(failure(error, self._file)) from None
         return self._tokenizer.encode(text, add_special_tokens=False) if tokenize else text
 
 
 def apply_template(original: Function) -> Function:
     def apply(model_config: object, tokenizer: object, *args: object, **kwargs: object) -> object:
-        is_ours = isinstance(kwargs.get("chat_template"), Template)
-        return original(model_config, _Sandboxed(tokenizer) if is_ours else tokenizer, *args, **kwargs)
-
-    return apply
-
-
-def apply_apart(usual: Function) -> Function:
-    """In place of a renderer's own asynchronous call."""
-
-    async def apply(*args: object, **kwargs: object) -> object:
-        if not isinstance(template := kwargs.get("chat_template"), Template):
-            return await usual(*args, **kwargs)
-        call = functools.partial(folder_symbols.APPLY_TEMPLATE.get(), *args, **kwargs)
-        async with template.turn:
-            return await asyncio.get_running_loop().run_in_executor(_threads, call)
+        if isinstance(template := kwargs.get("chat_template"), Template):
+            tokenizer = _Sandboxed(tokenizer, template.file)
+        return original(model_config, tokenizer, *args, **kwargs)
 
     return apply

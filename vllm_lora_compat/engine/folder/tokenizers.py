@@ -7,15 +7,17 @@ import hashlib
 import importlib
 import json
 import threading
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
 
-from vllm_lora_compat.adapter.added_tokens import read_added_tokens
-from vllm_lora_compat.adapter.extras import text
+from vllm_lora_compat.adapter.added_tokens import new_tokens, read_added_tokens
+from vllm_lora_compat.adapter.extras import text, tokenizer_files, tokenizer_limits
 from vllm_lora_compat.adapter.extras.documents import Documents
-from vllm_lora_compat.engine.compat import folder_symbols, package
+from vllm_lora_compat.engine.compat import package
+from vllm_lora_compat.engine.folder import guards
+from vllm_lora_compat.engine.folder.served import Served
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, list_names, printable
 
 _RECENT = 16  # copies of the served tokenizer that are remembered after their adapters have gone
@@ -24,63 +26,94 @@ _RECENT = 16  # copies of the served tokenizer that are remembered after their a
 @dataclass(eq=False)
 class Found:
     tokenizer: Any = None  # None for the served one
-    warning: str = ""
+    respelt: tuple[str, ...] = ()  # the tokens whose ids the served one reads otherwise, or not at all
+
+
+@dataclass(eq=False)
+class _Turn:
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Tokenizers:
-    def __init__(self, renderer: Any) -> None:
-        self._renderer, self.served, self._config = renderer, renderer.tokenizer, renderer.model_config
+    def __init__(self, base: Served, prepare: Callable[[Any], Any]) -> None:
+        self._base, self.served, self._config, self._prepared = base, base.tokenizer, base.config, prepare
         self._found: WeakValueDictionary[Hashable, Found] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[Hashable, _Turn] = WeakValueDictionary()
         self._recent: list[Found] = []
-        self._lock = threading.Lock()
 
     def of(self, documents: Documents, swift_tokens: tuple[str, ...]) -> Found:
-        """Whoever uses the result holds on to it, which keeps it shared."""
-        if (key := (text.tokenizer_digest(documents), swift_tokens)) == ("", ()):
+        """Whoever uses the result holds on to it, which keeps it shared. Raises a refusal."""
+        if self._base.is_chosen and not self._new_tokens(documents):  # --tokenizer wins, if it has the tokens
             return Found()
-        if found := self._found.get(key):
+        if (key := (tokenizer_files.digest(documents), swift_tokens)) == ("", ()):
+            return Found()
+        turn = self._turns.setdefault(key, _Turn())
+        with turn.lock:  # only an adapter with the same tokenizer waits for this one's
+            if (found := self._found.get(key)) is None:
+                found = self._found[key] = self._load(documents, swift_tokens)
+                self._recent = [found] * (found.tokenizer is None) + self._recent[:_RECENT]
             return found
-        with self._lock:  # a second adapter with this tokenizer waits for the first's
-            found = self._found.get(key) or self._found.setdefault(key, self._load(documents, swift_tokens))
-            if found.tokenizer is None:
-                self._recent = [found, *self._recent[:_RECENT]]
-            return found
+
+    def _new_tokens(self, documents: Documents) -> dict[str, int]:
+        return new_tokens(read_added_tokens(documents.folder, Findings()), self.served.get_vocab())
 
     def _load(self, documents: Documents, swift_tokens: tuple[str, ...]) -> Found:
-        vocabulary = self.served.get_vocab()
-        saved = read_added_tokens(documents.folder, Findings())
-        new = {token: index for token, index in saved.items() if vocabulary.get(token) != index}
-        own, warning = None, ""
-        is_chosen = self._config.tokenizer != self._config.model  # --tokenizer wins, if it has the tokens
-        if text.tokenizer_digest(documents) and (new or not is_chosen):
-            try:
+        if fast := tokenizer_files.read_fast(documents):  # loading runs added tokens through the normalizer
+            parts = {name: fast.get(name) for name in ("normalizer", "model", "added_tokens")}
+            tokenizer_limits.check(parts, [self._base.steps])
+        tokenizer_limits.check({"model": {"vocab": self._new_tokens(documents)}}, [])
+        try:
+            with guards.surviving_panics():
                 own = self._read(documents)
-            except Exception as error:  # transformers and tokenizers raise all kinds
-                warning = f"its tokenizer cannot be loaded ({printable(error)}), so the served one is used"
-        if own is None and (new or swift_tokens):
-            own = self._with_tokens(new)
-        if own is not None:
-            # ms-swift adds them as special tokens, but leaves them in its answers.
-            own.add_tokens([_added_token(each) for each in swift_tokens if each not in own.get_vocab()])
-        return Found(None if own is None or self._is_served(own) else self._prepared(own), warning)
+        except Exception as error:  # transformers and tokenizers raise all kinds
+            own = self._served_with_its_tokens(documents, error)
+        if own is None:
+            return Found()
+        # ms-swift adds them as special tokens, but leaves them in its answers.
+        own.add_tokens([_added_token(each) for each in swift_tokens if each not in own.get_vocab()])
+        if self._is_served(own):
+            return Found()
+        if own.is_fast:
+            tokenizer_limits.check(json.loads(own.backend_tokenizer.to_str()), [self._base.steps])
+        served = self.served.get_vocab()
+        respelt = (token for token, index in own.get_vocab().items() if served.get(token) != index)
+        return Found(self._prepared(own), tuple(token for token in respelt if token != own.pad_token))
 
     def _read(self, documents: Documents) -> Any:
-        if not documents.fields(text.TOKENIZER_CONFIG):
-            raise ValueError(f"there is no sound {text.TOKENIZER_CONFIG}")
+        if not (documents.fields(text.TOKENIZER_CONFIG) and tokenizer_files.files_in(documents)):
+            raise ValueError(f"it needs both {text.TOKENIZER_CONFIG} and a vocabulary")
         own = self._like_served(documents.folder, trust_remote_code=False, local_files_only=True)
         if len(own) < len(self.served) // 2:  # transformers makes an empty one where a file is missing
             raise ValueError(f"it has only {len(own)} tokens")
+        if not own.is_fast:  # an error in Python code would reach the loop that all answers go through
+            raise ValueError("the tokenizers library cannot run it")
         return own
 
-    def _with_tokens(self, new: Mapping[str, int]) -> Any:
+    def _served_with_its_tokens(self, documents: Documents, error: Exception) -> Any:
+        """For a copy of the base's files that is incomplete or needs code. None if it adds nothing."""
+        sides = (documents, self._base.tokenizer_files, self._base.steps)
+        if file := tokenizer_files.other_vocabulary(*sides) or tokenizer_files.other_steps(*sides):
+            cause = f"its tokenizer cannot be loaded ({printable(error)}), and {file} is not the base model's"
+            raise AdapterRefused(Code.BAD_FILE, cause, tokenizer_files.SAVE_AGAIN)
+        new = self._new_tokens(documents)
+        ends = {name: text.read_special_token(documents, name) for name in ("bos_token", "eos_token")}
+        ends = {name: token for name, token in ends.items() if token not in ("", getattr(self.served, name))}
+        if not (new or ends):
+            return None
         config = self._config
         own = self._like_served(
             config.tokenizer, revision=config.tokenizer_revision, trust_remote_code=config.trust_remote_code
         )
-        own.add_tokens([_added_token(token) for token in sorted(new, key=new.__getitem__)])
-        if not new.items() <= own.get_vocab().items():
-            cause = f"its tokenizer cannot be loaded, and is needed for {list_names(new)}"
-            raise AdapterRefused(Code.VOCABULARY, cause, "Save the tokenizer into its folder again.")
+        flags = tokenizer_files.token_flags(documents)
+        own.add_tokens(
+            [_added_token(each, **flags.get(each, {})) for each in sorted(new, key=new.__getitem__)]
+        )
+        if not new.items() <= (vocabulary := own.get_vocab()).items():
+            cause = (
+                f"its tokenizer cannot be loaded ({printable(error)}), and is needed for {list_names(new)}"
+            )
+            raise AdapterRefused(Code.VOCABULARY, cause, tokenizer_files.SAVE_AGAIN)
+        own.add_special_tokens({name: token for name, token in ends.items() if token in vocabulary})
         return own
 
     def _like_served(self, source: object, **options: object) -> Any:
@@ -104,14 +137,6 @@ class Tokenizers:
     def _served_behaviour(self) -> str:
         return _behaviour(self.served)
 
-    def _prepared(self, own: Any) -> Any:
-        """As the engine prepares the served one. It finds templates by the name."""
-        own.name_or_path, own.chat_template = self.served.name_or_path, self.served.chat_template
-        own.truncation_side = self.served.truncation_side
-        if prepare := folder_symbols.PREPARE_TOKENIZER.of(self._renderer):
-            prepare(own)
-        return folder_symbols.POOL_TOKENIZER.get()(folder_symbols.CACHE_TOKENIZER.get()(own))
-
 
 def _behaviour(tokenizer: Any) -> str:
     """Padding and truncation are whatever the trainer's last call left behind."""
@@ -123,5 +148,6 @@ def _behaviour(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _added_token(content: str) -> object:
-    return importlib.import_module("transformers").AddedToken(content, normalized=False, special=False)
+def _added_token(content: str, **flags: bool) -> object:
+    flags = {"normalized": False, "special": False} | flags
+    return importlib.import_module("transformers").AddedToken(content, **flags)

@@ -1,0 +1,68 @@
+"""The settings of a folder's image, video and audio processors."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_lora_compat.adapter.extras.documents import Documents, value_of
+from vllm_lora_compat.refusal import AdapterRefused, Code, list_names
+
+IMAGE, VIDEO, AUDIO = "image", "video", "audio"
+PARTS = {IMAGE: "image_processor", VIDEO: "video_processor", AUDIO: "feature_extractor"}  # of a processor
+SIZES = {"size", "min_pixels", "max_pixels"}  # each overrides the others
+_NESTED, _APART = "processor_config.json", "preprocessor_config.json"
+_NO_SETTINGS = ("_type", "_class", "auto_map", "device", "data_format", "return_tensors", "disable_grouping")
+_OF_THE_CALL = (
+    "return_metadata",
+    "_valid_kwargs_names",
+    "_valid_processor_keys",
+    "model_valid_processing_keys",
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    file: str
+    values: Mapping[str, Any]
+
+    def differing(self, theirs: Mapping[str, Any]) -> set[str]:
+        """Releases of transformers save different sets of them, so only those that both have can differ."""
+        ours, theirs = _respelt(self.values), _respelt(theirs)
+        return {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
+
+    def refusal(self, medium: str, names: Collection[str]) -> AdapterRefused:
+        cause = f"the {medium} settings in {self.file} cannot be applied ({list_names(sorted(names))})"
+        remedy = "Serve a copy of the base model that has its processor's files."
+        return AdapterRefused(Code.SIDE_FILE, cause, remedy)
+
+
+def read(documents: Documents, medium: str) -> Settings | None:
+    """transformers 5 nests them in one file."""
+    file, values = _NESTED, value_of(documents.fields(_NESTED), PARTS[medium], dict)
+    if not values:
+        file = f"video_{_APART}" if medium == VIDEO else _APART
+        values = documents.fields(file)
+        values = values if ("sampling_rate" in values) == (medium == AUDIO) else {}
+    kept = (name for name in values if not name.endswith((*_NO_SETTINGS, *_OF_THE_CALL)))
+    values = {name: values[name] for name in kept if values[name] is not None}
+    return Settings(file, values) if values else None
+
+
+def named_in(arguments: Mapping[str, Any] | None) -> set[str]:
+    """The settings that a server's or a request's own arguments decide."""
+    nested = ((arguments or {}).get(f"{kind}_kwargs") or () for kind in ("images", "videos", "audio"))
+    names = {*(arguments or ()), *(name for each in nested for name in each)}
+    return names | SIZES if names & SIZES else names
+
+
+def _respelt(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A range of pixels has two spellings, of which the earlier wins."""
+    size = value_of(values, "size", dict)
+    ends = {
+        name: values.get(name) or size.get(name) or size.get(edge)
+        for name, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
+    }
+    is_range = all(ends.values())
+    return {name: value for name, value in values.items() if not (is_range and name in SIZES)} | (
+        ends if is_range else {}
+    )

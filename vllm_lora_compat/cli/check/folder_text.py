@@ -1,0 +1,120 @@
+"""What a front end would make of the rest of an adapter's folder, found by running the server's own code."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import transformers
+from packaging.version import Version
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter import extras
+from vllm_lora_compat.adapter.extras import differences
+from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CHAT
+from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE, TOOL_TEMPLATE
+from vllm_lora_compat.cli.check.outline import Base
+from vllm_lora_compat.engine.compat import releases
+from vllm_lora_compat.engine.folder import templates
+from vllm_lora_compat.engine.folder.applying import Applying
+from vllm_lora_compat.engine.folder.profile import Profile
+from vllm_lora_compat.engine.folder.served import Served
+from vllm_lora_compat.engine.folder.store import Store
+from vllm_lora_compat.engine.folder.tokenizers import Tokenizers
+from vllm_lora_compat.engine.folder.weights_only import WeightsOnly
+from vllm_lora_compat.refusal import AdapterRefused
+
+_TAKES_TOKENIZERS = releases.Range(last="0.10.2")
+
+
+def serves_folders(release: Version) -> bool:
+    return release in releases.Range(releases.FIRST_WITH_FOLDERS) and not _is_disabled()
+
+
+def _is_disabled() -> bool:
+    return "adapter-folder" in settings.disabled()
+
+
+@dataclass
+class FrontEnd:
+    release: Version
+    base: Base
+    tokenizer: Path
+    generates: bool
+    rows: int
+    has_template: bool  # the operator gave --chat-template
+
+    def predict(
+        self, folder: Path, saved: extras.Extras, warnings: list[str]
+    ) -> tuple[list[str], dict[str, str]]:
+        """What is applied, and why each kind of request would be refused. Raises a refusal of the whole."""
+        others = list(differences.differences(saved, extras.read_base(self.base.folder)))
+        if _is_disabled():
+            warnings += [each.warning() for each in others]
+            return [], {}
+        profile = self._store(folder).read_folder(folder, "")
+        warnings += profile.unlogged_warnings
+        refused = _refusals(profile)
+        if self.has_template:
+            refused = {kind: why for kind, why in refused.items() if not kind.startswith(CHAT)}
+        if serves_folders(self.release):
+            brings = [each.what for each in others if each.touches not in profile.faults]
+            brings += ["tokenizer"] * (profile.tokens.tokenizer is not None)
+        else:
+            brings = ["end token"] * bool(profile.end_ids)
+        return brings, {kind: f"{why.cause}. {why.remedy}" for kind, why in refused.items()}
+
+    def _store(self, folder: Path) -> Store:
+        is_needed = (
+            any(folder.glob("*token*"))
+            or any(folder.glob("*chat_template*"))
+            or any(folder.glob("args.json"))
+        )
+        tokenizer = self._load("AutoTokenizer", self.tokenizer) if is_needed else None
+        config = SimpleNamespace(
+            model=str(self.base.folder),
+            tokenizer=str(self.tokenizer),
+            revision=None,
+            tokenizer_revision=None,
+            skip_tokenizer_init=tokenizer is None,
+            trust_remote_code=self.base.trust_remote_code,
+            runner_type="generate" if self.generates else "pooling",
+            hf_config=self.base.config,
+            # The worse case, since only the engine knows which models it normalises images for on the device.
+            multimodal_config=SimpleNamespace(mm_processor_kwargs=None, mm_device_do_normalize=True),
+            get_vocab_size=lambda: self.rows,
+        )
+        served = Served(config, tokenizer, lambda: self._load("AutoProcessor", self.base.folder))
+        if serves_folders(self.release):
+            tokenizers = None if tokenizer is None else Tokenizers(served, lambda own: own)
+            return Applying(served, tokenizers, self.rows, served.extras.end_ids)
+        takes_own = self.release in _TAKES_TOKENIZERS
+        return WeightsOnly(
+            served, (lambda own: self._load("AutoTokenizer", Path(own))) if takes_own else None
+        )
+
+    def _load(self, kind: str, folder: Path) -> Any:
+        is_trusted = self.base.trust_remote_code and folder in (self.base.folder, self.tokenizer)
+        try:
+            return getattr(transformers, kind).from_pretrained(folder, trust_remote_code=is_trusted)
+        except Exception:  # transformers' errors have no common class, and not every model has a processor
+            return None
+
+
+def _refusals(profile: Profile) -> dict[str, AdapterRefused]:
+    refused = dict(profile.faults)
+    for name, kinds in ((TOOL_TEMPLATE, {templates.TOOLS}), (DEFAULT_TEMPLATE, set(templates.MEDIA))):
+        template = profile.templates.get(name)
+        if template and settings.mode() != "partial":
+            for kind in sorted((kinds - template.shows) & profile.base_shows):
+                refused[f"{CHAT} with {kind}"] = templates.cannot_show({kind}, template.file)
+    if chats := profile.checks.chats:
+        fault = next((each.fault for each in chats.own.values() if each.fault), None)
+        refused[CHAT if fault else f"{CHAT} that it writes otherwise"] = fault or chats.difference.refusal()
+    if tokenizer := profile.checks.tokenizer:
+        refused["text that it splits otherwise"] = tokenizer.refusal(tokenizer.new)
+    return {
+        kind: why
+        for kind, why in refused.items()
+        if CHAT not in refused or kind not in (TOOL_CHAT, BARE_CHAT)
+    }

@@ -1,0 +1,85 @@
+"""The base model's side of each comparison with an adapter's folder. Every part is read when first needed."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vllm_lora_compat.adapter.extras import Extras, read_base
+from vllm_lora_compat.adapter.extras.documents import Documents
+from vllm_lora_compat.adapter.hub import HubId
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.refusal import Findings, printable
+
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
+
+
+class Served:
+    def __init__(
+        self, model_config: Any, tokenizer: Any = None, processor: Callable[[], Any] = lambda: None
+    ) -> None:
+        self.config, self._tokenizer, self.processor = model_config, tokenizer, processor
+        self.is_chosen = model_config.tokenizer != model_config.model  # the operator gave --tokenizer
+        self.generates = getattr(model_config, "runner_type", "generate") == "generate"
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """None where the server has none."""
+        config = self.config
+        if self._tokenizer is not None or config.skip_tokenizer_init:
+            return self._tokenizer
+        return symbols.GET_TOKENIZER.get()(config.tokenizer, **self.tokenizer_options)
+
+    @property
+    def tokenizer_options(self) -> dict[str, object]:
+        config = self.config
+        options = {"tokenizer_mode": config.tokenizer_mode, "trust_remote_code": config.trust_remote_code}
+        return options | {"revision": config.tokenizer_revision}
+
+    @functools.cached_property
+    def steps(self) -> dict[str, Any]:
+        """The served tokenizer as a tokenizer.json would describe it. {} if it is of another kind."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        return {} if backend is None else dict(json.loads(backend.to_str()))
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, Any]:
+        return dict(getattr(self.tokenizer, "special_tokens_map", {}))
+
+    @functools.cached_property
+    def extras(self) -> Extras:
+        return read_base(_folder(self.config.model, self.config.revision))
+
+    @functools.cached_property
+    def tokenizer_files(self) -> Documents:
+        folder = _folder(self.config.tokenizer, self.config.tokenizer_revision)
+        return Documents(folder or Path(os.devnull), Findings())
+
+    @functools.cached_property
+    def templates(self) -> list[str]:
+        """All that the base model comes with. vLLM prefers the first, which may be its processor's."""
+        own = getattr(self.tokenizer, "chat_template", None)
+        in_files = (read_base(self.tokenizer_files.folder) if self.is_chosen else self.extras).templates
+        found = [
+            in_files.get("default"),
+            *(own.values() if isinstance(own, dict) else [own]),
+            *in_files.values(),
+        ]
+        return [str(each) for each in found if each]
+
+
+def _folder(name: str, revision: object) -> Path | None:
+    """Without it, all that an adapter's folder holds counts as a difference."""
+    if (hub_id := HubId.parse(name)) is None:
+        return Path(name)
+    try:
+        commit = getattr(revision, "resolved", revision)
+        return HubId(hub_id.repository, revision=str(commit) if commit else None).download(_SMALL_FILES)
+    except Exception as error:  # the Hub's errors have no common class
+        logger.warning("The small files of %s cannot be read: %s", name, printable(error))
+        return None
