@@ -1,58 +1,168 @@
-"""What a folder says of a pooling model's answers: its labels, activation, modules and prompt."""
+"""What a folder says of a pooling model's answers: its labels, activation, modules and prompts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
-from vllm_lora_compat.adapter.extras import sentences, text
+from vllm_lora_compat.adapter.extras import inputs, sentences, text
 from vllm_lora_compat.adapter.extras.documents import Documents, value_of
+from vllm_lora_compat.adapter.extras.inputs import Inputs
+from vllm_lora_compat.adapter.extras.sentences import Modules, Sentences
+from vllm_lora_compat.adapter.extras.settings_file import SettingsFile
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 FILE_PATTERNS = ("*_Dense/*",)
+COSINE = "cosine"
 _ACTIVATIONS = {
     "multi_label_classification": "Sigmoid",
     "regression": "Identity",
     "single_label_classification": "Softmax",
 }
+_MERGE = "Merge the adapter and serve that."
 
 
 @dataclass
 class SavedPooling:
+    folder: Path = Path()
     labels: dict[int, str] = field(default_factory=dict)
     activation: str = ""  # of a classifier: the name of a torch module
-    modules: list[Any] = field(default_factory=list)  # sentence-transformers' modules.json
-    prompt: str = ""
+    is_pooled: bool = False  # modules.json names a Pooling module
+    modules: Modules | None = None
+    inputs: Inputs | None = None  # None unless sentence-transformers saved the folder
+    similarity: str = COSINE
+    tokenizer_length: int = 0
+    positions: int = 0  # of a base model
+    fault: AdapterRefused | None = None  # only a pooling server refuses the adapter for it
 
-    @property
-    def is_pooled(self) -> bool:
-        return "Pooling" in sentences.kinds_of(self.modules)
+    def load(self, base: "SavedPooling", hidden: int) -> Sentences | None:
+        """Raises the refusal that a pooling server gives."""
+        if self.fault:
+            raise self.fault.copy()
+        if self.inputs:
+            self.inputs.check_applied(base.inputs)
+        return sentences.load(self.folder, self.modules, hidden) if self.modules else None
+
+    def other_similarity(self, base: "SavedPooling") -> str:
+        """Its function, if vLLM's cosine does not stand for that."""
+        is_unit = self.modules and self.modules.normalises and not self.modules.truncate_dim
+        is_same = self.similarity in (COSINE, base.similarity) or (self.similarity == "dot" and is_unit)
+        return "" if is_same else self.similarity
 
 
 def read(documents: Documents) -> SavedPooling:
-    config, library = documents.fields("config.json"), documents.fields(sentences.SETTINGS)
-    labels = value_of(config, "id2label", dict).items()
-    problem = value_of(config, "problem_type", str) or value_of(
-        text.swift_args(documents), "problem_type", str
+    saved = SavedPooling(documents.folder)
+    try:
+        _read_into(saved, documents)
+    except AdapterRefused as refusal:
+        saved.fault = refusal.copy()
+    except OSError as error:
+        cause = f"its folder cannot be read ({printable(error)})"
+        saved.fault = AdapterRefused(Code.BAD_FILE, cause, "Let the engine's user read all of it.")
+    return saved
+
+
+def _read_into(saved: SavedPooling, documents: Documents) -> None:
+    folder = documents.folder
+    documents.read(sentences.MODULES)  # it decides the kind of server, so every kind hears of a fault in it
+    listed = sentences.list_modules(folder)
+    saved.is_pooled = any(kind == "Pooling" for kind, _ in listed)
+    config, settings = SettingsFile.read(folder, "config.json"), SettingsFile.read(folder, sentences.SETTINGS)
+    saved.labels, saved.activation = _labels(config), _activation(config, settings, documents)
+    saved.positions = value_of(config.fields, "max_position_embeddings", int)
+    transformer, tokenizer = (
+        inputs.transformer_config(folder),
+        SettingsFile.read(folder, text.TOKENIZER_CONFIG),
     )
-    activation = (
-        value_of(library, "activation_fn", str)
-        or value_of(value_of(config, "sentence_transformers", dict), "activation_fn", str)
-        or value_of(config, "sbert_ce_default_activation_function", str)
+    saved.tokenizer_length = inputs.tokenizer_length(tokenizer) or 0
+    if listed or settings.fields or transformer.fields:
+        saved.inputs = inputs.read(transformer, settings, tokenizer, saved.is_pooled)
+    if (similarity := settings.get("similarity_fn_name", "")) in ("dot", "euclidean", "manhattan"):
+        saved.similarity = similarity  # the library takes any other name as the cosine
+    saved.modules = sentences.read_modules(folder, listed, settings)
+
+
+def _labels(config: SettingsFile) -> dict[int, str]:
+    labels = config.part("id2label").fields
+    if not all(index.isdecimal() and len(index) < 10 for index in labels):
+        raise config.wrong("id2label", "a label for each index")
+    return {int(index): str(label) for index, label in labels.items()}
+
+
+def _activation(config: SettingsFile, settings: SettingsFile, documents: Documents) -> str:
+    named = (
+        sentences.activation_in(settings, "activation_fn")
+        or sentences.activation_in(config.part("sentence_transformers"), "activation_fn")
+        or sentences.activation_in(config, "sbert_ce_default_activation_function")
     )
-    prompts = value_of(library, "prompts", dict)
-    return SavedPooling(
-        {int(index): str(label) for index, label in labels if index.isdecimal() and len(index) < 10},
-        activation or _ACTIVATIONS.get(problem, ""),
-        listed if isinstance(listed := documents.read("modules.json"), list) else [],
-        value_of(prompts, value_of(library, "default_prompt_name", str), str),
-    )
+    for file in (config, SettingsFile("args.json", text.swift_args(documents))):
+        if not named and (problem := file.get("problem_type", "")):
+            if problem not in _ACTIVATIONS:
+                raise file.wrong("problem_type", f"one of {', '.join(_ACTIVATIONS)}")
+            named = _ACTIVATIONS[problem]
+    return named
 
 
 def differences(own: SavedPooling, base: SavedPooling) -> Iterator[tuple[str, str]]:
-    if own.labels and own.labels != base.labels:
+    if own.fault:
+        if own.is_pooled or own.inputs or (own.folder / sentences.MODULES).exists():
+            yield (
+                "sentence-transformers pooling",
+                f"It cannot be applied: {own.fault.cause}. {own.fault.remedy}",
+            )
+        return
+    if own.labels and named_labels(own.labels) != named_labels(base.labels):
         yield "list of labels", "Look each label up by the index of its score."
-    if own.activation and own.activation != base.activation:
+    labels = len(own.labels or base.labels)
+    if own.activation and _effective(own.activation, labels) != _effective(base.activation, labels):
         yield "classifier activation", "Ask for the scores without an activation, and apply it yourself."
-    if own.modules and not sentences.are_alike(own.modules, base.modules):
-        yield "sentence-transformers pooling", "Merge the adapter and serve that."
-    if own.prompt:
+    if own.modules and not _has_same_modules(own, base):
+        yield "sentence-transformers pooling", _MERGE
+    if own.other_similarity(base):
+        yield "similarity function", "Ask for the embeddings, and compare them yourself."
+    if own.inputs:
+        yield from _input_differences(own.inputs, base)
+
+
+def named_labels(labels: dict[int, str]) -> dict[int, str]:
+    """transformers makes up the others."""
+    return {index: label for index, label in labels.items() if label != f"LABEL_{index}"}
+
+
+def _effective(activation: str, labels: int) -> str:
+    return ("Sigmoid" if labels == 1 else "Softmax") if activation in ("", "Softmax") else activation
+
+
+def _has_same_modules(own: SavedPooling, base: SavedPooling) -> bool:
+    if not (own.modules and base.modules) or own.modules != base.modules:
+        return False
+    try:
+        for dense, other in zip(own.modules.dense, base.modules.dense, strict=True):
+            ours, theirs = sentences.weights_of(own.folder, dense), sentences.weights_of(base.folder, other)
+            if ours.keys() != theirs.keys() or not all(ours[key].equal(theirs[key]) for key in ours):
+                return False
+    except AdapterRefused:
+        return False  # weights that cannot be read are not known to be the same
+    return True
+
+
+def _input_differences(own: Inputs, base: SavedPooling) -> Iterator[tuple[str, str]]:
+    empty = SettingsFile(own.file)
+    theirs = base.inputs or inputs.read(empty, empty, empty, own.is_embedder)
+    if own.default_prompt and own.default_prompt != theirs.default_prompt:
         yield "default prompt", "Put it before each text."
+    if any(prompt != theirs.prompts.get(name, "") for name, prompt in own.prompts.items()):
+        yield "list of prompts", "Put the right one before each text, and send no input_type."
+
+    def longest(each: Inputs, task: str) -> float:
+        return each.longest(task, base.tokenizer_length, base.positions) or float("inf")
+
+    # vLLM cuts no text unless it is asked to, so a higher limit changes no answer.
+    if any(longest(own, task) < longest(theirs, task) for task in own.lengths):
+        yield "longest text", "Send it as truncate_prompt_tokens."
+    if own.lowers != theirs.lowers:
+        yield "do_lower_case", _MERGE
+    if own.messages != theirs.messages:
+        yield "use of the chat template", _MERGE
+    others = ("truncation", "cuts_left", "adds_special_tokens", "media", "unknown")
+    if any(getattr(own, name) != getattr(theirs, name) for name in others):
+        yield f"processing in {own.file}", _MERGE

@@ -1,24 +1,24 @@
 """What sentence-transformers does after the model: pooling, then layers on the pooled vector."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from vllm_lora_compat.adapter import limits, readers
-from vllm_lora_compat.adapter.extras.documents import Documents, value_of
-from vllm_lora_compat.adapter.extras.text import TOKENIZER_CONFIG
-from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, list_names, printable
+from vllm_lora_compat.adapter.extras import settings_file
+from vllm_lora_compat.adapter.extras.settings_file import SettingsFile, malformed, unserved
+from vllm_lora_compat.refusal import AdapterRefused, Code, list_names, printable
 
-SETTINGS = "config_sentence_transformers.json"
+MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
 LAST_TOKEN = "lasttoken"
 WHOLE_TEXTS = ("--no-enable-chunked-prefill", "--no-enable-prefix-caching")
-_MERGE = "Merge the adapter, and serve that with sentence-transformers."
 _POOLED = "sentence_embedding"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_MOST_WEIGHTS = 4096 * 8192  # the API server multiplies by them between other requests
 # In the order that they are joined, with the flags that releases before 6 saved.
 _MODES = {
     "cls": "cls_token",
@@ -33,22 +33,58 @@ Layer = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Sentences:
+class Dense:
+    path: str = field(compare=False)
+    outputs: int
+    has_bias: bool
+    has_residual: bool
+    activation: str
+
+
+@dataclass(frozen=True)
+class Modules:
+    """As the folder's configs describe them."""
+
     modes: tuple[str, ...]
     pools_prompt: bool
-    layers: tuple[Layer, ...]  # without the last normalisation, which a request may switch
+    layers: tuple[Dense | None, ...]  # None for Normalize; without the last one, which a request may switch
     normalises: bool
-    width: int  # 0 unless the library cuts the vector short
-    longest: int  # tokens; 0 if the folder does not say
+    truncate_dim: int  # 0 unless the library cuts the vector short
 
     @property
     def needs_whole_texts(self) -> bool:
         return self.modes != (LAST_TOKEN,)
 
+    @property
+    def dense(self) -> list[Dense]:
+        return [layer for layer in self.layers if layer]
+
+
+@dataclass(frozen=True)
+class Sentences:
+    """The modules, with their weights."""
+
+    modules: Modules
+    layers: tuple[Layer, ...]
+    inputs: int
+    outputs: int
+
+    def finish(self, pooled: Tensor, dimensions: int | None, use_activation: bool | None) -> Tensor:
+        """The last two are `truncate_dim` and `normalize_embeddings` in the library. It never raises."""
+        if self.modules.dense and pooled.shape != (self.inputs,):  # the model is not as wide as it says
+            return torch.full((self.outputs,), torch.nan)
+        vector = pooled
+        for layer in self.layers:
+            vector = layer(vector)
+        if self.modules.normalises and use_activation is None:
+            vector = normalise(vector)
+        vector = vector[: dimensions or self.modules.truncate_dim or None]
+        return normalise(vector) if use_activation else vector
+
 
 def pool(tokens: Tensor, modes: Sequence[str], skipped: int) -> Tensor:
     """One text's vector. The first `skipped` tokens are its prompt."""
-    skipped = min(skipped, len(tokens) - 1)
+    skipped = min(skipped, len(tokens) - 1)  # in a model step, which must not raise
     rows, parts = tokens[skipped:], []
     for mode in modes:
         if mode in ("cls", LAST_TOKEN):
@@ -67,104 +103,137 @@ def normalise(vector: Tensor) -> Tensor:
     return functional.normalize(vector, dim=-1)
 
 
+def activation_in(file: SettingsFile, key: str) -> str:
+    """The name of a torch module, or "". Nothing that a folder names is imported."""
+    package, _, leaf = (name := file.get(key, "")).rpartition(".")
+    is_torchs = package == "torch.nn" or package.startswith("torch.nn.modules.")
+    if name and not (is_torchs and leaf in (*_ACTIVATIONS, "Softmax")):
+        known = ", ".join(_ACTIVATIONS)
+        raise unserved(file.name, f"names the activation {printable(name)}, and only torch's {known} are run")
+    return leaf
+
+
 def activation_named(name: str) -> Layer:
-    """Nothing that a folder names is imported."""
-    package, _, leaf = name.rpartition(".")
-    if package in ("", "torch.nn") or package.startswith("torch.nn.modules."):
-        if leaf == "Softmax":
-            return lambda scores: scores.softmax(-1) if scores.shape[-1] > 1 else scores.sigmoid()
-        if leaf in _ACTIVATIONS:
-            module: Layer = getattr(torch.nn, leaf)()
-            return module
-    raise _unserved(f"names the activation {printable(name)}, which is not one of {', '.join(_ACTIVATIONS)}")
+    if name == "Softmax":
+        return lambda scores: scores.softmax(-1) if scores.shape[-1] > 1 else scores.sigmoid()
+    module: Layer = getattr(torch.nn, name)()
+    return module
 
 
-def are_alike(own: Sequence[Any], base: Sequence[Any]) -> bool:
-    """By modules.json alone, so False wherever a layer has weights."""
-    return "Dense" not in kinds_of(own) and kinds_of(own) == kinds_of(base)
+def list_modules(folder: Path) -> list[tuple[str, str]]:
+    """Each one's kind and path."""
+    if not settings_file.is_there(folder, MODULES):
+        if any(any(folder.glob(f"[0-9]*_{kind}")) for kind in ("Pooling", "Dense")):
+            raise settings_file.missing(MODULES)
+        return []
+    listed = readers.read_json(folder / MODULES)
+    if not (isinstance(listed, list) and listed and all(isinstance(each, dict) for each in listed)):
+        raise malformed(MODULES, "is not a list of modules")
+    limits.check("the number of sentence-transformers modules", len(listed), limits.SENTENCE_MODULES)
+    entries = [SettingsFile(MODULES, each) for each in listed]
+    if len(set(names := [name for each in entries if (name := each.get("name", ""))])) < len(names):
+        raise malformed(MODULES, "gives two modules one name")
+    return [(_kind(each.get("type", "")), each.get("path", "")) for each in entries]
 
 
-def kinds_of(modules: Sequence[Any]) -> list[str]:
-    names = (value_of(each, "type", str) if isinstance(each, dict) else "" for each in modules)
-    return [name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name for name in names]
+def _kind(name: str) -> str:
+    return name.rpartition(".")[2] if name.startswith("sentence_transformers.") else f"'{name}'"
 
 
-def read_sentences(folder: Path, modules: Sequence[Any], hidden: int) -> Sentences | None:
+def read_modules(folder: Path, listed: Sequence[tuple[str, str]], settings: SettingsFile) -> Modules | None:
     """None where the model's own output is the answer, as in a CrossEncoder."""
-    kinds = kinds_of(modules)
-    if kinds in ([], ["Transformer"]):
+    kinds = [kind for kind, _ in listed]
+    is_served = kinds[:2] == ["Transformer", "Pooling"] and set(kinds[2:]) <= {
+        "Dense",
+        "Normalize",
+        "Dropout",
+    }
+    if not is_served and kinds not in ([], ["Transformer"]):
+        served = "only Pooling, Dense and Normalize are served"
+        raise unserved(MODULES, f"has the modules {list_names(kinds)}; {served}")
+    if listed and listed[0][1] not in ("", "."):
+        raise unserved(MODULES, f"takes its model from {printable(listed[0][1])}, and not from this adapter")
+    if len(listed) < 2:
         return None
-    limits.check("the number of sentence-transformers modules", len(kinds), limits.SENTENCE_MODULES)
-    if kinds[:2] != ["Transformer", "Pooling"] or set(kinds[2:]) - {"Dense", "Normalize", "Dropout"}:
-        raise _unserved(f"has the modules {list_names(kinds)}; only Pooling, Dense and Normalize are served")
-    pooling = _config(_inside(folder, modules[1]))
-    modes = _modes(pooling)
-    layers, width = [], hidden * len(modes)
-    normalises = kinds[-1] == "Normalize"
-    for kind, module in zip(kinds[2 : len(kinds) - normalises], modules[2:], strict=False):
-        if kind == "Dense":
-            layer, width = _dense(_inside(folder, module), width)
-            layers.append(layer)
-        elif kind == "Normalize":
-            layers.append(normalise)
-    documents = Documents(folder, Findings())
-    longest = value_of(documents.fields("sentence_bert_config.json"), "max_seq_length", int)
-    longest = longest or value_of(documents.fields(TOKENIZER_CONFIG), "model_max_length", int)
-    cut = value_of(documents.fields(SETTINGS), "truncate_dim", int)
-    pools_prompt = pooling.get("include_prompt") is not False
-    return Sentences(modes, pools_prompt, tuple(layers), normalises, max(cut, 0), max(longest, 0))
+    pooling = _config(folder, listed[1][1])
+    layers: list[Dense | None] = []
+    for kind, path in listed[2:]:
+        config = _config(folder, path, is_needed=kind == "Dense")  # the others' may be empty folders
+        if any(config.get(f"module_{end}_name", _POOLED) != _POOLED for end in ("input", "output")):
+            raise unserved(config.name, "applies its module to something other than the pooled vector")
+        if kind != "Dropout":
+            layers.append(_dense(path, config) if kind == "Dense" else None)
+    normalises = layers[-1:] == [None]
+    kept, cut = tuple(layers[: len(layers) - normalises]), settings.count("truncate_dim")
+    return Modules(_modes(pooling), pooling.get("include_prompt", True), kept, normalises, cut)
 
 
-def _modes(config: dict[str, Any]) -> tuple[str, ...]:
-    flagged = [mode for mode, flag in _MODES.items() if config.get(f"pooling_mode_{flag}")]
-    named = config.get("pooling_mode") or flagged or "mean"
+def _config(folder: Path, path: str, is_needed: bool = True) -> SettingsFile:
+    if path in ("", "..") or Path(path).name != path or not path.isprintable() or len(path.encode()) > 255:
+        if not (path or is_needed):
+            return SettingsFile(MODULES)
+        raise malformed(MODULES, f"has the path '{printable(path)}', which is not a folder beside it")
+    return SettingsFile.read(folder, f"{path}/config.json", is_needed)
+
+
+def _modes(config: SettingsFile) -> tuple[str, ...]:
+    flagged = [mode for mode, flag in _MODES.items() if config.fields.get(f"pooling_mode_{flag}")]
+    if not any(key.startswith("pooling_mode") or key.endswith("dimension") for key in config.fields):
+        raise malformed(config.name, "does not describe a pooling")
+    named = config.fields.get("pooling_mode") or flagged or "mean"
     modes = tuple(map(str, named if isinstance(named, list) else [named]))
     if len(modes) > len(_MODES) or not set(modes) <= _MODES.keys():
-        raise _unserved(f"pools by {printable(named)}, which is not known")
+        raise unserved(config.name, f"pools by {printable(named)}, which is not known")
     return modes
 
 
-def _dense(folder: Path, width: int) -> tuple[Layer, int]:
-    config, name = _config(folder), printable(folder.name)
-    if any(config.get(f"module_{end}_name") not in (None, _POOLED) for end in ("input", "output")):
-        raise _unserved(f"applies {name} to something other than the pooled vector")
-    if (path := readers.find(folder, ("model.safetensors", "pytorch_model.bin"))) is None:
-        raise AdapterRefused(Code.NOT_FOUND, f"{name} has no model.safetensors", "Copy the whole folder.")
-    tensors = {key: tensor.to(torch.float32, copy=True) for key, tensor in readers.read_tensors(path).items()}
-    outputs, has_residual = value_of(config, "out_features", int), bool(config.get("use_residual"))
+def _dense(path: str, config: SettingsFile) -> Dense:
+    if not (outputs := config.count("out_features")):
+        raise malformed(config.name, "has no out_features")
+    activation = activation_in(config, "activation_function") or "Tanh"
+    return Dense(path, outputs, config.get("bias", True), config.get("use_residual", False), activation)
+
+
+def load(folder: Path, modules: Modules, hidden: int) -> Sentences:
+    layers, weights = [], 0
+    width = inputs = hidden * len(modules.modes)
+    for dense in modules.layers:
+        if dense:
+            weights += width * dense.outputs
+            limits.check("the number of weights in its Dense layers", weights, _MOST_WEIGHTS)
+        layers.append(_layer(folder, dense, width) if dense else normalise)
+        width = dense.outputs if dense else width
+    return Sentences(modules, tuple(layers), inputs, width)
+
+
+def weights_of(folder: Path, dense: Dense) -> dict[str, Tensor]:
+    names = [f"{dense.path}/{name}" for name in _WEIGHTS]
+    if not (name := next((name for name in names if settings_file.is_there(folder, name)), "")):
+        raise settings_file.missing(names[0])
+    try:
+        tensors = readers.read_tensors(folder / name)
+    except AdapterRefused as refusal:
+        raise settings_file.inside(name, refusal) from None
+    return {key: tensor.to(torch.float32, copy=True) for key, tensor in tensors.items()}
+
+
+def _layer(folder: Path, dense: Dense, width: int) -> Layer:
+    tensors, name, outputs = weights_of(folder, dense), printable(dense.path), dense.outputs
     shapes: dict[str, tuple[int, ...]] = {"linear.weight": (outputs, width)}
-    shapes |= {"linear.bias": (outputs,)} if config.get("bias", True) else {}
-    shapes |= {"residual.weight": (outputs, width)} if has_residual and outputs != width else {}
+    shapes |= {"linear.bias": (outputs,)} if dense.has_bias else {}
+    shapes |= {"residual.weight": (outputs, width)} if dense.has_residual and outputs != width else {}
     if {key: tuple(tensor.shape) for key, tensor in tensors.items()} != shapes:
         cause = f"the tensors of {name} do not fit its config and a vector of {width} values"
         raise AdapterRefused(Code.WRONG_SHAPE, cause, "Check that this is the model it was trained on.")
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise AdapterRefused(Code.NOT_FINITE, f"{name} holds NaN or infinity", "Use an earlier checkpoint.")
-    activation = activation_named(value_of(config, "activation_function", str) or "Tanh")
+        cause = f"{name} holds NaN, infinity or a value that is too large for float32"
+        raise AdapterRefused(Code.NOT_FINITE, cause, "Use an earlier checkpoint.")
+    activation = activation_named(dense.activation)
 
     def apply(vector: Tensor) -> Tensor:
         output = activation(functional.linear(vector, tensors["linear.weight"], tensors.get("linear.bias")))
-        if not has_residual:
+        if not dense.has_residual:
             return output
         return output + (vector if outputs == width else tensors["residual.weight"] @ vector)
 
-    return apply, outputs
-
-
-def _inside(folder: Path, module: dict[str, Any]) -> Path:
-    name = value_of(module, "path", str)
-    if name not in {path.name for path in folder.iterdir()}:
-        cause = f"modules.json names {printable(name)}, which is not in the folder"
-        raise AdapterRefused(Code.NOT_FOUND, cause, "Copy the whole folder, with the folders inside it.")
-    return folder / name
-
-
-def _config(folder: Path) -> dict[str, Any]:
-    if not isinstance(config := readers.read_json(folder / "config.json"), dict):
-        cause = f"the config.json of {printable(folder.name)} is not a JSON object"
-        raise AdapterRefused(Code.BAD_CONFIG, cause, "Correct the file, or copy it again.")
-    return config
-
-
-def _unserved(cause: str) -> AdapterRefused:
-    return AdapterRefused(Code.SIDE_FILE, f"its folder {cause}", _MERGE)
+    return apply

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import extras
-from vllm_lora_compat.adapter.extras import sentences
+from vllm_lora_compat.adapter.extras import encoding, sentences
 from vllm_lora_compat.cli.check import outline, serving
+from vllm_lora_compat.engine.folder import pooling_profile
+from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 
 def flags(
@@ -16,9 +19,26 @@ def flags(
     warnings: list[str],
 ) -> list[str]:
     """Raises the refusal that the server would. vLLM reads a text in parts only for decoders."""
-    if saved.pooling.activation:
-        sentences.activation_named(saved.pooling.activation)
-    config = base.config.get_text_config()
-    own = sentences.read_sentences(folder, saved.pooling.modules, config.hidden_size)
+    own, config = saved.pooling, base.config.get_text_config()
+    theirs = extras.read_extras(base.folder, Findings())
+    try:
+        own.load(theirs.pooling, config.hidden_size)
+        if own.inputs:
+            source = encoding.template_of(own.inputs, saved.templates or theirs.templates)
+            pooling_profile.check_template(own.inputs, source)
+    except AdapterRefused as refusal:
+        if settings.mode() != "partial":
+            raise
+        warnings.append(f"left out its labels, pooling and prompts: {refusal.cause}")
+        return []
+    if name := own.other_similarity(theirs.pooling):
+        warnings.append(
+            f"Score and rerank requests get 400: {sentences.SETTINGS} compares vectors by {name}."
+        )
+    if own.inputs:
+        warnings += (
+            f"Requests with {medium} get 400: {own.inputs.file} has processing_kwargs for it."
+            for medium in own.inputs.media
+        )
     is_decoder = hasattr(config, "num_key_value_heads")
-    return list(sentences.WHOLE_TEXTS) if own and own.needs_whole_texts and is_decoder else []
+    return list(sentences.WHOLE_TEXTS) if own.modules and own.modules.needs_whole_texts and is_decoder else []

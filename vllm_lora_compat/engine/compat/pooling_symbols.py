@@ -17,5 +17,18 @@ RENDER_FOR_POOLING = at(
 BUILD_CLASSIFICATION = at(
     f"{_POOLING}.classify.serving:ServingClassification._build_response", "0.12.0", needed_by=_FOLDER
 )
+_SERVING = at(f"{_POOLING}.base.serving:PoolingBaseServing", "0.25.0")
+PREPROCESS = _SERVING.member("_preprocessing", _FOLDER)
+COLLECT_BATCH = _SERVING.member("_collect_batch", _FOLDER)
+BASE_PROMPTS = at(
+    f"{_POOLING}.embed.io_processor:EmbedIOProcessor.task_instructions", "0.18.0", needed_by=_FOLDER
+)
+BI_ENCODER = at(f"{_POOLING}.scoring.io_processor:BiEncoderIOProcessor", "0.20.0", needed_by=_FOLDER)
+_CROSS_ENCODER = at(f"{_POOLING}.scoring.io_processor:CrossEncoderIOProcessor", "0.20.0")
+RENDER_PAIR = _CROSS_ENCODER.member("render", _FOLDER, "0.26.0")
+PAIR_PROMPT = _CROSS_ENCODER.member("get_score_prompt", _FOLDER)
+PAIR_TOKENIZER = _CROSS_ENCODER.member("tokenizer", _FOLDER)
+PAIR_TEMPLATE = _CROSS_ENCODER.member("saved_chat_template", _FOLDER, "0.33.0")
+CUT_TEXT = at(f"{_POOLING}.scoring.utils:truncate_text_to_tokens", "0.20.0", needed_by=_FOLDER)
 
 ALL = rows_of(globals())
