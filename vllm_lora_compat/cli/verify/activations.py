@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vllm_lora_compat.adapter.extras.sentences import activation_named
 from vllm_lora_compat.cli.verify.judging import LEAST_PROBES, Answers, distance
 
 SOFTMAX, SIGMOID, IDENTITY, TANH = "softmax", "sigmoid", "identity", "tanh"
@@ -45,12 +46,17 @@ def on_one_scale(tuned: Asked, base: Asked, is_multi_label: bool, own: str = "")
         )
         # The default goes by each head's own number of labels.
         activation = usual if of_base == SOFTMAX or (of_base == SIGMOID and has_one_label) else of_base
-    if (named := own.rpartition(".")[2].lower()) in _FUNCTIONS:
+    if named := own.lower():
         activation = SIGMOID if named == SOFTMAX and _width(tuned.served) == 1 else named
+    if activation not in _FUNCTIONS:  # such as ReLU, which cannot be undone
+        function = activation_named(own)
+        answers = (tuned.peft, tuned.rounded or ())
+        peft, rounded = ([function(torch.tensor(row)).tolist() for row in each] for each in answers)
+        tuned = Asked(tuned.served, peft, rounded or None)
     base = _read(base, of_base)
     if base.peft and sum(map(bool, base.peft)) < LEAST_PROBES:
         base = Asked(base.served, None)  # too saturated to show the server's noise
-    return _read(tuned, activation), base, activation
+    return _read(tuned, activation if activation in _FUNCTIONS else IDENTITY), base, activation
 
 
 def _width(answers: Answers) -> int:

@@ -87,16 +87,31 @@ class Client:
         values = [_number(top["logprob"]) for top in steps[0]["top_logprobs"]] if steps else []
         return sorted(values, reverse=True)[:TOP]
 
-    def classify(self, model: str, text: str) -> list[float]:
-        """Probabilities, or what another activation gives."""
-        return list(map(_number, self.call("/classify", model=model, input=text)["data"][0]["probs"]))
+    def probabilities(self, model: str, text: str) -> tuple[list[float], int]:
+        """Or what another activation gives. This and the next two also return the number of tokens."""
+        reply = self.call("/classify", model=model, input=text)
+        return list(map(_number, reply["data"][0]["probs"])), reply["usage"]["prompt_tokens"]
 
-    def embed(self, model: str, text: str) -> list[float]:
-        """Scaled so that each number is about one, like a log-probability's differences."""
-        reply = self.call("/v1/embeddings", model=model, input=text)
-        vector = list(map(_number, reply["data"][0]["embedding"]))
-        size = math.sqrt(sum(value**2 for value in vector) / len(vector)) or 1.0
-        return [value / size for value in vector]
+    def score(self, model: str, query: str, document: str) -> tuple[list[float], int]:
+        reply = self.call("/score", model=model, text_1=query, text_2=document)
+        return [_number(reply["data"][0]["score"])], reply["usage"]["prompt_tokens"]
+
+    def vector(self, model: str, text: str, input_type: str | None = None) -> tuple[list[float], int]:
+        named = {"input_type": input_type} if input_type else {}
+        reply = self.call("/v1/embeddings", model=model, input=text, **named)
+        return list(map(_number, reply["data"][0]["embedding"])), reply["usage"]["prompt_tokens"]
+
+    def label(self, model: str, text: str) -> tuple[int, str | None]:
+        """The index of the highest score, and the server's name for it."""
+        item = self.call("/classify", model=model, input=text)["data"][0]
+        scores = list(map(_number, item["probs"]))
+        return max(range(len(scores)), key=scores.__getitem__), item.get("label")
+
+
+def scaled(vector: list[float]) -> list[float]:
+    """So that each number is about one, like a log-probability's differences."""
+    size = math.sqrt(sum(value**2 for value in vector) / len(vector)) or 1.0
+    return [value / size for value in vector]
 
 
 def _number(value: float | None) -> float:

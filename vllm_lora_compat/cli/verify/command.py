@@ -8,23 +8,33 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from packaging.version import Version
 
 from vllm_lora_compat.adapter.extras import Extras, read_extras
+from vllm_lora_compat.adapter.extras.pooling import named_labels
 from vllm_lora_compat.adapter.saved import Adapter, read_folder
 from vllm_lora_compat.cli import folders
 from vllm_lora_compat.cli.installed import find_engine
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, counted, first_line, require
 from vllm_lora_compat.cli.task import CLASSIFY, EMBED, GENERATE, engine_task, has_head, task_flags
-from vllm_lora_compat.cli.verify import activations, chat, judging, reference
+from vllm_lora_compat.cli.verify import activations, chat, judging, library, reference
 from vllm_lora_compat.cli.verify.client import Client, ServerError
 from vllm_lora_compat.cli.verify.local import local_server
-from vllm_lora_compat.cli.verify.tasks import PROMPTS, TASKS, Classification, Subject, Task
+from vllm_lora_compat.cli.verify.tasks import (
+    PROMPTS,
+    TASKS,
+    Classification,
+    Scoring,
+    Subject,
+    Task,
+    is_cross_encoder,
+)
 from vllm_lora_compat.engine.compat import releases
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
-from vllm_lora_compat.refusal import Findings
+from vllm_lora_compat.refusal import Findings, printable
 
 _OTHER_TEXT = "other text"
 _CHATTING = ("text", "image", "audio")
@@ -59,7 +69,7 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         raise Stop(
             f"the base model {base} cannot be read: {first_line(error)} Give it with --base."
         ) from None
-    if (saved := read_extras(folder, findings)).pooling.is_pooled:
+    if (saved := read_extras(folder, findings)).pooling.is_pooled or is_cross_encoder(saved):
         require("sentence_transformers")
     release = releases.NEWEST if options.url else _installed_release()
     kind, name = (
@@ -68,6 +78,7 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
     )
     if kind == "audio" and config.is_encoder_decoder:
         raise Stop("vLLM serves this model only for transcription, whose route gives no log-probabilities.")
+    _check_readable(saved, kind)  # before a server is started, and again once its kind is known
     prompts = options.prompt or PROMPTS
     subject = Subject(
         base, labels_of(adapter), prompts, options.image, options.trust_remote_code, options.audio
@@ -80,14 +91,24 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
             client = running.enter_context(local_server(base, name, folder, [*flags, *serve_arguments]))
         base_name = client.base_name(name)
         kind = options.task or _task_on_server(kind, client, base_name)
+        _check_readable(saved, kind)
+        # vLLM has a route for pairs only where the base model has one label.
+        is_scored = kind == CLASSIFY and is_cross_encoder(saved) and config.num_labels == 1
+        is_scored = is_scored and subject.labels in (None, 1)
         try:
-            task = TASKS[kind](subject)
+            task = (Scoring if is_scored else TASKS[kind])(subject)
         except (OSError, ValueError) as error:
             raise Stop(f"{base} has no usable tokenizer or processor: {first_line(error)}") from None
         probes = task.probes()
         served = _ask_about_adapter(task, client, name, probes)
         served_base = _ask_about_base(task, client, base_name, probes)
         faults = _chat_faults(client, name, folder, saved, subject) if kind in _CHATTING else []
+        faults += _label_faults(client, name, saved, prompts[0]) if kind == CLASSIFY else []
+        inputs, replies = saved.pooling.inputs, []
+        if inputs and (
+            saved.pooling.is_pooled if kind == EMBED else kind == CLASSIFY and is_cross_encoder(saved)
+        ):
+            replies = library.ask(client, name, inputs, prompts[0], is_scored)
     try:
         tuned, untuned = reference.answers(task, folder, adapter, saved, served, served_base, options.device)
     except Exception as error:  # nor have PEFT's
@@ -100,6 +121,9 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         )
     origin = " (assumed)" if untuned.peft is None else " (scaled to the adapter)" * bool(tuned.rounded)
     found = compare(tuned, untuned)
+    if replies:
+        with torch.no_grad():
+            faults += dict.fromkeys(library.faults(task.library, replies, kind == EMBED, found.noise))
     if faults and found.verdict in (judging.MATCHES, judging.CANNOT_TELL):
         found = dataclasses.replace(found, verdict=judging.DIFFERS, reason=_OTHER_TEXT)
     report = _report(found, kind, len(probes), origin, activation)
@@ -114,6 +138,22 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         repairs = "; ".join(findings.notes)
         report.blocks.append(f"PEFT may itself misread this adapter. The plugin has {repairs}; PEFT has not.")
     return report
+
+
+def _check_readable(saved: Extras, kind: str) -> None:
+    if kind in (CLASSIFY, EMBED) and (fault := saved.pooling.fault):
+        raise Stop(f"its folder gives no answer to compare with: {fault.cause}. {fault.remedy}", PROBLEM)
+
+
+def _label_faults(client: Client, name: str, saved: Extras, prompt: str) -> list[str]:
+    if not (labels := named_labels(saved.pooling.labels)):
+        return []
+    index, label = client.label(name, prompt)
+    if labels.get(index, label) == label:
+        return []
+    return [
+        f"The server calls label {index} '{printable(label)}', and the folder '{printable(labels[index])}'."
+    ]
 
 
 def _chat_faults(client: Client, name: str, folder: Path, saved: Extras, subject: Subject) -> list[str]:
@@ -197,7 +237,7 @@ def _task_on_server(usual: str, client: Client, base_name: str) -> str:
         return usual
     if _succeeds(lambda: client.next_token(base_name, [0])):
         return "digits" if usual == CLASSIFY else usual
-    if usual in ("text", "image", "audio") and _succeeds(lambda: client.embed(base_name, PROMPTS[0])):
+    if usual in ("text", "image", "audio") and _succeeds(lambda: client.vector(base_name, PROMPTS[0])):
         return EMBED
     return usual
 

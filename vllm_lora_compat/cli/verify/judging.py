@@ -10,7 +10,7 @@ FEW_PROBES, NO_REFERENCE, OTHER_BASE = "few probes", "no reference", "other base
 WEAK_EFFECT, ALIKE_ANSWERS = "weak effect", "alike answers"
 LEAST_NOISE = 1e-3
 LEAST_PROBES = 4
-_CLEAR = 4  # how many times the noise a difference must be, to count
+CLEAR = 4  # how many times the noise a difference must be, to count
 Answers = Sequence[Sequence[float]]  # a few numbers for each probe, or none where it is of no use
 
 
@@ -66,8 +66,8 @@ def judge(
         reason = NO_REFERENCE
     elif peft_base is not None and (doubt := _doubt_about_base(served_base, peft_base)):
         reason = doubt
-    elif signal < _CLEAR * noise:
-        reason = WEAK_EFFECT if effect < _CLEAR * noise else ALIKE_ANSWERS
+    elif signal < CLEAR * noise:
+        reason = WEAK_EFFECT if effect < CLEAR * noise else ALIKE_ANSWERS
     else:
         reason = None
 
@@ -95,7 +95,7 @@ def _doubt_about_base(served: Answers, peft: Answers) -> str | None:
     if _count(peft) < LEAST_PROBES:
         return FEW_PROBES
     error = distance(served, peft)
-    return OTHER_BASE if math.isinf(error) or error > max(_spread(peft) / _CLEAR, LEAST_NOISE) else None
+    return OTHER_BASE if math.isinf(error) or error > max(_spread(peft) / CLEAR, LEAST_NOISE) else None
 
 
 def _where_answered(answers: Answers, others: Answers) -> Answers:

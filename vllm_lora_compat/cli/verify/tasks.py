@@ -1,17 +1,21 @@
 """Each way to question a model: the probes, and how the server and PEFT answer one."""
 
-import importlib
+import contextlib
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import torch
 import transformers
 
 from vllm_lora_compat.adapter.extras import Extras
-from vllm_lora_compat.cli.verify import chat, media
-from vllm_lora_compat.cli.verify.client import TOP, Client
+from vllm_lora_compat.adapter.extras.inputs import DOCUMENT, QUERY
+from vllm_lora_compat.adapter.extras.sentences import MODULES
+from vllm_lora_compat.cli.verify import chat, library, media
+from vllm_lora_compat.cli.verify.client import TOP, Client, scaled
 from vllm_lora_compat.cli.verify.judging import LEAST_PROBES, Answers, distance
 
 PROMPTS = (
@@ -41,6 +45,7 @@ class Task:
     model_class = "AutoModelForCausalLM"
     base_class = ""  # where the server's base model is of another class
     _own: Any = None  # the adapter's tokenizer
+    library: Any = None  # the folder as sentence-transformers loads it
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
@@ -190,37 +195,83 @@ class Audio(_WithMedium):
 class Classification(Task):
     model_class = "AutoModelForSequenceClassification"
 
+    def as_trained(self, folder: Path, saved: Extras) -> None:
+        super().as_trained(folder, saved)
+        if (inputs := saved.pooling.inputs) and is_cross_encoder(saved):
+            self.library = library.load(folder, inputs)
+
     def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
-        return client.classify(model, probe)
+        return client.probabilities(model, probe)[0]
 
     def ask_model(self, model: Any, probe: Any) -> list[float]:
-        logits: list[float] = model(**self._inputs(model, probe)).logits[0].float().tolist()
+        if self.library is None:
+            inputs = self._inputs(model, probe)
+        else:
+            given = library.features(self.library, (probe,) if isinstance(probe, str) else probe)
+            inputs = {name: each.to(model.device) for name, each in given.items() if torch.is_tensor(each)}
+        logits: list[float] = model(**inputs).logits[0].float().tolist()
         return logits
+
+
+def is_cross_encoder(saved: Extras) -> bool:
+    """The library loads an adapter only from a folder with modules.json."""
+    own = saved.pooling
+    return bool(own.inputs and not own.inputs.is_embedder and (own.folder / MODULES).is_file())
+
+
+class Scoring(Classification):
+    """A CrossEncoder, on pairs."""
+
+    _form = 0
+
+    def probes(self) -> list[Any]:
+        texts = super().probes()
+        return [(query, texts[index - 1]) for index, query in enumerate(texts)]
+
+    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
+        return client.score(model, *probe)[0]
+
+    def calibrate(self, base_model: Any, served_base: Answers) -> None:
+        """vLLM gives the base model a pair, one joined text, or a chat. Its activation keeps their order."""
+        fits = []
+        for form in range(3 if self.tokenizer.chat_template else 2):
+            self._form = form
+            fits.append(0.0)
+            with contextlib.suppress(jinja2.TemplateError, statistics.StatisticsError):  # that form is not it
+                logits = [self.ask_model(base_model, probe)[0] for probe in self.probes()]
+                fits[-1] = statistics.correlation(logits, [sum(answer) for answer in served_base])
+        self._form = max(range(len(fits)), key=fits.__getitem__)
+
+    def _inputs(self, model: Any, text: Any) -> Any:
+        texts, adds = text if self._form == 0 else ["".join(text)], self._form < 2
+        if not adds:
+            pair = [
+                {"role": role, "content": each} for role, each in zip((QUERY, DOCUMENT), text, strict=True)
+            ]
+            texts = [self.tokenizer.apply_chat_template(pair, tokenize=False)]
+        return self.tokenizer(*texts, add_special_tokens=adds, return_tensors="pt").to(model.device)
 
 
 class Embedding(Task):
     model_class = "AutoModel"
     _POOLINGS = (lambda rows: rows[-1], lambda rows: rows.mean(0), lambda rows: rows[0])
     _chosen = 0
-    _library: Any = None
 
     def as_trained(self, folder: Path, saved: Extras) -> None:
         super().as_trained(folder, saved)
-        if saved.pooling.is_pooled:
-            library = importlib.import_module("sentence_transformers")
-            self._library = library.SentenceTransformer(str(folder), device="cpu").float()
+        if saved.pooling.is_pooled and saved.pooling.inputs:
+            self.library = library.load(folder, saved.pooling.inputs)
 
     def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
-        return client.embed(model, probe)
+        return scaled(client.vector(model, probe)[0])
 
     def ask_model(self, model: Any, probe: Any) -> list[float]:
-        if self._library is not None:
-            vector = self._library.encode(probe, convert_to_tensor=True).float()
+        if self.library is not None:
+            vector = self.library.encode(probe, convert_to_tensor=True).float()
         else:
             rows = model(**self._inputs(model, probe)).last_hidden_state[0].float()
             vector = self._POOLINGS[self._chosen](rows)
-        scaled: list[float] = (vector / vector.square().mean().sqrt()).tolist()
-        return scaled
+        return scaled(vector.tolist())
 
     def calibrate(self, base_model: Any, served_base: Answers) -> None:
         gaps = []
