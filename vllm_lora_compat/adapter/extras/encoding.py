@@ -36,8 +36,13 @@ def template_of(inputs: Inputs, templates: Mapping[str, str]) -> str:
     if inputs.messages is None:
         return ""
     name = inputs.messages.template
+    file = (
+        "chat_template.jinja" if name in ("", DEFAULT_TEMPLATE) else f"additional_chat_templates/{name}.jinja"
+    )
     if not (source := templates.get(name or DEFAULT_TEMPLATE) or (name if "{" in name else "")):
-        raise unserved(inputs.file, f"needs the chat template '{name or DEFAULT_TEMPLATE}', which is missing")
+        raise unserved(
+            inputs.file, f"needs the chat template in {printable(file)}, which is missing or damaged"
+        )
     return source
 
 

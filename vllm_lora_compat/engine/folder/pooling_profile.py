@@ -77,7 +77,7 @@ def _read(saved: Extras, tokens: Found, config: VllmConfig, served: Any) -> Pool
         profile.longest = {task: own.inputs.longest(task, usual, positions) for task in own.inputs.lengths}
         profile.encoder = _encoder(saved, served if tokens.tokenizer is None else tokens.tokenizer, served)
     elif 0 < own.tokenizer_length < min(usual, model.max_model_len):
-        profile.longest = {"": own.tokenizer_length}  # all that a CrossEncoder saved before release 5.4
+        profile.longest = {"": own.tokenizer_length}  # all that earlier CrossEncoders saved of their settings
     return profile
 
 
