@@ -59,6 +59,10 @@ def test_its_labels_and_activation():
             assert answer["label"] == labels[scores.argmax()]
             raw = classify(adapter.name, use_activation=False)["probs"]
             assert raw == pytest.approx(scores.tolist(), abs=TOLERANCE)
+        renamed = adapter.with_file("config.json", json.dumps({"id2label": dict(enumerate("xyz"))}).encode())
+        assert verified(server, adapter, adapter) == ("matches", "")
+        verdict, faults = verified(server, renamed, adapter)
+        assert verdict == "differs" and "calls label" in faults
     assert after["label"].startswith("LABEL_") and after["probs"] == pytest.approx(before["probs"], abs=1e-5)
 
 
@@ -297,6 +301,7 @@ class TestEmbedders:
         modules = json.loads((served.path / "modules.json").read_bytes())
         for adapter, named in (
             (with_longest(served, 100), "a long text"),
+            (edited(served, SETTINGS, similarity_fn_name="manhattan"), "cosine"),
             (edited(served, "tokenizer_config.json", truncation_side="left"), "a long text"),
             (edited(served, SETTINGS, prompts={"query": "SEEK: "}), "'query'"),
             (served.with_file("modules.json", json.dumps(modules[:-1]).encode()), "answer to a text"),
@@ -387,6 +392,8 @@ class TestCrossEncoders:
             edited(served, SETTINGS, activation_fn="torch.nn.modules.activation.Softplus"),
         ):
             assert verified(server, adapter, served)[0] == "differs"
+        templated = loaded(server, with_template(served, add_generation_prompt=True))
+        assert verified(server, templated, templated) == ("matches", "")
 
 
 def _embed_offline(texts, adapter, input_type, dimensions):

@@ -226,6 +226,23 @@ def test_a_template_that_texts_need_must_be_there_and_compile():
     assert "needs the chat template" in refusal(adapter)
 
 
+def test_check_judges_a_damaged_list_of_modules_without_being_told_the_task():
+    adapter = embedder().copy()
+    _dangling(adapter.path / "modules.json")
+    assert "modules.json" in report("check", adapter.path)[1]["adapters"][0]["refusal"]["cause"]
+
+
+def test_verify_has_no_verdict_for_a_damaged_folder():
+    status, data = report("verify", reranker().with_file(SETTINGS, b"{").path)
+    assert status == 1 and SETTINGS in data["error"]
+
+
+def test_each_difference_has_its_file(published):
+    own = read(edited(with_prompts(with_longest(published[1], 9)), TRANSFORMER, do_lower_case=True).path)
+    files = [pooling.file_of(what, own) for what, _ in pooling.differences(own, read(published[0]))]
+    assert files == [SETTINGS, f"tokenizer_config.json or {TRANSFORMER}", TRANSFORMER]
+
+
 def test_partial_mode_leaves_the_modules_out(monkeypatch):
     monkeypatch.setenv("VLLM_LORA_COMPAT_MODE", "partial")
     assert refusal(edited(embedder(), TRANSFORMER, transformer_task="fill-mask")) is None
@@ -293,7 +310,7 @@ MODULES = "sentence-transformers pooling"
         (lambda adapter: with_prompts(adapter, "query"), ["default prompt", "list of prompts"]),
         (setting(do_lower_case=True), ["do_lower_case"]),
         (with_template, ["use of the chat template"]),
-        (processing(text={"add_special_tokens": False}), [f"processing in {TRANSFORMER}"]),
+        (processing(text={"add_special_tokens": False}), ["text processing"]),
     ],
 )
 def test_only_real_differences_from_the_base_are_named(published, change, expected):

@@ -134,16 +134,17 @@ class Encoder:
             "return_special_tokens_mask": cut.is_left,
         }
         try:
-            # As a batch, since an empty second text would otherwise count as none.
-            encoded = self.tokenizer([tuple(texts) if len(texts) == 2 else texts[0]], **options)
+            encoded = self.tokenizer(*texts, **options)
+            if len(texts) == 2 and not texts[1]:  # only in a batch does an empty document still make a pair
+                encoded = {key: rows[0] for key, rows in self.tokenizer([tuple(texts)], **options).items()}
         except Exception as error:  # tokenizers raises the bare class, as for a cut that cannot be made
             raise Unanswerable(f"its tokenizer failed on this text ({printable(error)})") from None
-        ids, types = encoded["input_ids"][0], encoded.get("token_type_ids", [[]])[0]
+        ids, types = encoded["input_ids"], encoded.get("token_type_ids", [])
         if not (cut.is_left and 0 < cut.longest < len(ids)):
             return Tokens(list(ids), list(types))
         if len(texts) == 2:
             raise Unanswerable(f"a pair cannot be cut on the left. Keep it within {cut.longest} tokens")
-        own = [index for index, is_added in enumerate(encoded["special_tokens_mask"][0]) if not is_added]
+        own = [index for index, is_added in enumerate(encoded["special_tokens_mask"]) if not is_added]
         dropped = set(own[: len(ids) - cut.longest])
         ids, types = ([x for index, x in enumerate(row) if index not in dropped] for row in (ids, types))
         return Tokens(ids, types)

@@ -109,6 +109,8 @@ def transformer_config(folder: Path) -> SettingsFile:
 def tokenizer_length(tokenizer: SettingsFile) -> int | None:
     if not tokenizer.fields:
         return None
+    if tokenizer.fields.get("model_max_length") == float("inf"):
+        return 0
     length = tokenizer.count("model_max_length") or tokenizer.count("max_len")
     return length if length < _NO_LIMIT else 0
 

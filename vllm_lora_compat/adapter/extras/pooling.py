@@ -8,7 +8,7 @@ from vllm_lora_compat.adapter.extras import inputs, sentences, text
 from vllm_lora_compat.adapter.extras.documents import Documents, value_of
 from vllm_lora_compat.adapter.extras.inputs import Inputs
 from vllm_lora_compat.adapter.extras.sentences import Modules, Sentences
-from vllm_lora_compat.adapter.extras.settings_file import SettingsFile
+from vllm_lora_compat.adapter.extras.settings_file import SettingsFile, missing
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 FILE_PATTERNS = ("*_Dense/*",)
@@ -63,10 +63,13 @@ def read(documents: Documents) -> SavedPooling:
 
 def _read_into(saved: SavedPooling, documents: Documents) -> None:
     folder = documents.folder
-    documents.read(sentences.MODULES)  # it decides the kind of server, so every kind hears of a fault in it
+    saved.is_pooled = True  # until modules.json has been read, so that `check` judges a fault in it
     listed = sentences.list_modules(folder)
     saved.is_pooled = any(kind == "Pooling" for kind, _ in listed)
     config, settings = SettingsFile.read(folder, "config.json"), SettingsFile.read(folder, sentences.SETTINGS)
+    if not listed and settings.get("model_type", "") == "SentenceTransformer":
+        saved.is_pooled = True
+        raise missing(sentences.MODULES)
     saved.labels, saved.activation = _labels(config), _activation(config, settings, documents)
     saved.positions = value_of(config.fields, "max_position_embeddings", int)
     transformer, tokenizer = (
@@ -104,11 +107,7 @@ def _activation(config: SettingsFile, settings: SettingsFile, documents: Documen
 
 def differences(own: SavedPooling, base: SavedPooling) -> Iterator[tuple[str, str]]:
     if own.fault:
-        if own.is_pooled or own.inputs or (own.folder / sentences.MODULES).exists():
-            yield (
-                "sentence-transformers pooling",
-                f"It cannot be applied: {own.fault.cause}. {own.fault.remedy}",
-            )
+        yield "sentence-transformers pooling", f"It cannot be applied: {own.fault.cause}. {own.fault.remedy}"
         return
     if own.labels and named_labels(own.labels) != named_labels(base.labels):
         yield "list of labels", "Look each label up by the index of its score."
@@ -121,6 +120,19 @@ def differences(own: SavedPooling, base: SavedPooling) -> Iterator[tuple[str, st
         yield "similarity function", "Ask for the embeddings, and compare them yourself."
     if own.inputs:
         yield from _input_differences(own.inputs, base)
+
+
+def file_of(what: str, own: SavedPooling) -> str:
+    """Where one of the `differences` was saved."""
+    transformer = own.inputs.file if own.inputs else ""
+    files = {
+        "list of labels": "config.json",
+        "classifier activation": sentences.SETTINGS if own.inputs else "config.json",
+        "sentence-transformers pooling": f"{sentences.MODULES} and its settings",
+        "longest text": f"{text.TOKENIZER_CONFIG} or {transformer}",
+        **dict.fromkeys(("similarity function", "default prompt", "list of prompts"), sentences.SETTINGS),
+    }
+    return files.get(what, transformer)
 
 
 def named_labels(labels: dict[int, str]) -> dict[int, str]:
@@ -165,4 +177,4 @@ def _input_differences(own: Inputs, base: SavedPooling) -> Iterator[tuple[str, s
         yield "use of the chat template", _MERGE
     others = ("truncation", "cuts_left", "adds_special_tokens", "media", "unknown")
     if any(getattr(own, name) != getattr(theirs, name) for name in others):
-        yield f"processing in {own.file}", _MERGE
+        yield "text processing", _MERGE

@@ -96,8 +96,8 @@ class Client:
         reply = self.call("/score", model=model, text_1=query, text_2=document)
         return [_number(reply["data"][0]["score"])], reply["usage"]["prompt_tokens"]
 
-    def vector(self, model: str, text: str, input_type: str | None = None) -> tuple[list[float], int]:
-        named = {"input_type": input_type} if input_type else {}
+    def vector(self, model: str, text: str, **options: object) -> tuple[list[float], int]:
+        named = {name: value for name, value in options.items() if value}
         reply = self.call("/v1/embeddings", model=model, input=text, **named)
         return list(map(_number, reply["data"][0]["embedding"])), reply["usage"]["prompt_tokens"]
 

@@ -13,7 +13,9 @@ import transformers
 from packaging.version import Version
 
 from vllm_lora_compat.adapter.extras import Extras, read_extras
-from vllm_lora_compat.adapter.extras.pooling import named_labels
+from vllm_lora_compat.adapter.extras.pooling import COSINE, named_labels
+from vllm_lora_compat.adapter.extras.sentences import MODULES
+from vllm_lora_compat.adapter.extras.settings_file import missing
 from vllm_lora_compat.adapter.saved import Adapter, read_folder
 from vllm_lora_compat.cli import folders
 from vllm_lora_compat.cli.installed import find_engine
@@ -105,10 +107,10 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         faults = _chat_faults(client, name, folder, saved, subject) if kind in _CHATTING else []
         faults += _label_faults(client, name, saved, prompts[0]) if kind == CLASSIFY else []
         inputs, replies = saved.pooling.inputs, []
-        if inputs and (
-            saved.pooling.is_pooled if kind == EMBED else kind == CLASSIFY and is_cross_encoder(saved)
-        ):
-            replies = library.ask(client, name, inputs, prompts[0], is_scored)
+        if inputs and task.uses_library(saved):
+            asking = library.Asking(client, name, inputs, prompts[0], is_scored)
+            replies = asking.replies()
+            faults += _similarity_faults(asking, saved, base)
     try:
         tuned, untuned = reference.answers(task, folder, adapter, saved, served, served_base, options.device)
     except Exception as error:  # nor have PEFT's
@@ -141,8 +143,27 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
 
 
 def _check_readable(saved: Extras, kind: str) -> None:
-    if kind in (CLASSIFY, EMBED) and (fault := saved.pooling.fault):
+    if kind not in (CLASSIFY, EMBED):
+        return
+    fault, inputs = saved.pooling.fault, saved.pooling.inputs
+    changes_text = inputs and (
+        inputs.default_prompt or inputs.lowers or inputs.messages or inputs.lengths[""]
+    )
+    if changes_text and not (saved.pooling.folder / MODULES).is_file():
+        fault = fault or missing(MODULES)  # without which the library reads none of those settings
+    if fault:
         raise Stop(f"its folder gives no answer to compare with: {fault.cause}. {fault.remedy}", PROBLEM)
+
+
+def _similarity_faults(asking: library.Asking, saved: Extras, base: str) -> list[str]:
+    if saved.pooling.similarity == COSINE:
+        return []
+    name = saved.pooling.other_similarity(read_extras(folders.base_folder(base), Findings()).pooling)
+    return (
+        [f"The server scores by the cosine, and its library by '{name}'."]
+        if name and asking.is_scored()
+        else []
+    )
 
 
 def _label_faults(client: Client, name: str, saved: Extras, prompt: str) -> list[str]:

@@ -3,11 +3,13 @@
 The probes that give the verdict are short, and have no input_type. These reach the rest of the folder.
 """
 
+import contextlib
 import importlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,10 @@ class Reply:
 
     text: tuple[str, ...]
     input_type: str | None
-    is_long: bool
+    dimensions: int | None
     values: list[float]
     tokens: int
+    is_long: bool = False
 
 
 def load(folder: Path, inputs: Inputs) -> Any:
@@ -45,59 +48,86 @@ def features(model: Any, text: tuple[str, ...], input_type: str | None = None) -
     return dict(model.preprocess([text if len(text) == 2 else text[0]], prompt=prompt, **task))
 
 
-def ask(client: Client, name: str, inputs: Inputs, prompt: str, takes_pairs: bool) -> list[Reply]:
+@dataclass(frozen=True)
+class Asking:
     """While the server runs. A request that it refuses is no wrong answer, and is left out."""
-    room = min(max(card.get("max_model_len") or 0 for card in client.models().values()), _MOST_SENT)
-    words, replies = prompt.split() or ["a"], []
-    named = [
-        each
-        for each, own in inputs.prompts.items()
-        if own or inputs.default_prompt or inputs.lengths.get(each)
-    ]
-    for input_type in (None, *(named[:_MOST_PROMPTS] if inputs.is_embedder else ())):
-        longest = inputs.longest(input_type if input_type in inputs.lengths else "", 0, 0)
-        # Each word is at least one token. Only as many are added as it takes to pass the limit.
-        long = (
-            [" ".join(words[index % len(words)] for index in range(longest + 1))]
-            if 0 < longest < room
-            else []
-        )
-        for text in (prompt, *long, *_shorter(long)):
-            texts = (prompt, text) if takes_pairs else (text,)
-            try:
-                values, tokens = _answer(client, name, texts, inputs.is_embedder, input_type)
-            except ServerError as error:
-                if error.code != HTTPStatus.BAD_REQUEST:
-                    raise
+
+    client: Client
+    name: str
+    inputs: Inputs
+    prompt: str
+    takes_pairs: bool
+
+    def replies(self) -> list[Reply]:
+        inputs, cards = self.inputs, self.client.models().values()
+        room = max(card.get("max_model_len") or 0 for card in cards) or _MOST_SENT
+        named = [each for each in inputs.prompts if self._is_distinct(each)]
+        found = [self._reply(self.prompt.upper())]
+        for input_type in (None, *named[: _MOST_PROMPTS * inputs.is_embedder]):
+            found.append(self._reply(self.prompt, input_type))
+            if 0 < (longest := inputs.longest(inputs.choose(input_type)[1], 0, 0)) < min(room, _MOST_SENT):
+                found.append(self._long_reply(longest, input_type))
+        if inputs.is_embedder and found[0]:
+            found.append(self._reply(self.prompt, dimensions=len(found[0].values) // 2))
+        return list(filter(None, found))
+
+    def _is_distinct(self, input_type: str) -> bool:
+        """Every embedder has the names query and document, which often change nothing."""
+        inputs, (prompt, task) = self.inputs, self.inputs.choose(input_type)
+        has_own_length = inputs.lengths[task] != inputs.lengths[""]
+        return prompt != inputs.default_prompt or has_own_length or bool(task and inputs.messages)
+
+    def _long_reply(self, longest: int, input_type: str | None) -> Reply | None:
+        """A server that does not cut may reject a text, and still answer a shorter one that is too long."""
+        words, found = self.prompt.split() or ["a"], None
+        fitting, count, rejected = 0, longest + 1, longest + 2  # each word is at least one token
+        while count > fitting and not (found and found.tokens > longest):
+            if reply := self._reply(" ".join(islice(cycle(words), count)), input_type):
+                found, fitting = replace(reply, is_long=True), count
             else:
-                replies.append(Reply(texts, input_type, text is not prompt, values, tokens))
-    return replies
+                rejected = count
+            count = (fitting + rejected) // 2
+        return found
+
+    def _reply(self, text: str, input_type: str | None = None, dimensions: int | None = None) -> Reply | None:
+        texts = (self.prompt, text) if self.takes_pairs else (text,)
+        with _unless_refused():
+            if self.inputs.is_embedder:
+                answer = self.client.vector(self.name, text, input_type=input_type, dimensions=dimensions)
+            elif self.takes_pairs:
+                answer = self.client.score(self.name, *texts)
+            else:
+                answer = self.client.probabilities(self.name, text)
+            return Reply(texts, input_type, dimensions, *answer)
+        return None
+
+    def is_scored(self) -> bool:
+        with _unless_refused():
+            return bool(self.client.score(self.name, self.prompt, self.prompt))
+        return False
 
 
-def _shorter(texts: list[str]) -> Iterator[str]:
-    """A server that does not cut may reject the whole text, and still answer a part that is too long."""
-    return (text[: len(text) * eighths // 8] for text in texts for eighths in (6, 4, 2, 1))
-
-
-def _answer(
-    client: Client, name: str, texts: tuple[str, ...], is_embedder: bool, input_type: str | None
-) -> tuple[list[float], int]:
-    if is_embedder:
-        return client.vector(name, texts[0], input_type)
-    return client.score(name, *texts) if len(texts) == 2 else client.probabilities(name, texts[0])
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except ServerError as error:
+        if error.code != HTTPStatus.BAD_REQUEST:
+            raise
 
 
 def faults(model: Any, replies: list[Reply], is_embedder: bool, noise: float) -> Iterator[str]:
     for reply in replies:
         subject = f"a {'long ' * reply.is_long}{'pair' if len(reply.text) == 2 else 'text'}"
         subject += f" with the input_type '{printable(reply.input_type)}'" if reply.input_type else ""
+        subject += " with fewer dimensions" if reply.dimensions else ""
         given = features(model, reply.text, reply.input_type)
         if (tokens := int(given["attention_mask"].sum())) != reply.tokens:
             yield f"The server reads {subject} as {reply.tokens} tokens, and its library as {tokens}."
         elif tokens <= _MOST_COMPUTED:
             output = model(given)
             if is_embedder:
-                expected = output["sentence_embedding"][0, : model.truncate_dim].tolist()
+                expected = output["sentence_embedding"][0, : reply.dimensions or model.truncate_dim].tolist()
                 sizes = [math.hypot(*each) or 1.0 for each in (reply.values, expected)]
                 error = judging.distance([scaled(reply.values)], [scaled(expected)])
                 error = max(error, abs(sizes[0] / sizes[1] - 1))

@@ -73,6 +73,12 @@ class Task:
     def as_trained(self, folder: Path, saved: Extras) -> None:
         """Once the base model has answered. Probes that are ids stay those of its tokenizer."""
         self._own = chat.tokenizer_of(folder, saved, self.subject.base, self.subject.trust_remote_code)
+        if saved.pooling.inputs and self.uses_library(saved):
+            self.library = library.load(folder, saved.pooling.inputs)
+
+    def uses_library(self, saved: Extras) -> bool:
+        """Whether sentence-transformers gives the reference."""
+        return False
 
     def _inputs(self, model: Any, text: str) -> Any:
         tokenizer = self.tokenizer if self._own is None else self._own
@@ -195,10 +201,10 @@ class Audio(_WithMedium):
 class Classification(Task):
     model_class = "AutoModelForSequenceClassification"
 
-    def as_trained(self, folder: Path, saved: Extras) -> None:
-        super().as_trained(folder, saved)
-        if (inputs := saved.pooling.inputs) and is_cross_encoder(saved):
-            self.library = library.load(folder, inputs)
+    def uses_library(self, saved: Extras) -> bool:
+        """A CrossEncoder's template takes only pairs."""
+        inputs = saved.pooling.inputs
+        return is_cross_encoder(saved) and not (inputs and inputs.messages)
 
     def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
         return client.probabilities(model, probe)[0]
@@ -223,6 +229,9 @@ class Scoring(Classification):
     """A CrossEncoder, on pairs."""
 
     _form = 0
+
+    def uses_library(self, saved: Extras) -> bool:
+        return True
 
     def probes(self) -> list[Any]:
         texts = super().probes()
@@ -257,10 +266,8 @@ class Embedding(Task):
     _POOLINGS = (lambda rows: rows[-1], lambda rows: rows.mean(0), lambda rows: rows[0])
     _chosen = 0
 
-    def as_trained(self, folder: Path, saved: Extras) -> None:
-        super().as_trained(folder, saved)
-        if saved.pooling.is_pooled and saved.pooling.inputs:
-            self.library = library.load(folder, saved.pooling.inputs)
+    def uses_library(self, saved: Extras) -> bool:
+        return saved.pooling.is_pooled
 
     def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
         return scaled(client.vector(model, probe)[0])
