@@ -280,7 +280,7 @@ class TestEmbedders:
         with ThreadPoolExecutor() as pool:
             calls = [pool.submit(embed, server, each) for each in (adapter, sound) * 4]
         for failed, answered in zip(calls[::2], calls[1::2], strict=True):
-            assert failed.exception().status == 400 and "overflow" in str(failed.exception())
+            assert failed.exception().status == 400 and "not-finite" in str(failed.exception())
             close(answered.result(), plain)
 
     def test_a_template_that_fails_or_a_damaged_file_harms_no_other(self, server, plain):

@@ -24,6 +24,7 @@ from vllm_lora_compat.engine.folder.profile import BASE, Profile, current
 from vllm_lora_compat.engine.patching.journal import Journal
 from vllm_lora_compat.engine.patching.patch import Target
 from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.refusal import Code
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCoreRequest, PoolingMetadata
@@ -72,7 +73,7 @@ def collect_batch(original: Function) -> Function:
             each.outputs.data.isfinite().all() for each in ctx.final_res_batch
         ):
             cause = "its weights overflow on this input, so the answer holds NaN or infinity"
-            raise pooling_params.refused(profile, f"{cause}. Use an earlier checkpoint")
+            raise pooling_params.refused(profile, f"{cause}. Use an earlier checkpoint", Code.NOT_FINITE)
 
     return collect
 

@@ -5,6 +5,7 @@ from typing import Any
 from vllm_lora_compat.adapter.extras.inputs import Unanswerable
 from vllm_lora_compat.engine.folder.profile import Profile
 from vllm_lora_compat.engine.folder.templates import rejection
+from vllm_lora_compat.refusal import Code
 
 INPUT_TYPE = "input_type"  # the one that users give
 MODES, SKIPPED, IS_RAW = "lora_compat_modes", "lora_compat_skipped", "lora_compat_is_raw"
@@ -23,8 +24,9 @@ def noted(params: Any, notes: dict[str, object]) -> Any:
     return params
 
 
-def refused(profile: Profile, cause: Unanswerable | str) -> Exception:
-    return rejection(f"Adapter '{profile.name}' cannot answer this request as it was trained: {cause}.")
+def refused(profile: Profile, cause: Unanswerable | str, code: Code = Code.SIDE_FILE) -> Exception:
+    subject = f"[lora-compat:{code.value}] Adapter '{profile.name}'"
+    return rejection(f"{subject} cannot answer this request as it was trained: {cause}.")
 
 
 def with_defaults(params: Any, profile: Profile) -> Any:
