@@ -1,6 +1,7 @@
 """An adapter's own labels, activation and pooling, against transformers and sentence-transformers."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -289,8 +290,13 @@ class TestEmbedders:
             server,
             with_template(embedder(), "{% if 'Short' in messages[0].content %}" + endless + "{% endif %}x"),
         )
-        with pytest.raises(RequestFailed, match=r"400.*chat template"):
-            embed(server, adapter, SHORT)
+        with ThreadPoolExecutor() as pool:
+            slow = pool.submit(embed, server, adapter, [SHORT] * 8)  # a second each
+            time.sleep(0.5)
+            started = time.monotonic()
+            embed(server, None)
+            assert time.monotonic() - started < 3
+        assert slow.exception().status == 400 and "chat template" in str(slow.exception())
         with pytest.raises(RequestFailed, match=rf"400.*{TRANSFORMER}"):
             server.load(embedder().with_file(TRANSFORMER, b'{"max_seq'))
         close(embed(server, loaded(server, embedder().copy())), plain)

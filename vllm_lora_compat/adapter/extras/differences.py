@@ -63,8 +63,7 @@ def of_media(own: Extras, base: Extras, chosen: Collection[str]) -> Iterator[Dif
 
 def of_pooling(own: Extras, base: Extras) -> Iterator[Difference]:
     for what, remedy in pooling.differences(own.pooling, base.pooling):
-        files = "modules.json and its settings" if own.pooling.modules else "config.json"
-        yield Difference(what, files, POOLING, remedy)
+        yield Difference(what, pooling.file_of(what, own.pooling), POOLING, remedy)
 
 
 def check_vocabulary(

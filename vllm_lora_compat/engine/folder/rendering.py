@@ -148,7 +148,9 @@ def _in_context(submit: Function) -> Function:
 
 def _by_tokenizer(submit: Function) -> Function:
     def choose(call: Function, /, *args: object, **kwargs: object) -> object:
-        if (profile := current.get()).tokens.tokenizer is None:
+        profile = current.get()
+        has_template = profile.pooling.encoder and profile.pooling.encoder.template
+        if profile.tokens.tokenizer is None and not has_template:
             return submit(call, *args, **kwargs)
         return _threads.submit(("tokenizer", id(profile)), functools.partial(call, *args, **kwargs))
 
