@@ -196,6 +196,7 @@ def benchmarks(session: nox.Session) -> None:
         "stalls",
         "updates",
         "folders",
+        "tenants",
         "refusals",
         "import",
     ]

@@ -11,7 +11,19 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from benchmarks import costs, deriving, folders, gpu_steps, loads, methods, refusals, stalls, start_up, steps
+from benchmarks import (
+    costs,
+    deriving,
+    folders,
+    gpu_steps,
+    loads,
+    methods,
+    refusals,
+    stalls,
+    start_up,
+    steps,
+    tenants,
+)
 from tests.support.machine import GPU_DTYPE
 
 _IMPORT = """
@@ -42,6 +54,7 @@ PARTS = {
     "stalls": stalls.gaps,
     "updates": stalls.updates,
     "folders": folders.measure,
+    "tenants": tenants.measure,
     "refusals": refusals.measure,
     "import": import_time,
 }

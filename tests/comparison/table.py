@@ -8,6 +8,7 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parents[2]
 RESULTS, PAGE = ROOT / ".envs" / "results", ROOT / "docs" / "releases.md"
+TABLE = re.compile(r"\| Stock / plugin .*\n(\|.*\n)*")
 
 
 def record(release, row, stock, plugin):
@@ -25,7 +26,17 @@ def render(results):
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines).replace("equal", "✓")
 
 
+def published():
+    """A release that was not run again keeps its column."""
+    (_, *releases), _, *rows = (
+        line.strip("| ").split(" | ") for line in TABLE.search(PAGE.read_text())[0].splitlines()
+    )
+    return {
+        release: {row: cells[n].split(" / ") for row, *cells in rows} for n, release in enumerate(releases)
+    }
+
+
 if __name__ == "__main__":
-    table = render({path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")})
-    PAGE.write_text(re.sub(r"\| Stock / plugin .*\n(\|.*\n)*", lambda _: table, PAGE.read_text()))
+    table = render(published() | {path.stem: json.loads(path.read_text()) for path in RESULTS.glob("*.json")})
+    PAGE.write_text(TABLE.sub(lambda _: table, PAGE.read_text()))
     print(table)

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import aborting, planting
-from tests.support.adapters import WEIGHTS, train
+from tests.support import aborting, hostile, planting
+from tests.support.adapters import CONFIG, WEIGHTS, train
 from tests.support.machine import FORK, SMALL, reserve
+from tests.support.methods import train_method
 from tests.support.models import base_model, scratch
 from tests.support.offline import fresh_process, reference
 from tests.support.oracle import PROMPT, Completion, assert_matches_base, assert_matches_peft
@@ -93,6 +94,34 @@ def test_others_are_answered_and_loaded_while_one_loads(server, base, good, gate
     assert_matches_peft(dora, server.complete(dora))
     for adapter in (dora, other):
         server.unload(adapter)
+
+
+def test_storage_that_has_stalled_holds_up_no_other_load(server, good):
+    slow, other = [good.with_file("generation_config.json", b"{}") for _ in range(2)], good.copy()
+    with ThreadPoolExecutor(12) as pool:
+        with hostile.stalled(slow[0].path / CONFIG, slow[1].path / "generation_config.json"):
+            waiting = [pool.submit(server.complete, each) for each in slow * 6]
+            time.sleep(0.5)
+            server.load(other)
+            assert_matches_peft(good, server.complete(other))
+            assert not any(each.done() for each in waiting)
+        for each in waiting:
+            assert_matches_peft(good, each.result())
+    for adapter in (*slow, other):
+        server.unload(adapter)
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_merges_that_hang_hold_up_no_other_load(base, good, gate):
+    merged = train_method(base, "OFT")
+    with gated(base, gate, reserve(merged)) as server, ThreadPoolExecutor() as pool:
+        loads = [pool.submit(server.load, merged.copy()) for _ in range(3)]
+        with hostile.hung_merges(server, 3):
+            server.load(good)
+            assert_matches_peft(good, server.complete(good))
+            assert not any(each.done() for each in loads)
+        assert all("ended with status" in str(each.exception()) for each in loads)
 
 
 def test_an_adapter_that_has_no_room_is_refused_before_any_derivation(server, base, gate):

@@ -454,3 +454,14 @@ def test_a_reasoning_parser_reads_the_adapters_own_tokens(base):
             with_other = forced(server, model, 17, stream=True)
             assert '"reasoning":"2' in with_other
         assert '"reasoning":"<unused301>' in forced(server, adapter, 301, stream=True)
+
+
+@pytest.mark.releases(">=0.36")
+@pytest.mark.slow
+def test_a_renderer_without_jinja_fails_only_the_chats_of_an_adapter_with_a_template(base):
+    plain = train(base)
+    own = plain.with_file("chat_template.jinja", (TURNS % "#").encode())
+    with serve(base, static=[own], command=FORKED, tokenizer_mode="qwen4") as server:
+        with pytest.raises(RequestFailed, match=r"400.*side-file.*chat_template.jinja.*--tokenizer-mode hf"):
+            chat(server, own)
+        assert_matches_peft(plain, server.complete(own))

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tests.cpu_engine.installed import IS_V1
-from tests.support import in_engine, kinds, oracle
+from tests.support import beside, in_engine, kinds, oracle
 from tests.support.adapters import WEIGHTS, train
 from tests.support.machine import RELEASE, SMALL
 from tests.support.models import base_model
@@ -95,3 +95,18 @@ def test_without_reload_once_every_request_reads_the_files(server, good):
         pytest.raises(RequestFailed, match="bad-file") if "reload-once" in HERE else contextlib.nullcontext()
     ):
         oracle.assert_matches_peft(adapter, server.complete(adapter))
+
+
+@pytest.mark.releases(">=0.7")
+def test_without_cpu_kernels_a_row_without_an_adapter_gets_the_last_slot(good):
+    with without("cpu-kernels", good.base) as engine:
+        *_, plain = engine.complete([good, good.copy(), None])
+    is_wrong = oracle.error(oracle.untuned(good.base), plain, good.base) > oracle.TOLERANCE
+    assert is_wrong == ("cpu-kernels" in HERE)
+
+
+@pytest.mark.releases(">=0.16")
+def test_without_weight_transfer_a_reload_takes_the_slot_layers_buffers(good):
+    with without("weight-transfer", good.base) as engine:
+        before, during, _ = engine.run(beside.slot_buffers_in_a_reload)
+    assert (before != during) == ("weight-transfer" in HERE)

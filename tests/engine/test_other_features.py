@@ -36,6 +36,7 @@ def test_a_layerwise_reload_leaves_the_slot_layers_alone():
         before, during, after = engine.run(beside.slot_buffers_in_a_reload)
         assert len(before) > 20 and before == during == after
         kinds.assert_mixed_batch(engine, base, adapters)
+        assert not engine.run(beside.memo_is_new_before_the_checkpoint, str(base.path))
 
 
 @pytest.mark.releases(">=0.34")

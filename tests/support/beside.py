@@ -125,3 +125,13 @@ def fail_to_read_the_base():
 def filled_slots():
     state = in_engine.model_runner().lora_manager._adapter_manager.lora_compat
     return {slot for holder in state.layers.holders.values() for slot in holder.layer.filled}
+
+
+def memo_is_new_before_the_checkpoint(path):
+    """A load in the background could then put what it read from the old files in the new memo."""
+    served = in_engine.model_runner().lora_manager._adapter_manager.lora_compat.served
+    old, follow, seen = served.memo, served.base.follow, []
+    served.base.follow = lambda config: (follow(config), seen.append(served.memo is not old))
+    in_engine.reload_base(path, "trainer")
+    assert seen and served.memo is not old
+    return any(seen)
