@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.shapes import RANK, SHAPES
-from vllm_lora_compat.engine.attach.mixins import SkippingStack, Stack
+from vllm_lora_compat.engine.worker.attach.mixins import SkippingStack, Stack
 from vllm_lora_compat.layers.batch import Schedule
 from vllm_lora_compat.layers.classifier import DigitClassifier
 from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
@@ -19,9 +19,9 @@ from vllm_lora_compat.layers.rows import WHOLE, EmbeddingRows, HeadRows, Share
 from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
 from vllm_lora_compat.layers.slots import Layout, SlotLayer, Slots
 from vllm_lora_compat.layers.vocabulary import VocabularyMask
+from vllm_lora_compat.plan.capacity.room import TOKEN_ROWS
+from vllm_lora_compat.plan.convert.vocabulary import MAX_PADDING
 from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS
-from vllm_lora_compat.plan.room import TOKEN_ROWS
-from vllm_lora_compat.plan.vocabulary import MAX_PADDING
 
 SLOTS, REQUESTS = 8, 8
 WORKERS = {"8B": 1, "70B": 4}

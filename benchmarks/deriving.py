@@ -11,7 +11,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from benchmarks.steps import BASE
-from vllm_lora_compat.plan import algebra
+from vllm_lora_compat.plan.base_weights import algebra
 
 RANK = 16
 LAYER = {

@@ -101,7 +101,7 @@ def kernels(prompts: list[list[int]], adapter: Reference) -> dict[str, tuple[flo
 
 
 def clock_the_probe() -> None:
-    from vllm_lora_compat.engine.model.probe import Probe
+    from vllm_lora_compat.engine.worker.model.probe import Probe
 
     observe = Probe.observe
 

@@ -17,7 +17,7 @@ from tests.support.command import report
 from tests.support.machine import RELEASE, reserve
 from tests.support.models import VOCABULARY, base_model
 from tests.support.offline import EngineError, offline, reference
-from vllm_lora_compat.plan.room import RESERVATIONS
+from vllm_lora_compat.plan.capacity.room import RESERVATIONS
 
 EXAMPLES = int(os.environ.get("DRAWN_DEPLOYMENTS", "2"))
 KINDS = [

@@ -95,9 +95,9 @@ def be_another_node():
     """The second worker has the command line and the files of a node of its own, as TEST_NODE says."""
     from vllm.distributed import get_tensor_model_parallel_rank
 
-    from vllm_lora_compat.engine.shared import reading
-    from vllm_lora_compat.engine.worker import agreement
-    from vllm_lora_compat.plan.policy import Wishes
+    from vllm_lora_compat.engine import reading
+    from vllm_lora_compat.engine.worker.startup import agreement
+    from vllm_lora_compat.plan.capacity.policy import Wishes
 
     def follow(deployment, has_tower_lora):
         if get_tensor_model_parallel_rank():
@@ -112,7 +112,7 @@ def be_another_node():
 
 def fail_to_read_the_base():
     """While the file that TEST_OUTAGE names exists."""
-    from vllm_lora_compat.plan import checkpoint
+    from vllm_lora_compat.plan.base_weights import checkpoint
 
     def safe_open(*args):
         if Path(os.environ["TEST_OUTAGE"]).exists():

@@ -206,7 +206,7 @@ def exercise_patches():
     """What each target holds at first, after two activations, after one, and after the undo."""
     from vllm_lora_compat.engine import activation
     from vllm_lora_compat.engine.compat import package
-    from vllm_lora_compat.engine.patching.gate import decide
+    from vllm_lora_compat.engine.compat.patching.gate import decide
     from vllm_lora_compat.engine.table import PATCHES
 
     def snapshot():
@@ -245,7 +245,7 @@ def deactivate_live():
     import torch
 
     from vllm_lora_compat.engine import activation
-    from vllm_lora_compat.engine.shared.process import this_process
+    from vllm_lora_compat.engine.process import this_process
 
     def is_ours(value):
         if type(value) in (types.MethodType, classmethod):

@@ -71,13 +71,13 @@ def branch_and_rebind():
 
 
 def leave_the_cache_unmarked():
-    from vllm_lora_compat.engine.worker import compile_cache
+    from vllm_lora_compat.engine.worker.startup import compile_cache
 
     compile_cache.mark = lambda *_: None
 
 
 def fail_when_checked():
-    from vllm_lora_compat.engine.worker.rehearsal import Rehearsal
+    from vllm_lora_compat.engine.worker.startup.dummy_step import Rehearsal
 
     def step(*_):
         if any(seen):
@@ -90,7 +90,7 @@ def fail_when_checked():
 
 def derive_behind_a_gate():
     """The real work, once the file `shut` is gone from the folder that TEST_GATE names."""
-    from vllm_lora_compat.engine.worker import loads
+    from vllm_lora_compat.engine.worker.store import loads
 
     usual, folder = loads._alone, Path(os.environ["TEST_GATE"])
 
@@ -160,7 +160,7 @@ def lose(*patches):
 
 
 def be_unreadable():
-    from vllm_lora_compat.engine.attach import room
+    from vllm_lora_compat.engine.worker.attach import room
 
     def describe(*_):
         raise AttributeError("a layer of an unforeseen make")

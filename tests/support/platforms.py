@@ -125,7 +125,7 @@ def forbid_updates_in_place():
     from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
     from vllm.platforms import current_platform
 
-    from vllm_lora_compat.engine.attach.mixins import Stack
+    from vllm_lora_compat.engine.worker.attach.mixins import Stack
 
     update, forward = PunicaWrapperBase._update_base_metadata, Stack.forward
 

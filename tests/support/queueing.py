@@ -8,8 +8,8 @@ read_in_step = []
 
 
 def watch_files(waiting_bytes=None):
-    from vllm_lora_compat.engine.shared import reading
-    from vllm_lora_compat.engine.worker import shelf
+    from vllm_lora_compat.engine import reading
+    from vllm_lora_compat.engine.worker.store import versions
 
     usual, state = reading.read_request, in_engine.model_runner().lora_manager._adapter_manager.lora_compat
 
@@ -19,7 +19,7 @@ def watch_files(waiting_bytes=None):
 
     reading.read_request = read
     if waiting_bytes is not None:
-        shelf.MAX_WAITING_BYTES = waiting_bytes
+        versions.MAX_WAITING_BYTES = waiting_bytes
 
 
 def files_read_in_steps():
@@ -63,9 +63,9 @@ def take_a_dummy_step():
 
 def begin_loading(adapter, meanwhile):
     """In the background, as a server would. `meanwhile` runs after its first derivation."""
-    from vllm_lora_compat.engine.admission import core
-    from vllm_lora_compat.engine.shared import reading
-    from vllm_lora_compat.engine.worker import loads
+    from vllm_lora_compat.engine import reading
+    from vllm_lora_compat.engine.core import scheduling
+    from vllm_lora_compat.engine.worker.store import loads
 
     def derive(work):
         values = usual(work)
@@ -76,6 +76,6 @@ def begin_loading(adapter, meanwhile):
 
     usual, loads._alone, reached, opened = loads._alone, derive, threading.Event(), threading.Event()
     request, engine = in_engine.lora_request(adapter), in_engine.llm.llm_engine.engine_core.engine_core
-    assert core.admit(engine, request, reading.ticket_for(request)).is_pending and reached.wait(60)
+    assert scheduling.admit(engine, request, reading.ticket_for(request)).is_pending and reached.wait(60)
     meanwhile()
     opened.set()

@@ -7,9 +7,9 @@ from unittest import mock
 
 from vllm_lora_compat.engine import activation
 from vllm_lora_compat.engine.compat import package, symbols
+from vllm_lora_compat.engine.compat.patching.gate import decide
 from vllm_lora_compat.engine.compat.releases import release_of
-from vllm_lora_compat.engine.patching.gate import decide
-from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.engine.table import PATCHES
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vllm_lora_compat.plan import algebra
+from vllm_lora_compat.plan.base_weights import algebra
 
 
 def with_spectrum(values, rows, columns):

@@ -3,7 +3,7 @@
 import pytest
 from torch import nn
 
-from vllm_lora_compat.engine.model.bypass import is_bypassed, other_forwards
+from vllm_lora_compat.engine.worker.model.bypass import is_bypassed, other_forwards
 
 LAYERS = ("called", "read", "described", "handed_on", "native", "loaded")
 

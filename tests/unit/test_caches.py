@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
-from vllm_lora_compat.engine.shared.ledger import Ledger
-from vllm_lora_compat.engine.shared.verdicts import Salts
+from vllm_lora_compat.engine.ledger import Ledger
+from vllm_lora_compat.engine.verdicts import Salts
 
 
 def request(name, lora_id):

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vllm_lora_compat.engine.model import conflicts
-from vllm_lora_compat.engine.shared.deployment import Deployment
-from vllm_lora_compat.engine.shared.features import features_of
+from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine.features import features_of
+from vllm_lora_compat.engine.worker.model import conflicts
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription
 
 KINDS = {"embed": Kind.EMBEDDING, "q": Kind.LINEAR, "norm": Kind.NORM, "mlp.experts": Kind.EXPERTS}

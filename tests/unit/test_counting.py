@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.unit.test_planning import ATTENTION, EXPERTS, QKV, base_tensor, describe, factors, plan
+from vllm_lora_compat.plan.capacity.room import Room, fit_to_room
 from vllm_lora_compat.plan.description import Host, Kind
-from vllm_lora_compat.plan.room import Room, fit_to_room
 from vllm_lora_compat.refusal import Findings
 
 ROWS = {"q_proj": 128, "k_proj": 64, "v_proj": 64}

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests.unit.test_planning import ATTENTION, describe
-from vllm_lora_compat.plan.checkpoint import Checkpoint, Files
-from vllm_lora_compat.plan.dequantise import dequantise
+from vllm_lora_compat.plan.base_weights.checkpoint import Checkpoint, Files
+from vllm_lora_compat.plan.base_weights.dequantise import dequantise
 
 WEIGHT = torch.randn(128, 128, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 2, 128)
 MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "MIXED_PRECISION"}}

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from vllm_lora_compat.engine.folder import sandbox, store
-from vllm_lora_compat.engine.folder.keyed_executor import KeyedExecutor
-from vllm_lora_compat.engine.shared import reading
+from vllm_lora_compat.engine import reading
+from vllm_lora_compat.engine.frontend.folder import sandbox, store
+from vllm_lora_compat.engine.frontend.folder.keyed_executor import KeyedExecutor
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"

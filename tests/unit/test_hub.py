@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from vllm_lora_compat.engine.shared import reading
+from vllm_lora_compat.engine import reading
 from vllm_lora_compat.refusal import AdapterRefused
 
 

@@ -7,11 +7,11 @@ from torch import nn
 
 from tests.support.models import DECODER
 from tests.unit.test_planning import EXPERTS, describe
-from vllm_lora_compat.engine.model.conflicts import beside_experts
-from vllm_lora_compat.engine.model.norms import form_of
-from vllm_lora_compat.engine.model.transformers_names import other_names
+from vllm_lora_compat.engine.worker.model.conflicts import beside_experts
+from vllm_lora_compat.engine.worker.model.norms import form_of
+from vllm_lora_compat.engine.worker.model.transformers_names import other_names
+from vllm_lora_compat.plan.base_weights.row_order import order_of
 from vllm_lora_compat.plan.description import Host, Kind
-from vllm_lora_compat.plan.row_order import order_of
 from vllm_lora_compat.refusal import AdapterRefused
 
 SAVED = torch.randn(12, 16, generator=torch.Generator().manual_seed(0)).bfloat16()

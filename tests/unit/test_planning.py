@@ -17,9 +17,9 @@ from vllm_lora_compat import mappers
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.adapter.saved import read_memory
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
-from vllm_lora_compat.plan.checkpoint import Checkpoint, Files
+from vllm_lora_compat.plan.base_weights.checkpoint import Checkpoint, Files
+from vllm_lora_compat.plan.convert.planner import make_plan
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, ServedModel, Site
-from vllm_lora_compat.plan.planner import make_plan
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 ATTENTION = "model.layers.0.self_attn."

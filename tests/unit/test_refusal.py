@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 from vllm_lora_compat.engine.table import PATCHES
-from vllm_lora_compat.plan.room import RESERVATIONS
+from vllm_lora_compat.plan.capacity.room import RESERVATIONS
 from vllm_lora_compat.refusal import AdapterRefused, Code, list_names
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -17,10 +17,10 @@ from vllm_lora_compat.cli import main, tree
 from vllm_lora_compat.cli.arguments import make_parser
 from vllm_lora_compat.cli.verify import command as verify
 from vllm_lora_compat.cli.verify import judging
-from vllm_lora_compat.engine.admission import metrics
-from vllm_lora_compat.engine.shared.process import this_process
+from vllm_lora_compat.engine.frontend import metrics
+from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.engine.table import PATCHES
-from vllm_lora_compat.plan.room import RESERVATIONS
+from vllm_lora_compat.plan.capacity.room import RESERVATIONS
 from vllm_lora_compat.refusal import Code
 
 CODES = """not-found bad-file bad-config unsupported-method not-reproducible side-file unknown-tensor

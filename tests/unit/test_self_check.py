@@ -3,7 +3,13 @@
 import pytest
 import torch
 
-from vllm_lora_compat.engine.worker.effects import NO_NUMBERS, NOT_FINITE, changes_of, fault_alone, fault_of
+from vllm_lora_compat.engine.worker.startup.effects import (
+    NO_NUMBERS,
+    NOT_FINITE,
+    changes_of,
+    fault_alone,
+    fault_of,
+)
 
 USUAL = torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
 EFFECT = USUAL.flip(1)[0]

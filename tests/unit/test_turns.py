@@ -6,8 +6,8 @@ import types
 import pytest
 import torch
 
-from vllm_lora_compat.engine.worker import turns
-from vllm_lora_compat.engine.worker.loads import Load, Loads
+from vllm_lora_compat.engine.worker.store import turns
+from vllm_lora_compat.engine.worker.store.loads import Load, Loads
 
 
 class Queue:

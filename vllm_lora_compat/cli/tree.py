@@ -7,13 +7,13 @@ from pathlib import Path
 
 from torch import nn
 
-from vllm_lora_compat.engine.attach.mixins import Stack
+from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.model.inner_model import model_of
-from vllm_lora_compat.engine.shared import reading
+from vllm_lora_compat.engine.worker.attach.mixins import Stack
+from vllm_lora_compat.engine.worker.model.inner_model import model_of
 from vllm_lora_compat.engine.worker.state import WorkerState, state_of
-from vllm_lora_compat.plan.job import Job
-from vllm_lora_compat.plan.placing import place
+from vllm_lora_compat.plan.convert.job import Job
+from vllm_lora_compat.plan.convert.placing import place
 from vllm_lora_compat.refusal import Findings, list_names
 
 

@@ -3,10 +3,10 @@
 from vllm_lora_compat import settings
 from vllm_lora_compat.engine import table
 from vllm_lora_compat.engine.compat import package
-from vllm_lora_compat.engine.patching.gate import Decision, decide
-from vllm_lora_compat.engine.patching.patch import apply
-from vllm_lora_compat.engine.shared.process import this_process
-from vllm_lora_compat.engine.startup import engine_args
+from vllm_lora_compat.engine.compat.patching.gate import Decision, decide
+from vllm_lora_compat.engine.compat.patching.patch import apply
+from vllm_lora_compat.engine.frontend import engine_args
+from vllm_lora_compat.engine.process import this_process
 
 
 def activate() -> None:

@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from vllm_lora_compat.engine.attach import room, wrapping
+from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import package, symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
-from vllm_lora_compat.engine.model.probe import Probe
-from vllm_lora_compat.engine.patching.journal import Journal
-from vllm_lora_compat.engine.shared import reading
-from vllm_lora_compat.engine.shared.deployment import Deployment, deployment_of
-from vllm_lora_compat.engine.shared.process import this_process
-from vllm_lora_compat.engine.worker import agreement, loader
+from vllm_lora_compat.engine.compat.patching.journal import Journal
+from vllm_lora_compat.engine.deployment import Deployment, deployment_of
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.engine.worker.attach import room, wrapping
+from vllm_lora_compat.engine.worker.loading import loader
+from vllm_lora_compat.engine.worker.loading.trainer_loaders import strays
+from vllm_lora_compat.engine.worker.model.probe import Probe
+from vllm_lora_compat.engine.worker.startup import agreement
 from vllm_lora_compat.engine.worker.state import ATTRIBUTE
-from vllm_lora_compat.engine.worker.trainer_loaders import strays
-from vllm_lora_compat.plan import policy
+from vllm_lora_compat.plan.capacity import policy
+from vllm_lora_compat.plan.capacity.room import Room
 from vllm_lora_compat.plan.description import Kind, Region, ServedModel
-from vllm_lora_compat.plan.room import Room
 from vllm_lora_compat.refusal import AdapterRefused, Findings, list_names, printable
 
 if TYPE_CHECKING:

@@ -8,24 +8,8 @@ from functools import partial
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.engine import audit
-from vllm_lora_compat.engine.admission import (
-    aborts,
-    core,
-    front_end,
-    metrics,
-    next_in_line,
-    prompts,
-    v0_engine,
-)
-from vllm_lora_compat.engine.attach import vocabulary
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.compat.releases import (
-    FIRST_PROBED,
-    FIRST_SELF_CHECKED,
-    FIRST_WITH_PROMPTS,
-    Range,
-)
-from vllm_lora_compat.engine.fixes import (
+from vllm_lora_compat.engine.compat.fixes import (
     adapter_tokenizer,
     cpu_kernels,
     declare_lora,
@@ -38,30 +22,32 @@ from vllm_lora_compat.engine.fixes import (
     reload_once,
     resolver_cause,
     unloading,
+    v0_engine,
 )
-from vllm_lora_compat.engine.folder import patches as folder
-from vllm_lora_compat.engine.model import base_files
-from vllm_lora_compat.engine.patching.journal import Changes
-from vllm_lora_compat.engine.patching.patch import SOURCE, Patch, Target
-from vllm_lora_compat.engine.startup import engine_args
-from vllm_lora_compat.engine.worker import (
-    invocations,
-    loader,
-    model_manager,
-    prompt_logprobs,
-    self_check,
-    staging,
-    start,
-    weight_updates,
+from vllm_lora_compat.engine.compat.patching.journal import Changes
+from vllm_lora_compat.engine.compat.patching.patch import SOURCE, Patch, Target
+from vllm_lora_compat.engine.compat.releases import (
+    FIRST_PROBED,
+    FIRST_SELF_CHECKED,
+    FIRST_WITH_PROMPTS,
+    Range,
 )
+from vllm_lora_compat.engine.core import next_in_line, prompts, scheduling
+from vllm_lora_compat.engine.frontend import aborts, admission, engine_args, metrics
+from vllm_lora_compat.engine.frontend.folder import patches as folder
+from vllm_lora_compat.engine.worker.attach import vocabulary
+from vllm_lora_compat.engine.worker.loading import core_calls, loader, weight_updates
+from vllm_lora_compat.engine.worker.model import base_files
+from vllm_lora_compat.engine.worker.startup import self_check, start
+from vllm_lora_compat.engine.worker.step import invocations, model_manager, prompt_logprobs
 
 _V1 = Range("0.8.0")
 _ONLY_V1 = Range("0.11.0")
 
 
 def _add_v1_methods(changes: Changes) -> None:
-    staging.add_worker_methods(symbols.V1_WORKER, changes)
-    core.add_core_methods(changes)
+    core_calls.add_worker_methods(symbols.V1_WORKER, changes)
+    scheduling.add_core_methods(changes)
 
 
 # These have no targets: they change one worker's own objects, as `layers` starts it.
@@ -213,29 +199,29 @@ PATCHES = (
         SOURCE + "v0.7.2/vllm/engine/llm_engine.py",
         "0.11.0 removed this engine.",
         duty="admission",
-        adds=partial(staging.add_worker_methods, symbols.V0_WORKER),
+        adds=partial(core_calls.add_worker_methods, symbols.V0_WORKER),
     ),
     Patch(
         "admission-v1",
         (
-            Target(symbols.CORE_ADD_REQUEST, core.add_request, ("request",)),
-            Target(symbols.CORE_ADD_LORA, core.add_lora, ("lora_request",)),
-            Target(symbols.CORE_REMOVE_LORA, core.remove_lora, ("lora_id",)),
-            Target(symbols.SYNC_ADD_REQUEST, front_end.admitting, ("lora_request",)),
-            Target(symbols.SYNC_ADD_LORA, front_end.admitting, ("lora_request",)),
-            Target(symbols.SYNC_REMOVE_LORA, front_end.remove_lora, ("lora_id",)),
-            Target(symbols.ASYNC_ADD_REQUEST, front_end.admitting_async, ("lora_request",)),
-            Target(symbols.ASYNC_ADD_LORA, front_end.admitting_async, ("lora_request",)),
-            Target(symbols.ASYNC_REMOVE_LORA, front_end.remove_lora, ("lora_id",)),
-            Target(symbols.PROCESS_INPUTS, front_end.process_inputs),
+            Target(symbols.CORE_ADD_REQUEST, scheduling.add_request, ("request",)),
+            Target(symbols.CORE_ADD_LORA, scheduling.add_lora, ("lora_request",)),
+            Target(symbols.CORE_REMOVE_LORA, scheduling.remove_lora, ("lora_id",)),
+            Target(symbols.SYNC_ADD_REQUEST, admission.admitting, ("lora_request",)),
+            Target(symbols.SYNC_ADD_LORA, admission.admitting, ("lora_request",)),
+            Target(symbols.SYNC_REMOVE_LORA, admission.remove_lora, ("lora_id",)),
+            Target(symbols.ASYNC_ADD_REQUEST, admission.admitting_async, ("lora_request",)),
+            Target(symbols.ASYNC_ADD_LORA, admission.admitting_async, ("lora_request",)),
+            Target(symbols.ASYNC_REMOVE_LORA, admission.remove_lora, ("lora_id",)),
+            Target(symbols.PROCESS_INPUTS, admission.process_inputs),
             *(
-                Target(symbol, core.collective_rpc, if_present=True)
+                Target(symbol, scheduling.collective_rpc, if_present=True)
                 for symbol in (symbols.CORE_RPC, symbols.SYNC_RPC, symbols.ASYNC_RPC)
             ),
         ),
         _V1,
         "An adapter that fails to load inside the model step kills the engine.",
-        SOURCE + "main/vllm/v1/engine/core.py",
+        SOURCE + "main/vllm/v1/engine/scheduling.py",
         "A failed load fails only its own requests, and caches are keyed on an adapter's weights.",
         duty="admission",
         needs=("prompt-logprobs",),
@@ -249,7 +235,7 @@ PATCHES = (
         ),
         _ONLY_V1,
         "Every request waits while an adapter loads, and a step reads any adapter that it lacks.",
-        SOURCE + "main/vllm/v1/engine/core.py",
+        SOURCE + "main/vllm/v1/engine/scheduling.py",
         "Workers load adapters beside their steps, and the scheduler waits for that.",
     ),
     Patch(

@@ -27,11 +27,11 @@ from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table
 from vllm_lora_compat.cli.task import GENERATE, engine_task, task_flags
 from vllm_lora_compat.engine.compat import aphrodite, releases
 from vllm_lora_compat.plan import merging
-from vllm_lora_compat.plan.deriving import Derivations
+from vllm_lora_compat.plan.capacity.room import extra_bytes, fit_to_room, largest
+from vllm_lora_compat.plan.convert.deriving import Derivations
+from vllm_lora_compat.plan.convert.planner import Needs, Plan, sketch
+from vllm_lora_compat.plan.convert.vocabulary import table_length
 from vllm_lora_compat.plan.description import ModelDescription, ServedModel
-from vllm_lora_compat.plan.planner import Needs, Plan, sketch
-from vllm_lora_compat.plan.room import extra_bytes, fit_to_room, largest
-from vllm_lora_compat.plan.vocabulary import table_length
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 

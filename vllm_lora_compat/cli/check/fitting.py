@@ -15,11 +15,11 @@ from vllm_lora_compat.cli.check.serving import Server
 from vllm_lora_compat.cli.folders import adapter_folder
 from vllm_lora_compat.cli.report import Stop
 from vllm_lora_compat.engine.compat.releases import Range
-from vllm_lora_compat.engine.shared import obstacles
+from vllm_lora_compat.engine.worker.model import obstacles
 from vllm_lora_compat.mappers.fused import MEMBERS
-from vllm_lora_compat.plan import policy
+from vllm_lora_compat.plan.capacity import policy
+from vllm_lora_compat.plan.capacity.room import RANKS, Room, is_engines_own
 from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
-from vllm_lora_compat.plan.room import RANKS, Room, is_engines_own
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 _HIGHEST_RANK = {Range(last="0.5.4"): 64, Range(last="0.7.3"): 256}

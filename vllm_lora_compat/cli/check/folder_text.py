@@ -15,13 +15,13 @@ from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CH
 from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE, TOOL_TEMPLATE
 from vllm_lora_compat.cli.check.outline import Base
 from vllm_lora_compat.engine.compat import releases
-from vllm_lora_compat.engine.folder import templates
-from vllm_lora_compat.engine.folder.applying import Applying
-from vllm_lora_compat.engine.folder.profile import Profile
-from vllm_lora_compat.engine.folder.served import Served
-from vllm_lora_compat.engine.folder.store import Store
-from vllm_lora_compat.engine.folder.tokenizers import Tokenizers
-from vllm_lora_compat.engine.folder.weights_only import WeightsOnly
+from vllm_lora_compat.engine.frontend.folder import templates
+from vllm_lora_compat.engine.frontend.folder.applying import Applying
+from vllm_lora_compat.engine.frontend.folder.profile import Profile
+from vllm_lora_compat.engine.frontend.folder.served import Served
+from vllm_lora_compat.engine.frontend.folder.store import Store
+from vllm_lora_compat.engine.frontend.folder.tokenizers import Tokenizers
+from vllm_lora_compat.engine.frontend.folder.weights_only import WeightsOnly
 from vllm_lora_compat.refusal import AdapterRefused
 
 _TAKES_TOKENIZERS = releases.Range(last="0.10.2")

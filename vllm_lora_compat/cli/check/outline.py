@@ -17,13 +17,13 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.formats.split_projections import qkv_rows
 from vllm_lora_compat.cli.report import Stop, first_line
 from vllm_lora_compat.engine.compat import releases
-from vllm_lora_compat.engine.model.transformers_names import embedding_scale, linear_names, other_names
-from vllm_lora_compat.engine.shared import obstacles
+from vllm_lora_compat.engine.worker.model import obstacles
+from vllm_lora_compat.engine.worker.model.transformers_names import embedding_scale, linear_names, other_names
 from vllm_lora_compat.layers.samples import noise
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower
-from vllm_lora_compat.plan.checkpoint import Checkpoint, Files
+from vllm_lora_compat.plan.base_weights.checkpoint import Checkpoint, Files
 from vllm_lora_compat.plan.description import (
     MAX_DIGIT_LABELS,
     Host,

@@ -6,7 +6,7 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import extras
 from vllm_lora_compat.adapter.extras import encoding, sentences
 from vllm_lora_compat.cli.check import outline, serving
-from vllm_lora_compat.engine.folder import pooling_profile
+from vllm_lora_compat.engine.frontend.folder import pooling_profile
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 

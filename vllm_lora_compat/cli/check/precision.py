@@ -13,10 +13,10 @@ from vllm_lora_compat.adapter.changes import LowRank
 from vllm_lora_compat.cli.check.outline import Base
 from vllm_lora_compat.cli.report import Stop
 from vllm_lora_compat.engine.compat.releases import Range
-from vllm_lora_compat.plan import overflow
+from vllm_lora_compat.plan.capacity.room import is_engines_own
+from vllm_lora_compat.plan.convert import overflow
+from vllm_lora_compat.plan.convert.planner import Plan
 from vllm_lora_compat.plan.description import Kind, ModelDescription, Region
-from vllm_lora_compat.plan.planner import Plan
-from vllm_lora_compat.plan.room import is_engines_own
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 _NAMED = {

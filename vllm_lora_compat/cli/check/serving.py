@@ -14,8 +14,8 @@ import yaml  # type: ignore[import-untyped]
 from vllm_lora_compat.adapter.hub import HubId
 from vllm_lora_compat.cli.check.stock import EXTRA_TOKENS
 from vllm_lora_compat.cli.report import Stop, first_line
-from vllm_lora_compat.engine.startup.late import path_in
-from vllm_lora_compat.plan.room import DEFAULT_RANK
+from vllm_lora_compat.engine.frontend.late import path_in
+from vllm_lora_compat.plan.capacity.room import DEFAULT_RANK
 
 # Every flag that some release switches speculative decoding on with.
 _DRAFTER_FLAGS = (

@@ -15,7 +15,7 @@ from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.mappers.fused import MEMBERS
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.towers import is_in_tower
-from vllm_lora_compat.plan.experts import as_expert_module
+from vllm_lora_compat.plan.convert.experts import as_expert_module
 from vllm_lora_compat.refusal import Repair
 
 SERVES, DROPS, REFUSES = "serves", "drops", "refuses"

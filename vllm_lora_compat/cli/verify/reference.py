@@ -25,7 +25,7 @@ from vllm_lora_compat.cli.verify.judging import Answers
 from vllm_lora_compat.cli.verify.tasks import Classification, Task
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import PEFT_PREFIX
-from vllm_lora_compat.plan.vocabulary import table_length
+from vllm_lora_compat.plan.convert.vocabulary import table_length
 
 
 @torch.no_grad()

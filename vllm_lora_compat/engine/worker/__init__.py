@@ -1,1 +1,1 @@
-"""A worker's state, and what it does for each load."""
+"""A worker, which holds the model and the adapters' weights."""

@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from vllm_lora_compat.engine.attach.room import LiveLayers
-from vllm_lora_compat.engine.attach.slot_layers import Writable
-from vllm_lora_compat.engine.patching.journal import Journal
-from vllm_lora_compat.engine.worker.loads import Loads
-from vllm_lora_compat.engine.worker.shelf import Shelf
+from vllm_lora_compat.engine.compat.patching.journal import Journal
+from vllm_lora_compat.engine.worker.attach.room import LiveLayers
+from vllm_lora_compat.engine.worker.attach.slot_layers import Writable
+from vllm_lora_compat.engine.worker.store.loads import Loads
+from vllm_lora_compat.engine.worker.store.versions import Shelf
+from vllm_lora_compat.plan.capacity.room import Room
 from vllm_lora_compat.plan.description import ServedModel
-from vllm_lora_compat.plan.room import Room
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRAModelManager, LoRARequest

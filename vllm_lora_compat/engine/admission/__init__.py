@@ -1,1 +1,0 @@
-"""The front end and the core, for each load and request: no adapter reaches a step unchecked."""

@@ -1,0 +1,152 @@
+"""Reads the start-up adapters in the front end, and settles what the workers cannot change later."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from vllm_lora_compat import __version__, settings
+from vllm_lora_compat.engine import reading
+from vllm_lora_compat.engine.compat import folder_symbols, package, symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.compat.patching.gate import Decision
+from vllm_lora_compat.engine.deployment import Deployment, deployment_of, is_attached
+from vllm_lora_compat.engine.frontend import late
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.engine.worker.attach import vocabulary
+from vllm_lora_compat.plan.capacity import policy
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import EngineArgs, VllmConfig
+
+_RUST_FRONT_END = "VLLM_USE_RUST_FRONTEND"  # which loads no plugin
+_STATIC = "_lora_compat_static"  # on EngineArgs, which may be sent to another process: --lora-modules
+
+
+def catch_up() -> None:
+    """With a start-up that is under way as the plugin loads."""
+    # From 0.6.3 to 0.7 the plugin is loaded inside the very call that it needs to see.
+    if building := late.under_construction("__post_init__", symbols.ENGINE_ARGS):
+        for names in late.callers("from_cli_args"):
+            _keep_static(building["self"], names.get("args"))
+    # Before that, it is loaded once the config is complete, and its parts are the engine's arguments.
+    elif names := late.under_construction("__init__", symbols.ENGINE) or {}:
+        config = cast("VllmConfig", SimpleNamespace(**{"lora_config": None} | names))
+        if config.lora_config and not is_attached(config.lora_config):
+            _finish(config, _requested(late.adapters_on_command_line(), config.lora_config.max_lora_rank))
+
+
+def from_cli_args(original: Function) -> Function:
+    def build(cls: type, args: object) -> object:
+        engine_args = original(cls, args)
+        _keep_static(engine_args, args)
+        return engine_args
+
+    return build
+
+
+def _keep_static(engine_args: object, args: object) -> None:
+    modules = getattr(args, "lora_modules", None) or ()
+    setattr(engine_args, _STATIC, [module.path for module in modules if hasattr(module, "path")])
+
+
+def create_engine_config(original: Function) -> Function:
+    def create(self: EngineArgs, *args: object, **kwargs: object) -> object:
+        if not self.enable_lora:
+            return original(self, *args, **kwargs)
+        static = getattr(self, _STATIC, [])
+        deployment = _requested(static, self.max_lora_rank, (symbols.MM_LORAS_FLAG.of(self) or {}).values())
+        if deployment.outlook.wants_towers and not settings.is_audit():
+            _switch_on_towers(self)
+        config = original(self, *args, **kwargs)
+        _finish(config, deployment)
+        if not (self.max_cpu_loras or settings.is_audit()):
+            _hold_all(config, len(static))
+        return config
+
+    return create
+
+
+def _requested(static: list[str], rank: int, others: Iterable[str] = ()) -> Deployment:
+    if problems := settings.problems():  # a bad value stops start-up, not each load
+        raise ValueError(" ".join(problems))
+    loads_at_run_time = settings.is_on(f"{package.NAME.upper()}_ALLOW_RUNTIME_LORA_UPDATING")
+    wishes = policy.wishes_for(static, loads_at_run_time, rank, others)
+    is_offline = late.under_construction("__init__", symbols.OFFLINE) is not None
+    with _one_thread():
+        return Deployment(wishes, policy.survey(wishes, reading.read_path), is_offline=is_offline)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The engine may fork next, and a child hangs on an OpenMP pool that its parent has started."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _switch_on_towers(engine_args: EngineArgs) -> None:
+    """Not beside the two features that the engine rejects it with. `model/routing.py` deals with those."""
+    compilation = getattr(engine_args, "compilation_config", None)
+    given = SimpleNamespace(**compilation) if isinstance(compilation, dict) else compilation
+    is_barred = symbols.GRAPHS_ENCODERS.of(given) or symbols.ENCODER_SPLIT_FLAG.of(engine_args) == "data"
+    if symbols.TOWER_FLAG.of(engine_args) is False and not is_barred:
+        engine_args.enable_tower_connector_lora = True
+        logger.info("Switched on --enable-tower-connector-lora for the start-up adapters.")
+
+
+def _hold_all(config: VllmConfig, named: int) -> None:
+    """Data-parallel engines that share experts keep every adapter in a slot, and none beside."""
+    lora = config.lora_config
+    assert lora is not None
+    if named <= lora.max_loras:
+        return
+    if not deployment_of(lora).features.keeps_slots_equal:
+        lora.max_cpu_loras = named
+        logger.info("Raised --max-cpu-loras to %d to hold the start-up adapters.", named)
+    elif lora.max_loras == 1:
+        lora.max_loras = lora.max_cpu_loras = named
+        logger.info("Raised --max-loras and --max-cpu-loras to %d to hold the start-up adapters.", named)
+
+
+def _finish(config: VllmConfig, deployment: Deployment) -> None:
+    assert config.lora_config is not None
+    base, tokens = deployment.read_config(config).base_vocabulary, deployment.wanted_vocabulary
+    if tokens > base and not settings.is_audit():
+        vocabulary.grow(config.model_config, tokens)
+        deployment.vocabulary = tokens
+        logger.info("Raised the vocabulary from %d to %d for added tokens.", base, tokens)
+    # Settled here, since the process that starts the workers may have no front end of its own.
+    if this_process.exact_mode_has("adapter-folder") and not settings.is_nonzero(_RUST_FRONT_END):
+        mode = folder_symbols.RENDERER_MODE.get()(config.model_config)[0]
+        renderer = folder_symbols.RENDERERS.get().load_renderer_cls(mode)
+        deployment.serves_folders = True
+        deployment.reads_tokenizers = issubclass(renderer, folder_symbols.HF_RENDERER.get())
+    deployment.attach(config.lora_config)
+    _announce(deployment.wishes, this_process.decision or Decision())
+
+
+def _announce(wishes: policy.Wishes, decision: Decision) -> None:
+    room = [*wishes.reservations, *([f"{len(wishes.samples)} start-up adapters"] * bool(wishes.samples))]
+    logger.info(
+        "vllm-lora-compat %s is active on %s %s in %s mode. Patches: %s. Room for: %s.",
+        __version__,
+        package.title(),
+        package.version(),
+        settings.mode(),
+        ", ".join(patch.name for patch in decision.chosen),
+        ", ".join(room) or "plain LoRA",
+    )
+    if decision.warning:
+        logger.warning("Version %s. Check an adapter against PEFT before relying on it.", decision.warning)
+    if decision.losses and settings.required():
+        raise SystemExit(f"{' '.join(decision.losses)} Stopping, because {settings.REQUIRE} is set.")
+    for loss in decision.losses:
+        logger.warning(loss)

@@ -1,0 +1,127 @@
+"""The part of a profile that a pooling server uses."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.extras import Extras, encoding, pooling, sentences
+from vllm_lora_compat.adapter.extras.documents import Documents
+from vllm_lora_compat.adapter.extras.encoding import Encoder, Message
+from vllm_lora_compat.adapter.extras.inputs import Inputs, Unanswerable
+from vllm_lora_compat.adapter.extras.sentences import Layer, Sentences
+from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE
+from vllm_lora_compat.engine.deployment import commit_of
+from vllm_lora_compat.engine.frontend.folder import sandbox, templates
+from vllm_lora_compat.engine.frontend.folder.tokenizers import Found
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ModelConfig, VllmConfig
+
+
+@dataclass
+class Pooling:
+    labels: dict[int, str] = field(default_factory=dict)
+    activation: Layer | None = None
+    sentences: Sentences | None = None
+    encoder: Encoder | None = None  # where sentence-transformers saved the folder
+    longest: dict[str, int] = field(default_factory=dict)  # in tokens, by task; 0 for no limit
+    similarity: str = ""  # where it is not the cosine
+
+    def parts(self) -> dict[str, object]:
+        """By their names in the log."""
+        inputs = self.encoder and self.encoder.inputs
+        return {
+            "labels": self.labels,
+            "activation": self.activation is not None,
+            "pooling": self.sentences,
+            "default prompt": inputs and inputs.default_prompt,
+            "named prompts": inputs and any(inputs.prompts.values()),
+            "longest text": any(self.longest.values()),
+        }
+
+
+def read(
+    saved: Extras, documents: Documents, tokens: Found, config: VllmConfig, renderer: Any, findings: Findings
+) -> Pooling:
+    """Raises a refusal."""
+    try:
+        return _read(saved, tokens, config, vars(renderer)["tokenizer"])  # the served one, in any context
+    except AdapterRefused as refusal:
+        if settings.mode() != "partial":
+            raise
+        findings.warnings.append(f"left out its labels, pooling and prompts: {refusal.cause}")
+        return Pooling()
+
+
+def _read(saved: Extras, tokens: Found, config: VllmConfig, served: Any) -> Pooling:
+    own, model = saved.pooling, config.model_config
+    base = _base(model) if own.inputs else pooling.SavedPooling()
+    profile = Pooling(own.labels, sentences=own.load(base, model.get_hidden_size()))
+    profile.activation = sentences.activation_named(own.activation) if own.activation else None
+    profile.similarity = own.other_similarity(base)
+    is_in_parts = config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching
+    if own.modules and is_in_parts and own.modules.needs_whole_texts:
+        cause = f"it pools by {', '.join(own.modules.modes)}, and this server may read a text in parts"
+        raise AdapterRefused(Code.SIDE_FILE, cause, f"Restart with {' '.join(sentences.WHOLE_TEXTS)}.")
+    if served is None:  # every request is then ids
+        return profile
+    usual = int(getattr(served, "model_max_length", 0))
+    if own.inputs:
+        positions = getattr(model.hf_config, "max_position_embeddings", None) or 0
+        profile.longest = {task: own.inputs.longest(task, usual, positions) for task in own.inputs.lengths}
+        profile.encoder = _encoder(saved, served if tokens.tokenizer is None else tokens.tokenizer, served)
+    elif 0 < own.tokenizer_length < min(usual, model.max_model_len):
+        profile.longest = {"": own.tokenizer_length}  # all that earlier CrossEncoders saved of their settings
+    return profile
+
+
+def _base(model: ModelConfig) -> pooling.SavedPooling:
+    """From the files that the engine has. Without them, every setting counts as the adapter's own."""
+    folder = Path(model.model)
+    if not folder.is_dir():
+        hub = importlib.import_module("huggingface_hub")
+        try:
+            found = hub.try_to_load_from_cache(model.model, "config.json", revision=commit_of(model))
+        except ValueError:  # it is no name on the Hub
+            found = None
+        if not isinstance(found, str):
+            return pooling.SavedPooling()
+        folder = Path(found).parent
+    return pooling.read(Documents(folder, Findings()))
+
+
+def check_template(inputs: Inputs, source: str) -> None:
+    if source and (fault := templates.checked(source).fault):
+        cause = f"{inputs.file} puts every text through its chat template, which cannot be used: {fault}"
+        raise AdapterRefused(Code.SIDE_FILE, cause, "Correct chat_template.jinja, or copy it again.")
+
+
+def _encoder(saved: Extras, tokenizer: Any, served: Any) -> Encoder:
+    inputs, modules = saved.pooling.inputs, saved.pooling.modules
+    assert inputs is not None
+    theirs = getattr(served, "chat_template", None) or {}
+    theirs = theirs if isinstance(theirs, dict) else {DEFAULT_TEMPLATE: theirs}
+    source = encoding.template_of(inputs, saved.templates or theirs)
+    is_bases = not source or source in theirs.values()
+    if not is_bases:
+        check_template(inputs, source)
+
+    def render(messages: list[Message], variables: Mapping[str, object]) -> str:
+        variables = {**tokenizer.special_tokens_map, "add_generation_prompt": False, **variables}
+        try:
+            if is_bases:
+                return str(
+                    served.apply_chat_template(messages, chat_template=source, tokenize=False, **variables)
+                )
+            return sandbox.render(str(source), messages, **variables)
+        except Exception as error:  # a template may raise any class
+            raise Unanswerable(f"its chat template failed ({printable(error)})") from None
+
+    counts_prompt = modules is not None and not modules.pools_prompt
+    return Encoder(inputs, tokenizer, source, render, bool(saved.processors), counts_prompt)

@@ -1,0 +1,73 @@
+"""How one adapter's requests are answered, and the one whose request is being worked on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from vllm_lora_compat.engine.frontend.folder.comparing import Checks
+from vllm_lora_compat.engine.frontend.folder.pooling_profile import Pooling
+from vllm_lora_compat.engine.frontend.folder.refusals import of_request
+from vllm_lora_compat.engine.frontend.folder.templates import Template
+from vllm_lora_compat.engine.frontend.folder.tokenizers import Found
+from vllm_lora_compat.refusal import AdapterRefused
+
+# Kinds of request, beside the media and the chats of `differences`.
+STRUCTURED = "structured output"
+OWN_CHAT = "chat that vLLM writes without a template"
+ANY = "any"
+
+
+@dataclass
+class Profile:
+    """Each part is empty where the base model's applies."""
+
+    name: str = ""
+    tokens: Found = field(default_factory=Found)
+    templates: dict[str, Template] = field(default_factory=dict)
+    base_shows: set[str] = field(default_factory=set)  # what the base's templates can show
+    system: str = ""
+    vocabulary: int = 0  # the model's, where its own tokenizer has more
+    end_ids: tuple[int, ...] = ()
+    image_arguments: dict[str, object] = field(default_factory=dict)
+    pooling: Pooling = field(default_factory=Pooling)
+    unlogged_warnings: list[str] = field(default_factory=list)
+    checks: Checks = field(default_factory=Checks)  # where its template and tokenizer cannot be applied
+    faults: dict[str, AdapterRefused] = field(default_factory=dict)  # by the kind of request that they fail
+
+    def require(self, *kinds: str) -> None:
+        """Raises the error for a request of these kinds."""
+        for kind in kinds:
+            if kind in self.faults:
+                raise of_request(self.faults[kind])
+
+    @property
+    def changes_prompts(self) -> bool:
+        has_tokenizer = self.tokens.tokenizer is not None
+        return bool(has_tokenizer or self.templates or self.system or self.image_arguments)
+
+    def summary(self) -> str:
+        parts = {
+            "chat template": self.templates,
+            "system prompt": self.system,
+            "tokenizer": self.tokens.tokenizer is not None,
+            "end token": self.end_ids,
+            "image settings": self.image_arguments,
+            **self.pooling.parts(),
+        }
+        return ", ".join(name for name, part in parts.items() if part)
+
+
+BASE = Profile()
+current: ContextVar[Profile] = ContextVar("profile", default=BASE)
+
+
+@contextmanager
+def using(profile: Profile) -> Iterator[None]:
+    token = current.set(profile)
+    try:
+        yield
+    finally:
+        current.reset(token)

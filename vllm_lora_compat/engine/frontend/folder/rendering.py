@@ -1,0 +1,295 @@
+"""Makes a front end's one renderer follow the current profile, and chooses that for each request."""
+
+from __future__ import annotations
+
+import abc
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.extras import media
+from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CHAT
+from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE, TOOL_TEMPLATE
+from vllm_lora_compat.engine.compat import folder_symbols
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.frontend.folder import templates
+from vllm_lora_compat.engine.frontend.folder.keyed_executor import KeyedExecutor
+from vllm_lora_compat.engine.frontend.folder.profile import BASE, OWN_CHAT, Profile, current, using
+from vllm_lora_compat.engine.frontend.folder.profiles import ATTRIBUTE, Profiles, profiles_of
+from vllm_lora_compat.engine.frontend.folder.refusals import of_request
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.refusal import AdapterRefused, Code
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import InputProcessor, LoRARequest
+
+    _Renderer = Any
+else:
+    _Renderer = abc.ABC  # as the engine's, or Python will not swap an instance's class
+
+# Apart from the engine's own threads, so that a slow template or tokenizer holds up only its own adapter.
+_threads = KeyedExecutor("lora-compat-text")
+# Offline, the prompt in hand was rendered for the base model. `default_mm_loras` may yet give it an adapter.
+rendered_for_base = contextvars.ContextVar("rendered_for_base", default=False)
+
+
+class _Following(_Renderer):  # type: ignore[misc]
+    @property
+    def tokenizer(self) -> object:
+        own = current.get().tokens.tokenizer
+        return vars(self)["tokenizer"] if own is None else own
+
+    @tokenizer.setter
+    def tokenizer(self, served: object) -> None:
+        self.__dict__.update(tokenizer=served)
+
+    def get_eos_token_id(self) -> object:
+        with using(BASE):  # the profile's own are added to it
+            return super().get_eos_token_id()
+
+    def validate_token_ids(self, *args: object, **kwargs: object) -> object:
+        with using(BASE):  # a multimodal model would let through whatever the tokenizer has
+            return super().validate_token_ids(*args, **kwargs)
+
+    def render_messages(self, messages: list[Any], params: Any) -> object:
+        return super().render_messages(*_as_trained(messages, params))
+
+    async def render_messages_async(self, messages: list[Any], params: Any) -> object:
+        return await super().render_messages_async(*_as_trained(messages, params))
+
+
+class _WithEnds:
+    """On the input processor. Beam search takes its end tokens from here, and not from a request."""
+
+    renderer: Any
+
+    @property
+    def generation_config_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = vars(self)["generation_config_fields"]
+        if not (own := current.get().end_ids):
+            return fields
+        usual = fields.get("eos_token_id")
+        ends = {*own, *(usual if isinstance(usual, list) else [usual]), self.renderer.get_eos_token_id()}
+        return fields | {"eos_token_id": list(ends - {None})}
+
+
+def process_media(original: Function) -> Function:
+    """On the class, since a renderer binds this method as it is built."""
+    signature = inspect.signature(original)
+
+    def process(*args: object, **kwargs: object) -> object:
+        if (profile := current.get()) is BASE:
+            return original(*args, **kwargs)
+        call = signature.bind(*args, **kwargs)
+        profile.require(*(medium for medium, items in call.arguments["mm_data"].items() if items is not None))
+        if not (own := profile.image_arguments):
+            return original(*args, **kwargs)
+        given = call.arguments["mm_processor_kwargs"] or {}
+        ours = {key: value for key, value in own.items() if key not in media.named_in(given)}
+        call.arguments["mm_processor_kwargs"] = {
+            **given,
+            "images_kwargs": ours | given.get("images_kwargs", {}),
+        }
+        return original(*call.args, **call.kwargs)
+
+    return process
+
+
+def _as_trained(messages: list[Any], params: Any) -> tuple[list[Any], Any]:
+    profile, variables = current.get(), params.chat_template_kwargs
+    if profile.system and not templates.has_system(messages):
+        messages = [{"role": "system", "content": profile.system}, *messages]
+    if profile is BASE or params.chat_template is not None or variables.get("chat_template"):
+        return messages, params
+    needs = templates.needs_of(messages, variables.get("tools"))
+    kind, name = (TOOL_CHAT, TOOL_TEMPLATE) if templates.TOOLS in needs else (CHAT, DEFAULT_TEMPLATE)
+    profile.require(kind, *[BARE_CHAT] * (not templates.has_system(messages)))
+    if (template := profile.templates.get(name)) is None:
+        return messages, params
+    if not (lacking := (needs - template.shows) & profile.base_shows):
+        return messages, replace(params, chat_template=template)
+    if settings.mode() != "partial":
+        raise of_request(templates.cannot_show(lacking, template.file))
+    return messages, params
+
+
+def start_processor(original: Function) -> Function:
+    def start(processor: InputProcessor, *args: object, **kwargs: object) -> None:
+        original(processor, *args, **kwargs)
+        if processor.lora_config and not profiles_of(processor):
+            _follow(processor, Profiles(processor))
+
+    return start
+
+
+def _follow(processor: InputProcessor, profiles: Profiles) -> None:
+    changes, renderer = profiles.journal.of("adapter-folder"), processor.renderer
+    changes.mix_in(processor, _WithEnds)
+    changes.set(renderer, ATTRIBUTE, profiles)
+    changes.mix_in(renderer, _Following)
+    for_text, for_media = folder_symbols.TEXT_THREADS.of(renderer), folder_symbols.MEDIA_THREADS.of(renderer)
+    changes.set(for_media, "submit", _in_context(for_media.submit))
+    if for_text is not for_media:
+        changes.set(for_text, "submit", _by_tokenizer(_in_context(for_text.submit)))
+    if name := folder_symbols.APPLY_TEMPLATE_ASYNC.name_on(renderer):
+        changes.set(renderer, name, _apply_apart(getattr(renderer, name)))
+    this_process.worker_journals.add(profiles.journal)
+
+
+def _in_context(submit: Function) -> Function:
+    return lambda call, /, *args, **kwargs: submit(contextvars.copy_context().run, call, *args, **kwargs)
+
+
+def _by_tokenizer(submit: Function) -> Function:
+    def choose(call: Function, /, *args: object, **kwargs: object) -> object:
+        profile = current.get()
+        has_template = profile.pooling.encoder and profile.pooling.encoder.template
+        if profile.tokens.tokenizer is None and not has_template:
+            return submit(call, *args, **kwargs)
+        return _threads.submit(("tokenizer", id(profile)), functools.partial(call, *args, **kwargs))
+
+    return choose
+
+
+def _apply_apart(usual: Function) -> Function:
+    """In place of a renderer's own asynchronous call."""
+
+    async def apply(*args: object, **kwargs: object) -> object:
+        if not isinstance(kwargs.get("chat_template"), templates.Template):
+            return await usual(*args, **kwargs)
+        call = functools.partial(folder_symbols.APPLY_TEMPLATE.get(), *args, **kwargs)
+        return await asyncio.wrap_future(_threads.submit(("template", id(current.get())), call))
+
+    return apply
+
+
+async def _choose(handler: Any, request: Any) -> None:
+    """For the rest of this HTTP request's task."""
+    if profiles := profiles_of(handler.models):
+        adapter = handler.models.lora_requests.get(request.model)
+        if adapter is None and folder_symbols.CREATE_CHAT.name_on(handler):
+            adapter = folder_symbols.ADAPTER_BY_MEDIUM.of(handler)(request)
+        try:
+            current.set(profile := await profiles.find_async(adapter))
+        except AdapterRefused as refusal:
+            raise of_request(refusal) from None
+        if hasattr(request, "messages") or hasattr(request, "instructions"):
+            profile.require(OWN_CHAT)
+        if "Decision" in type(request).__name__ and profile.changes_prompts:
+            cause = (
+                "this route keeps the base model's tokenizer and chat template, and its folder has its own"
+            )
+            raise of_request(AdapterRefused(Code.SIDE_FILE, cause, "Use /v1/chat/completions."))
+
+
+def check_model(original: Function) -> Function:
+    """Every route calls it before it renders, and a resolver may load the adapter in it."""
+
+    async def check(handler: object, request: object) -> object:
+        error = await original(handler, request)
+        await _choose(handler, request)
+        return error
+
+    return check
+
+
+def create_answer(original: Function) -> Function:
+    """Some of these routes take the tokenizer before they check the model, and all may stream."""
+
+    async def create(handler: Any, request: Any, *args: object, **kwargs: object) -> object:
+        is_known = request.model in handler.models.lora_requests or handler._is_model_supported(request.model)
+        if is_known or not profiles_of(handler):
+            await _choose(handler, request)
+        elif error := await handler._check_model(request):
+            return error
+        answer = await original(handler, request, *args, **kwargs)
+        is_own_stream = inspect.isasyncgen(answer) and current.get() is not BASE
+        return _streamed(answer, current.get()) if is_own_stream else answer
+
+    return create
+
+
+async def _streamed(events: AsyncGenerator[object, None], profile: Profile) -> AsyncIterator[object]:
+    """The server reads a stream in another task than the one that made it."""
+    current.set(profile)
+    async with contextlib.aclosing(events):
+        async for event in events:
+            yield event
+
+
+def search_offline(original: Function) -> Function:
+    """It has one tokenizer and one set of end tokens for a whole call."""
+    signature = inspect.signature(original)
+
+    def search(llm: Any, *args: object, **kwargs: object) -> object:
+        given = signature.bind(llm, *args, **kwargs).arguments.get("lora_request")
+        if not given or not (profiles := profiles_of(llm)):
+            return original(llm, *args, **kwargs)
+        by_id = {
+            each and each.lora_int_id: each for each in (given if isinstance(given, Sequence) else [given])
+        }
+        found = [_offline_profile(llm, profiles, adapter) for adapter in by_id.values()]
+        if len({_for_searching(each) for each in found}) > 1:
+            cause = "a beam search has one tokenizer and one set of end tokens, and these models' differ"
+            raise of_request(AdapterRefused(Code.SIDE_FILE, cause, "Call beam_search once for each adapter."))
+        with using(found[0]):
+            return original(llm, *args, **kwargs)
+
+    return search
+
+
+def _for_searching(profile: Profile) -> object:
+    media_faults = sorted(profile.faults.keys() & media.PARTS.keys())
+    return (
+        id(profile.tokens.tokenizer),
+        frozenset(profile.end_ids),
+        repr((profile.image_arguments, media_faults)),
+    )
+
+
+def _offline_profile(llm: Any, profiles: Profiles, adapter: LoRARequest | None) -> Profile:
+    if adapter and profiles.is_in_doubt(adapter):
+        llm.llm_engine.add_lora(adapter)
+    return profiles.find(adapter)
+
+
+def add_offline(original: Function) -> Function:
+    """The engine renders each prompt as it takes it from the iterator."""
+
+    def add(llm: object, prompts: Iterable[object], *args: object, **kwargs: Any) -> object:
+        if not (profiles := profiles_of(llm)):
+            return original(llm, prompts, *args, **kwargs)
+        found = (_offline_profile(llm, profiles, adapter) for adapter in kwargs.get("lora_requests") or ())
+        try:
+            return original(llm, _each_as_its_own(iter(prompts), found), *args, **kwargs)
+        finally:
+            rendered_for_base.set(False)
+
+    return add
+
+
+def _each_as_its_own(prompts: Iterator[object], profiles: Iterable[Profile]) -> Iterator[object]:
+    for profile in profiles:
+        with using(profile):
+            prompt = next(prompts, None)
+        if prompt is not None:
+            rendered_for_base.set(profile is BASE)
+            yield prompt
+    rendered_for_base.set(True)
+    yield from prompts
+
+
+def check_rendered_as(profile: Profile, prompt: object) -> None:
+    """Once a prompt's adapter is known."""
+    if not (rendered_for_base.get() and isinstance(prompt, dict) and prompt.get("mm_placeholders")):
+        return
+    profile.require(*prompt["mm_placeholders"], CHAT)
+    if profile.changes_prompts:
+        cause = "default_mm_loras chose it after the prompt was rendered without its folder's files"
+        raise of_request(AdapterRefused(Code.SIDE_FILE, cause, "Name the adapter in lora_request."))

@@ -1,0 +1,141 @@
+"""An adapter's chat templates: what each can show, and which one a conversation gets."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.adapter.extras import media, swift
+from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CHAT
+from vllm_lora_compat.adapter.extras.text import TEMPLATE_FILE
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.frontend.folder import sandbox
+from vllm_lora_compat.engine.frontend.folder.refusals import of_request
+from vllm_lora_compat.engine.frontend.folder.refusals import rejection as rejection
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+
+TOOLS, MEDIA = "tools", tuple(media.PARTS)
+_MARK = "zq_marker"
+_TOOL = {
+    "type": "function",
+    "function": {"name": _MARK, "description": "", "parameters": {"type": "object", "properties": {}}},
+}
+_SPECIAL = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"), "")
+_checked: WeakValueDictionary[int, Template] = WeakValueDictionary()
+
+
+class Template(str):
+    """One that is only ever rendered in the sandbox."""
+
+    file = TEMPLATE_FILE
+    fault = ""  # why it must not even be parsed here
+
+    @functools.cached_property
+    def shows(self) -> set[str]:
+        """Measured, since a template may name tools or images and still leave them out."""
+
+        def rendered(content: object, **more: object) -> str:
+            with contextlib.suppress(sandbox.TemplateFailed):
+                return sandbox.render(str(self), [{"role": "user", "content": content}], **_SPECIAL, **more)
+            return ""
+
+        words = [{"type": "text", "text": "Hello"}]
+        shown = (
+            {TOOLS}
+            if _MARK in (rendered("Hello", tools=[_TOOL]) or rendered(words, tools=[_TOOL]))
+            else set()
+        )
+        if (plain := rendered(words)) and "'type'" not in plain:  # which is a list printed as it is
+            shown |= {kind for kind in MEDIA if rendered([{"type": kind}, *words]) not in ("", plain)}
+        return shown
+
+
+def checked(text: str, file: str = TEMPLATE_FILE) -> Template:
+    """Adapters with the same text share one."""
+    if (known := _checked.get(key := hash((text, file)))) is not None and known == text:
+        return known
+    template = Template(text)
+    template.file = file
+    try:
+        if len(text) > limits.TEMPLATE_LENGTH:
+            raise sandbox.TemplateFailed(f"it is longer than {limits.TEMPLATE_LENGTH:,} characters")
+        sandbox.check_compiles(text)
+        template.shows  # noqa: B018  # now, and not in a request
+    except sandbox.TemplateFailed as error:
+        template.fault = printable(error)
+    _checked[key] = template
+    return template
+
+
+def needs_of(messages: Iterable[Any], tools: object) -> set[str]:
+    contents = (message.get("content") for message in messages if isinstance(message, Mapping))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    names = " ".join(str(part.get("type") or list(part)) for part in parts if isinstance(part, Mapping))
+    return {kind for kind in MEDIA if kind in names} | ({TOOLS} if tools else set())
+
+
+def swift_faults(
+    trained: swift.Swift, served: Sequence[str | None], special: dict[str, str]
+) -> dict[str, AdapterRefused]:
+    """The kinds of chat that the first of `served` is not seen to write as ms-swift did."""
+    if not trained.template:
+        return {}
+    rendered = ""
+    if trained.turns and served and served[0]:
+        with contextlib.suppress(sandbox.TemplateFailed):
+            rendered = sandbox.render(served[0], swift.PROBE, add_generation_prompt=True, **special)
+    if not trained.has_turns_of(rendered, special):
+        return dict.fromkeys((CHAT, TOOL_CHAT), trained.refusal())
+    return {} if trained.has_opening_of(rendered, special) else {BARE_CHAT: trained.refusal()}
+
+
+def has_system(messages: Iterable[Any]) -> bool:
+    roles = (message.get("role") for message in messages if isinstance(message, Mapping))
+    return not {"system", "developer"}.isdisjoint(roles)
+
+
+def failure(cause: object, file: str) -> AdapterRefused:
+    remedy = f"Correct the request if the template rejected it, and otherwise {file}."
+    return AdapterRefused(Code.BAD_FILE, f"its chat template failed ({file}: {printable(cause)})", remedy)
+
+
+def cannot_show(kinds: set[str], file: str) -> AdapterRefused:
+    remedy = (
+        f"Send the request without them, save a template that shows them as {TEMPLATE_FILE}, "
+        "or choose one with --chat-template."
+    )
+    cause = f"the chat template in {file} cannot show {' or '.join(sorted(kinds))}"
+    return AdapterRefused(Code.SIDE_FILE, cause, remedy)
+
+
+class _Sandboxed:
+    """A tokenizer, as far as the engine uses one to apply a template."""
+
+    def __init__(self, tokenizer: Any, file: str = TEMPLATE_FILE) -> None:
+        self._tokenizer, self._file = tokenizer, file
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._tokenizer, name)
+
+    def apply_chat_template(
+        self, conversation: object, chat_template: str, tokenize: bool, **variables: Any
+    ) -> object:
+        variables = {**self._tokenizer.special_tokens_map, **variables}
+        try:
+            text = sandbox.render(str(chat_template), conversation, **variables)
+        except sandbox.TemplateFailed as error:
+            raise of_request(failure(error, self._file)) from None
+        return self._tokenizer.encode(text, add_special_tokens=False) if tokenize else text
+
+
+def apply_template(original: Function) -> Function:
+    def apply(model_config: object, tokenizer: object, *args: object, **kwargs: object) -> object:
+        if isinstance(template := kwargs.get("chat_template"), Template):
+            tokenizer = _Sandboxed(tokenizer, template.file)
+        return original(model_config, tokenizer, *args, **kwargs)
+
+    return apply

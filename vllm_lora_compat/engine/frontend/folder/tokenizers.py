@@ -1,0 +1,153 @@
+"""Adapters' own tokenizers. Equal ones are one object, which may be the served one."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import json
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+from vllm_lora_compat.adapter.added_tokens import new_tokens, read_added_tokens
+from vllm_lora_compat.adapter.extras import text, tokenizer_files, tokenizer_limits
+from vllm_lora_compat.adapter.extras.documents import Documents
+from vllm_lora_compat.engine.compat import package
+from vllm_lora_compat.engine.frontend.folder import guards
+from vllm_lora_compat.engine.frontend.folder.served import Served
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, list_names, printable
+
+_RECENT = 16  # copies of the served tokenizer that are remembered after their adapters have gone
+
+
+@dataclass(eq=False)
+class Found:
+    tokenizer: Any = None  # None for the served one
+    respelt: tuple[str, ...] = ()  # the tokens whose ids the served one reads otherwise, or not at all
+
+
+@dataclass(eq=False)
+class _Turn:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Tokenizers:
+    def __init__(self, base: Served, prepare: Callable[[Any], Any]) -> None:
+        self._base, self.served, self._config, self._prepared = base, base.tokenizer, base.config, prepare
+        self._found: WeakValueDictionary[Hashable, Found] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[Hashable, _Turn] = WeakValueDictionary()
+        self._recent: list[Found] = []
+
+    def of(self, documents: Documents, swift_tokens: tuple[str, ...]) -> Found:
+        """Whoever uses the result holds on to it, which keeps it shared. Raises a refusal."""
+        if self._base.is_chosen and not self._new_tokens(documents):  # --tokenizer wins, if it has the tokens
+            return Found()
+        if (key := (tokenizer_files.digest(documents), swift_tokens)) == ("", ()):
+            return Found()
+        turn = self._turns.setdefault(key, _Turn())
+        with turn.lock:  # only an adapter with the same tokenizer waits for this one's
+            if (found := self._found.get(key)) is None:
+                found = self._found[key] = self._load(documents, swift_tokens)
+                self._recent = [found] * (found.tokenizer is None) + self._recent[:_RECENT]
+            return found
+
+    def _new_tokens(self, documents: Documents) -> dict[str, int]:
+        return new_tokens(read_added_tokens(documents.folder, Findings()), self.served.get_vocab())
+
+    def _load(self, documents: Documents, swift_tokens: tuple[str, ...]) -> Found:
+        if fast := tokenizer_files.read_fast(documents):  # loading runs added tokens through the normalizer
+            parts = {name: fast.get(name) for name in ("normalizer", "model", "added_tokens")}
+            tokenizer_limits.check(parts, [self._base.steps])
+        tokenizer_limits.check({"model": {"vocab": self._new_tokens(documents)}}, [])
+        try:
+            with guards.surviving_panics():
+                own = self._read(documents)
+        except Exception as error:  # transformers and tokenizers raise all kinds
+            own = self._served_with_its_tokens(documents, error)
+        if own is None:
+            return Found()
+        # ms-swift adds them as special tokens, but leaves them in its answers.
+        own.add_tokens([_added_token(each) for each in swift_tokens if each not in own.get_vocab()])
+        if self._is_served(own):
+            return Found()
+        if own.is_fast:
+            tokenizer_limits.check(json.loads(own.backend_tokenizer.to_str()), [self._base.steps])
+        served = self.served.get_vocab()
+        respelt = (token for token, index in own.get_vocab().items() if served.get(token) != index)
+        return Found(self._prepared(own), tuple(token for token in respelt if token != own.pad_token))
+
+    def _read(self, documents: Documents) -> Any:
+        if not (documents.fields(text.TOKENIZER_CONFIG) and tokenizer_files.files_in(documents)):
+            raise ValueError(f"it needs both {text.TOKENIZER_CONFIG} and a vocabulary")
+        own = self._like_served(documents.folder, trust_remote_code=False, local_files_only=True)
+        if len(own) < len(self.served) // 2:  # transformers makes an empty one where a file is missing
+            raise ValueError(f"it has only {len(own)} tokens")
+        if not own.is_fast:  # an error in Python code would reach the loop that all answers go through
+            raise ValueError("the tokenizers library cannot run it")
+        return own
+
+    def _served_with_its_tokens(self, documents: Documents, error: Exception) -> Any:
+        """For a copy of the base's files that is incomplete or needs code. None if it adds nothing."""
+        sides = (documents, self._base.tokenizer_files, self._base.steps)
+        if file := tokenizer_files.other_vocabulary(*sides) or tokenizer_files.other_steps(*sides):
+            cause = f"its tokenizer cannot be loaded ({printable(error)}), and {file} is not the base model's"
+            raise AdapterRefused(Code.BAD_FILE, cause, tokenizer_files.SAVE_AGAIN)
+        new = self._new_tokens(documents)
+        ends = {name: text.read_special_token(documents, name) for name in ("bos_token", "eos_token")}
+        ends = {name: token for name, token in ends.items() if token not in ("", getattr(self.served, name))}
+        if not (new or ends):
+            return None
+        config = self._config
+        own = self._like_served(
+            config.tokenizer, revision=config.tokenizer_revision, trust_remote_code=config.trust_remote_code
+        )
+        flags = tokenizer_files.token_flags(documents)
+        own.add_tokens(
+            [_added_token(each, **flags.get(each, {})) for each in sorted(new, key=new.__getitem__)]
+        )
+        if not new.items() <= (vocabulary := own.get_vocab()).items():
+            cause = (
+                f"its tokenizer cannot be loaded ({printable(error)}), and is needed for {list_names(new)}"
+            )
+            raise AdapterRefused(Code.VOCABULARY, cause, tokenizer_files.SAVE_AGAIN)
+        own.add_special_tokens({name: token for name, token in ends.items() if token in vocabulary})
+        return own
+
+    def _like_served(self, source: object, **options: object) -> Any:
+        """transformers and vLLM correct a tokenizer's class by the model, which a folder does not name."""
+        library: Any = importlib.import_module("transformers")
+        own_classes = (
+            each for each in type(self.served).__mro__ if not each.__module__.startswith(package.NAME)
+        )
+        if next(own_classes).__name__ == "TokenizersBackend":
+            return library.TokenizersBackend.from_pretrained(source, **options)
+        return library.AutoTokenizer.from_pretrained(source, config=self._config.hf_config, **options)
+
+    def _is_served(self, own: Any) -> bool:
+        """The engine may have added tokens of its own to the served one."""
+        added, theirs = own.added_tokens_decoder, self.served.added_tokens_decoder
+        if any(repr(token) != repr(theirs.get(index)) for index, token in added.items()):
+            return False
+        return _behaviour(own) == self._served_behaviour
+
+    @functools.cached_property
+    def _served_behaviour(self) -> str:
+        return _behaviour(self.served)
+
+
+def _behaviour(tokenizer: Any) -> str:
+    """Padding and truncation are whatever the trainer's last call left behind."""
+    parts: dict[str, object] = {"vocabulary": tokenizer.get_vocab()} if not tokenizer.is_fast else {}
+    if tokenizer.is_fast:
+        parts = json.loads(tokenizer.backend_tokenizer.to_str())
+    parts |= dict.fromkeys(("padding", "truncation", "added_tokens"))
+    parts |= {name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "split_special_tokens")}
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _added_token(content: str, **flags: bool) -> object:
+    flags = {"normalized": False, "special": False} | flags
+    return importlib.import_module("transformers").AddedToken(content, **flags)

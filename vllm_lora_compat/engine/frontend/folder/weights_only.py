@@ -1,0 +1,122 @@
+"""The profiles of a front end that cannot apply adapters' templates, tokenizers or processors.
+
+It still stops at an adapter's end tokens, and it fails the requests that the other differences touch.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from vllm_lora_compat.adapter import extras
+from vllm_lora_compat.adapter.added_tokens import new_tokens, read_added_tokens
+from vllm_lora_compat.adapter.extras import (
+    differences,
+    documents,
+    media,
+    text,
+    tokenizer_files,
+    tokenizer_limits,
+)
+from vllm_lora_compat.adapter.extras.documents import Documents
+from vllm_lora_compat.adapter.extras.swift import Swift
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.frontend.folder import comparing, store, templates
+from vllm_lora_compat.engine.frontend.folder.profile import ANY, Profile
+from vllm_lora_compat.engine.frontend.folder.served import Served
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.refusal import AdapterRefused, Findings
+
+PATCH = "folder-checks"
+_stores: dict[int, WeightsOnly] = {}  # by the id of a model config, which each of them keeps alive
+
+
+def store_for(model_config: Any) -> WeightsOnly | None:
+    if not this_process.compares_folders():
+        return None
+    if id(model_config) not in _stores:
+        served = Served(model_config)
+        load = functools.partial(symbols.GET_TOKENIZER.get(), **served.tokenizer_options)
+        _stores[id(model_config)] = WeightsOnly(served, load if symbols.GET_LORA_TOKENIZER.exists() else None)
+    return _stores[id(model_config)]
+
+
+class WeightsOnly(store.Store):
+    def __init__(self, served: Served, load_own: Callable[[str], Any] | None) -> None:
+        """Up to 0.10.2 the engine takes an adapter's tokenizer, with its template, if `load_own` gives it."""
+        super().__init__(served)
+        self._load_own = load_own
+
+    def _fill(self, profile: Profile, saved: extras.Extras, files: Documents, findings: Findings) -> None:
+        served = self.served
+        if not served.generates and (other := next(differences.of_pooling(saved, served.extras), None)):
+            documents.refuse(other.refusal(), findings)
+        if saved.processors:
+            arguments = getattr(
+                getattr(served.config, "multimodal_config", None), "mm_processor_kwargs", None
+            )
+            chosen = media.named_in(arguments or getattr(served.config, "mm_processor_kwargs", None))
+            others = differences.of_media(saved, served.extras, chosen)
+            profile.faults |= {each.touches: each.refusal() for each in others}
+        try:
+            has_tokenizer = not served.is_chosen and tokenizer_files.digest(files)
+        except AdapterRefused as refusal:
+            has_tokenizer = False
+            documents.refuse(refusal, findings)
+        if has_tokenizer or saved.templates or saved.end_token or saved.end_ids or saved.swift != Swift():
+            self._read_text(profile, saved, files, findings)
+
+    def _read_text(
+        self, profile: Profile, saved: extras.Extras, files: Documents, findings: Findings
+    ) -> None:
+        served = self.served
+        vocabulary = {} if served.tokenizer is None else served.tokenizer.get_vocab()
+        new = new_tokens(read_added_tokens(files.folder, findings), vocabulary)
+        rows = served.config.get_vocab_size()
+        if served.generates:
+            named = new.get(saved.end_token, vocabulary.get(saved.end_token))
+            usual = {*served.extras.end_ids, getattr(served.tokenizer, "eos_token_id", None)}
+            profile.end_ids = store.end_ids(saved, named, usual, rows, findings)
+        if served.tokenizer is None:
+            return
+        in_use = self._engines_own(files)
+        if in_use is None and not served.is_chosen:
+            try:
+                differences.check_vocabulary(files, served.tokenizer_files, served.steps, new, rows)
+                profile.checks.tokenizer = comparing.own_tokenizer(files, served, new)
+            except AdapterRefused as refusal:
+                documents.refuse(refusal, findings)
+        if not saved.templates:
+            profile.faults |= templates.swift_faults(saved.swift, served.templates, served.special_tokens)
+        profile.checks.chats = comparing.chats_of(saved, files, served, in_use)
+
+    def _engines_own(self, files: Documents) -> Any:
+        if self._load_own is None or not any(
+            (files.folder / name).is_file() for name in text.VOCABULARY_FILES
+        ):
+            return None
+        if fast := tokenizer_files.read_fast(files):  # nothing guards it there
+            trusted = [self.served.steps, tokenizer_files.read_fast(self.served.tokenizer_files)]
+            tokenizer_limits.check(fast, trusted)
+        try:
+            return self._load_own(str(files.folder))
+        except Exception:  # the engine then takes the served one, which the caller compares with
+            return None
+
+
+def with_ends(params: Any, profile: Profile) -> Any:
+    """A copy of a request's parameters that also stops at the adapter's end tokens."""
+    if not (profile.end_ids and hasattr(params, "stop_token_ids")):
+        return params
+    params = params.clone()
+    params.update_from_generation_config(
+        {"eos_token_id": profile.end_ids}, getattr(params, "eos_token_id", None)
+    )
+    return params
+
+
+def check_prompt(profile: Profile, token_ids: Iterable[int] | None, media_kinds: Iterable[str]) -> None:
+    profile.require(ANY, *media_kinds)
+    if profile.checks.tokenizer and token_ids:
+        profile.checks.tokenizer.check(list(token_ids))

@@ -1,0 +1,60 @@
+"""The plugin's series on the engine's own /metrics."""
+
+import contextlib
+
+from vllm_lora_compat import __version__, settings
+from vllm_lora_compat.engine.compat import package
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.messages import PARTIAL, REFUSED, SERVED
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.refusal import Code
+
+_SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+
+def stat_logger(original: Function) -> Function:
+    """Ours are made after the engine's, since making those unregisters every series with its prefix."""
+
+    def build(logger: object, *args: object, **kwargs: object) -> None:
+        original(logger, *args, **kwargs)
+        if this_process.serves_adapters:
+            _register()
+
+    return build
+
+
+def _register() -> None:
+    # The engine brings it, and must choose its multiprocess folder before it is first imported.
+    from prometheus_client import REGISTRY, Counter, Gauge, Histogram
+
+    for collector in this_process.metrics or ():
+        with contextlib.suppress(KeyError):
+            REGISTRY.unregister(collector)
+    prefix = f"{package.NAME}:lora_compat"
+    info = Gauge(
+        f"{prefix}_info", "vllm-lora-compat is active.", ("version", "mode"), multiprocess_mode="max"
+    )
+    info.labels(__version__, settings.mode()).set(1)
+    loads = Counter(
+        f"{prefix}_adapter_loads", "Adapter loads, by outcome and refusal code.", ("outcome", "code")
+    )
+    for labels in ((SERVED, ""), (PARTIAL, ""), *((REFUSED, code.value) for code in Code)):
+        loads.labels(*labels)  # so that rate() sees the first one
+    seconds = Histogram(
+        f"{prefix}_adapter_load_seconds", "Time that adapter loads take.", ("outcome",), buckets=_SECONDS
+    )
+    cached = Gauge(
+        f"{prefix}_cached_bytes", "Host memory that adapters take on a worker.", multiprocess_mode="max"
+    )
+    this_process.metrics = info, loads, seconds, cached
+
+
+def count_load(outcome: str, code: str = "", seconds: float = 0, cached_bytes: int | None = None) -> None:
+    """An empty outcome is an adapter that was already held."""
+    if not (outcome and this_process.metrics):
+        return
+    _, loads, times, cached = this_process.metrics
+    loads.labels(outcome, code).inc()
+    times.labels(outcome).observe(seconds)
+    if cached_bytes is not None:
+        cached.set(cached_bytes)

@@ -1,0 +1,64 @@
+"""All that the plugin remembers in one process, apart from each worker's own state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary, WeakSet
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.engine.compat.patching.gate import Decision
+from vllm_lora_compat.engine.compat.patching.journal import Journal
+from vllm_lora_compat.engine.verdicts import Verdicts
+
+if TYPE_CHECKING:
+    from prometheus_client import Counter, Gauge, Histogram
+
+    from vllm_lora_compat.plan.base_weights.checkpoint import Files
+
+
+@dataclass
+class Process:
+    decision: Decision | None = None  # None until the plugin is activated
+    journal: Journal = field(default_factory=Journal)  # of the changes to the engine's classes
+    audited_patches: set[str] = field(default_factory=set)  # in audit mode: those of exact mode
+    # Weak, so that an engine that is dropped gives its device memory back.
+    worker_journals: WeakSet[Journal] = field(default_factory=WeakSet)
+    serves_adapters: bool = False  # it belongs to an engine that has LoRA on
+    grown_tables: set[tuple[int, int]] = field(default_factory=set)  # rows in the checkpoint, and as served
+    base_files: dict[str, Files] = field(default_factory=dict)  # as last loaded, by the model's name
+    # While a runner that can be probed loads its model: what is to be done with its `Probe`.
+    after_loading: list[Callable[..., None]] | None = None
+    metrics: tuple[Gauge, Counter, Histogram, Gauge] | None = None
+    _verdicts: WeakKeyDictionary[object, Verdicts] = field(default_factory=WeakKeyDictionary)
+
+    def exact_mode_has(self, patch: str) -> bool:
+        return patch in self.journal.patches() or patch in self.audited_patches
+
+    def compares_folders(self) -> bool:
+        """Where it cannot apply an adapter's folder, the front end fails the requests that it changes."""
+        return self.exact_mode_has("folder-checks") and "adapter-folder" not in settings.disabled()
+
+    def has_lost(self, patch: str) -> bool:
+        """This release should have it, and no setting took it off."""
+        return self.decision is not None and patch in self.decision.dropped
+
+    def verdicts_of(self, owner: object) -> Verdicts:
+        """`owner` is a core, a first-generation engine, or the deployment of a front end."""
+        return self._verdicts.get(owner) or self._verdicts.setdefault(owner, Verdicts())
+
+    def forget_verdicts(self) -> None:
+        for verdicts in list(self._verdicts.values()):
+            verdicts.keep_only(set())
+            verdicts.ledger.unready = None
+
+    def forget_verdict(self, lora_id: int) -> None:
+        for verdicts in list(self._verdicts.values()):
+            verdicts.forget(lora_id)
+            verdicts.ledger.unready = None
+
+
+this_process = Process()
+last_refusal: ContextVar[str] = ContextVar("last_refusal", default="")  # of the task that a front end runs

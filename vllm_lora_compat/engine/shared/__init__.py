@@ -1,1 +1,0 @@
-"""What every process uses: its own state, the deployment, and the replies between processes."""

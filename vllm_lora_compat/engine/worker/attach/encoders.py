@@ -1,0 +1,67 @@
+"""Runs the encoders once for each adapter in a batch, with one slot for the whole call.
+
+That needs no knowledge of how an encoder tiles, pads or merges its input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.compat.patching.journal import Changes
+from vllm_lora_compat.engine.worker.model.probe import encoder_runner
+from vllm_lora_compat.engine.worker.model.routing import Routing
+from vllm_lora_compat.plan.description import Region
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRARequest, ModelRunner
+
+SlotOf = Callable[["LoRARequest | None"], int]  # -1 for an adapter that leaves the encoders as they are
+
+
+def route(runner: ModelRunner, routing: Routing, slot_of: SlotOf, changes: Changes) -> None:
+    engines = encoder_runner(runner)
+    router = _Router(runner, routing, slot_of, engines.prepare_mm_inputs, engines.execute_mm_encoder)
+    changes.set(engines, symbols.PREPARE_ENCODER.name_on(engines), router.prepare)
+    changes.set(engines, symbols.RUN_ENCODER.name_on(engines), router.encode)
+
+
+class _Router:
+    def __init__(
+        self, runner: ModelRunner, routing: Routing, slot_of: SlotOf, prepare: Function, encode: Function
+    ) -> None:
+        self._state, self._routing, self._slot_of = runner.lora_state, routing, slot_of
+        self._prepare, self._encode = prepare, encode
+        self._slots: list[int] = []  # of the items that were last prepared
+
+    def prepare(self, scheduled: Mapping[str, list[int]]) -> tuple[list[str], list[object]]:
+        """A request at a time, since the engine leaves out items, and does not say whose the others are."""
+        hashes, items, self._slots = [], [], []
+        for request, inputs in scheduled.items():
+            own_hashes, own_items = self._prepare({request: inputs})
+            hashes += own_hashes
+            items += own_items
+            self._slots += [self._slot_of(self._state.lora_requests.get(request))] * len(own_items)
+        return hashes, items
+
+    def encode(self, items: list[object]) -> list[Tensor]:
+        slots, self._slots = self._slots or [-1] * len(items), []  # the engine profiles with items of its own
+        outputs: dict[int, Tensor] = {}
+        one = self._routing.encoder_slots
+        for slot in dict.fromkeys(slots):
+            places = [place for place, own in enumerate(slots) if own == slot]
+            one.slot.fill_(slot)
+            with self._routing.token_slots().starting_at(0, one):  # some encoders call the embedding
+                outputs.update(zip(places, self._encode([items[place] for place in places]), strict=True))
+        in_order = [outputs[place] for place in range(len(items))]
+        if self._routing.is_encoder_decoder and self._routing.has_own_encoders:
+            rows = [one.slot.new_full((len(each),), slot) for each, slot in zip(in_order, slots, strict=True)]
+            self._routing.token_slots(region=Region.CROSS_ATTENTION).indices = torch.cat(
+                [one.slot[:0], *rows]
+            )
+        return in_order

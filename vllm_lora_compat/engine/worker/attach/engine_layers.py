@@ -1,0 +1,103 @@
+"""Hands low-rank factors to the engine's own LoRA layers, which run on its fast kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.adapter.changes import LowRank
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.worker.attach.casting import owned_factors
+from vllm_lora_compat.engine.worker.model.describe import LiveModel
+from vllm_lora_compat.engine.worker.model.shards import output_widths
+from vllm_lora_compat.plan.description import Kind, Region
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAConfig, LoRALayerWeights
+
+
+@dataclass(frozen=True)
+class EngineLayer:
+    name: str  # the engine's name for it
+    rank: int
+    is_packed: bool
+    experts: slice | None = None  # this worker's
+    lists_experts: bool = False  # 0.11 takes each expert's factors apart, not stacks of them
+
+    def weights(self, change: LowRank, dtype: torch.dtype) -> LoRALayerWeights:
+        pairs = [owned_factors(factors, dtype) for factors in change.slices]
+        if self.experts is not None and self.experts.stop - self.experts.start < len(pairs[0][0]):
+            pairs = [(a[self.experts].clone(), b[self.experts].clone()) for a, b in pairs]
+        if self.lists_experts:
+            pairs = [(a[expert], b[expert]) for expert in range(len(pairs[0][0])) for a, b in pairs]
+        return layer_weights(self.name, pairs, self.is_packed)
+
+
+@functools.cache
+def is_transposed() -> bool:
+    return not symbols.WEIGHTS.exists()
+
+
+def layer_weights(name: str, pairs: list[tuple[Tensor, Tensor]], is_packed: bool) -> LoRALayerWeights:
+    rank, plain, packed = pairs[0][0].shape[-2], symbols.WEIGHTS, symbols.PACKED_WEIGHTS
+    if is_transposed():
+        plain, packed = symbols.TRANSPOSED_WEIGHTS, symbols.TRANSPOSED_PACKED_WEIGHTS
+        pairs = [(a.t(), b.t()) for a, b in pairs]
+    a_list, b_list = map(list, zip(*pairs, strict=True))
+    weights: LoRALayerWeights = (
+        packed.get()(name, rank, [rank] * len(pairs), a_list, b_list, scaling=[1] * len(pairs))
+        if is_packed
+        else plain.get()(name, rank, rank, *pairs[0])
+    )
+    return weights
+
+
+def engine_layers(live: LiveModel, imagined: Collection[str] = ()) -> dict[str, EngineLayer]:
+    """By host. Also corrects each host's slices to those of the wrapper that it really got.
+
+    `imagined` are linear layers that count as wrapped, though they are not.
+    """
+    manager, deployment = live.manager, live.deployment
+    found = {}
+    for host in live.description.hosts.values():
+        module: Any = live.modules.get(host.name)
+        paths = map(live.engine_path, live.paths.get(host.name, ()))
+        name = next((path for path in paths if path in manager.modules), "")
+        wrapper: Any = manager.modules.get(name)
+        if deployment.absorbs(host.name) and not hasattr(wrapper, "apply_mla_absorbed_kv_b_lora"):
+            wrapper = None
+        # The engine's layers index by token, which is wrong for pooled rows.
+        is_unusable = host.region is Region.POOLER or host.obstacle
+        if host.name in imagined and not is_unusable:
+            found[host.name] = EngineLayer(name, manager.lora_config.max_lora_rank, len(host.slices) > 1)
+        elif wrapper is None or is_unusable:
+            continue
+        elif host.kind is Kind.LINEAR:
+            stacks = wrapper.lora_b_stacked
+            is_packed = isinstance(stacks, tuple) and len(stacks) > 1
+            host.slices = output_widths(module) if is_packed else host.shape[:1]
+            found[host.name] = EngineLayer(name, manager.lora_config.max_lora_rank, is_packed)
+        elif host.kind is Kind.EXPERTS:
+            host.slices = (0,) * (2 if symbols.LORA_STACKED_EXPERTS.is_class_of(wrapper) else 3)
+            lists_experts = isinstance(wrapper.w2_lora_a_stacked, Tensor)
+            held = (wrapper.w2_lora_a_stacked if lists_experts else wrapper.w2_lora_a_stacked[0]).shape[1]
+            first = live.modules[host.name].moe_config.ep_rank * held if held < host.shape[0] else 0
+            rank = symbols.EXPERT_RANK.of(wrapper, manager.lora_config.max_lora_rank)
+            found[host.name] = EngineLayer(name, rank, True, slice(first, first + held), lists_experts)
+    return found
+
+
+def allowed_ranks(lora_config: LoRAConfig, ranks: tuple[int, ...]) -> tuple[int, ...]:
+    def is_allowed(rank: int) -> bool:
+        try:
+            type(lora_config)(max_lora_rank=rank, max_loras=1)  # type: ignore[arg-type]
+        except ValueError:
+            return False
+        return True
+
+    return tuple(filter(is_allowed, ranks))

@@ -1,0 +1,200 @@
+"""Routes a live module's output through its slot layers.
+
+The instance's class is swapped for a subclass. Torch's hooks would be skipped by the engine's
+wrappers, and a new wrapper would miss the references that poolers keep and would rename weights.
+"""
+
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.patching.journal import Changes, subclass
+from vllm_lora_compat.layers.rows import HeadRows
+from vllm_lora_compat.layers.slots import SlotLayer, Slots
+
+
+class Stack(nn.Module):
+    """The slot layers on one module, in the order that they apply."""
+
+    def __init__(self, slots: Slots) -> None:
+        super().__init__()
+        self.slots = slots
+        self.layers = nn.ModuleList()
+        self.is_fused = False
+
+    def add(self, layer: SlotLayer) -> None:
+        self.layers.append(layer)
+
+    def each(self) -> list[SlotLayer]:
+        return cast(list[SlotLayer], list(self.layers))
+
+    def forward(self, x: Tensor, output: Tensor, rows: int | None = None) -> Tensor:
+        rows = x.shape[0] if rows is None else rows
+        if not torch.compiler.is_compiling() and self.is_fused:
+            indices = self.slots.first(rows)
+            for each in self.each():
+                output = each.fused(x, output, indices)
+            return output
+        slots = self.slots.of(rows)
+        for layer in self.layers:
+            output = layer(x, output, slots)
+        return output
+
+
+class SkippingStack(Stack):
+    """For what the engine runs outside its graphs. Layers that no row of the batch uses cost nothing."""
+
+    def forward(self, x: Tensor, output: Tensor, rows: int | None = None) -> Tensor:
+        if not self.slots.host_may_decide():
+            return super().forward(x, output)
+        if not any(layer.filled or layer.changes_idle_rows for layer in self.each()):
+            return output
+        if (batch := self.slots.batch(len(x))) is None:
+            return super().forward(x, output)
+        for layer in self.each():
+            output = layer.on_batch(x, output, batch)
+        return output
+
+
+class NormStack(Stack):
+    def __init__(self, slots: Slots) -> None:
+        super().__init__(slots)
+        # Looked up outside the forward pass, where the compiler cannot follow an import.
+        self.gather, self.rank = symbols.ALL_GATHER.get(), symbols.TENSOR_RANK.get()
+
+
+class HeadStack(SkippingStack):
+    """Changes to the head come before the model's scale and soft cap; masks and classifiers `after`."""
+
+    def __init__(self, slots: Slots, tokens: int, is_on_every_worker: bool) -> None:
+        super().__init__(slots)
+        self.after, self.tokens = SkippingStack(slots), tokens
+        self.is_on_every_worker = is_on_every_worker  # the first generation gives the logits to one
+        self.rows: list[Tensor] = []  # the hidden states, which old engines pick inside `forward`
+        self.usual: tuple[int, torch.dtype] | None = None  # the width and dtype of the base's logits
+
+    def blank_logits(self, x: Tensor) -> Tensor | None:
+        """In place of the base's, where a saved head is about to replace them all."""
+        saved = next((layer for layer in self.layers if isinstance(layer, HeadRows) and layer.filled), None)
+        if not (saved and self.is_on_every_worker and self.usual and self.usual[0] == self.tokens):
+            return None
+        batch = self.slots.batch(len(x)) if self.slots.host_may_decide() else None
+        if batch is None or not saved.replaces(self.tokens, batch):
+            return None
+        return x.new_empty(len(x), self.tokens, dtype=self.usual[1])
+
+
+_Stack = TypeVar("_Stack", bound=Stack)
+
+
+def hook(
+    module: nn.Module, mixin: type, stack: _Stack, changes: Changes, name: str = "lora_compat"
+) -> _Stack:
+    """Returns the module's stack, which is this one unless it already had another."""
+    changes.mix_in(module, mixin)
+    if not isinstance(present := module._modules.get(name), type(stack)):
+        changes.set_item(module._modules, name, stack)
+        return stack
+    return present
+
+
+class Hooked(nn.Module):
+    lora_compat: Stack
+
+
+class Linear(Hooked):
+    requires_unquantized_input = True  # or the layer before may hand over a quantised activation
+
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
+        result = super().forward(x, *args, **kwargs)
+        output = result[0] if isinstance(result, tuple) else result
+        output = self.lora_compat(x.flatten(0, -2), output.flatten(0, -2)).view(output.shape)
+        return (output, *result[1:]) if isinstance(result, tuple) else output
+
+
+class LinearInputs(nn.Module):
+    requires_unquantized_input = True
+    lora_compat_inputs: Stack
+
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
+        rows = x.flatten(0, -2)
+        return super().forward(self.lora_compat_inputs(rows, rows).view(x.shape), *args, **kwargs)
+
+
+class Embedding(Hooked):
+    def forward(self, ids: Tensor, *args: object, **kwargs: object) -> object:
+        output = super().forward(ids, *args, **kwargs)
+        return self.lora_compat(ids.flatten().long(), output.flatten(0, -2)).view(output.shape)
+
+
+class Norm(Hooked):
+    lora_compat: NormStack
+
+    def forward(self, x: Tensor, *args: object, **kwargs: object) -> object:
+        return self.lora_compat_replace(x, super().forward(x, *args, **kwargs))
+
+    def lora_compat_replace(self, x: Tensor, result: Tensor | tuple[Tensor, Tensor]) -> object:
+        layer: Any = self.lora_compat.layers[0]
+        if isinstance(result, tuple):
+            normalised = result[1] if layer.form.adds_residual else x
+            return self.lora_compat(normalised, result[0], layer.tokens(x)), result[1]
+        if x.shape[-1] == layer.weight.shape[-1]:
+            return self.lora_compat(x, result, layer.tokens(x))
+        # A norm over all heads, of which this worker holds some.
+        whole, base = (self.lora_compat.gather(part.contiguous()) for part in (x, result))
+        output = self.lora_compat(whole, base, layer.tokens(whole))
+        return output.chunk(whole.shape[-1] // x.shape[-1], -1)[self.lora_compat.rank()].contiguous()
+
+
+class NativeNorm(Norm):
+    """For a model that goes past `forward`, as Qwen3 does on 0.8.5. Replacing twice does no harm."""
+
+    def forward_native(self, x: Tensor, *args: object, **kwargs: object) -> object:
+        return self.lora_compat_replace(x, super().forward_native(x, *args, **kwargs))  # type: ignore[misc]
+
+
+class Logits(Hooked):
+    lora_compat: HeadStack
+
+    def _get_logits(self, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor | None:
+        stack = self.lora_compat
+        logits = stack.blank_logits(hidden_states) if stack.slots.updates_in_place else None
+        if logits is None:
+            logits = super()._get_logits(hidden_states, *args, **kwargs)  # type: ignore[misc]
+        if logits is not None:  # None on a worker that does not sample
+            changed = stack(hidden_states, logits[:, : stack.tokens])
+            if stack.slots.updates_in_place:
+                stack.usual = stack.usual or (logits.shape[1], logits.dtype)
+            else:
+                logits = torch.cat([changed, logits[:, stack.tokens :]], 1)
+            stack.rows[:] = [hidden_states]
+        return logits
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        logits = super().forward(*args, **kwargs)
+        return logits if logits is None else self.lora_compat.after(self.lora_compat.rows.pop(), logits)
+
+
+class _Wrapper(nn.Module):
+    def __init__(self, base_layer: nn.Module) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "base_layer":
+                raise
+            return getattr(self.base_layer, name)
+
+    def forward(self, *args: object, **kwargs: object) -> object:
+        return self.base_layer(*args, **kwargs)
+
+
+def wrap(embedding: nn.Module) -> nn.Module:
+    """Speculative drafters share the embedding, but take it out of the engine's kind of wrapper first."""
+    wrapper: nn.Module = subclass(_Wrapper, symbols.LORA_LAYER.get())(embedding)
+    return wrapper

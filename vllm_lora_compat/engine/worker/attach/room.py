@@ -1,0 +1,154 @@
+"""Takes a live model through the room policy. Audit mode takes the same steps, and then undoes them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.engine import reading
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.engine.compat.patching.journal import Journal
+from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.engine.worker.attach import engine_head, shared_layers, wrapping
+from vllm_lora_compat.engine.worker.attach.engine_layers import EngineLayer, allowed_ranks, engine_layers
+from vllm_lora_compat.engine.worker.attach.slot_layers import Builder, Holder
+from vllm_lora_compat.engine.worker.model import conflicts, declare, regions, transformers_names
+from vllm_lora_compat.engine.worker.model.base_weights import EngineWeights, served_model
+from vllm_lora_compat.engine.worker.model.describe import LiveModel, describe
+from vllm_lora_compat.engine.worker.model.obstacles import prompt_obstacle, unsupported
+from vllm_lora_compat.engine.worker.model.probe import Probe
+from vllm_lora_compat.engine.worker.model.routing import Routing
+from vllm_lora_compat.plan.capacity import policy
+from vllm_lora_compat.plan.capacity.room import RANKS
+from vllm_lora_compat.plan.convert.deriving import Exchange
+from vllm_lora_compat.plan.description import Host, Kind, ServedModel
+from vllm_lora_compat.refusal import printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager
+
+# What reading a layer of an unforeseen make raises. It must not stop an engine that stock vLLM starts.
+UNUSUAL_MODEL = (AttributeError, LookupError, TypeError)
+
+
+@dataclass
+class Learnt:
+    live: LiveModel
+    served: ServedModel
+    declared: set[str]  # fused layers that the engine would not have wrapped
+
+
+def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bool = False) -> Learnt:
+    """Before the engine wraps the model. Adds to the manager's `packed_modules_mapping`."""
+    declared = declare.declare_fused(manager)
+    expects_probe = this_process.after_loading is not None
+    live = describe(manager, deployment, Routing(manager, deployment, imagines_towers, expects_probe))
+    conflicts.mark(live)
+    weights = EngineWeights(live)
+    live.description.is_tied = weights.are_tied()
+
+    def empty() -> torch.nn.Module:
+        return transformers_names.empty_model(weights.checkpoint.config_folder())
+
+    live.description.linear_names = transformers_names.linear_names(empty)
+    live.description.embedding_scale = transformers_names.embedding_scale(empty)
+    is_on = this_process.exact_mode_has("prompt-changes")
+    live.description.prompt_obstacle = prompt_obstacle(is_on, deployment.generates)
+    live.description.other_names = transformers_names.other_names(
+        empty, lambda: [*live.description.sites, *weights.module_names()]
+    )
+    live.description.checkpoint_names = weights.module_names
+    declare.check_declared(live, weights, declared)
+    return Learnt(live, served_model(live, weights), declared)
+
+
+def allot(learnt: Learnt) -> policy.Allotment:
+    config = learnt.live.manager.lora_config
+    ranks, labels = allowed_ranks(config, RANKS), symbols.MAX_LABELS.of(config) or 0
+    limits = policy.Limits(config.max_lora_rank, ranks, labels, symbols.MAX_EXPERT_RANK.of(config) or 0)
+    wishes = learnt.live.deployment.wishes
+    exchange = Exchange(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()())
+    while True:
+        allotment = policy.allot(wishes, limits, learnt.served, reading.read_path, exchange)
+        if not (wishes.samples and exchange.workers > 1 and _swap_parts(exchange)):
+            return allotment
+
+
+def _swap_parts(exchange: Exchange) -> bool:
+    """Every worker is here at once. False if none of them lacked the others' shards."""
+    offers = [exchange.take_offer()] * exchange.workers
+    torch.distributed.all_gather_object(offers, offers[0], group=symbols.TENSOR_GROUP.get()().cpu_group)
+    for offer in offers:
+        exchange.given |= offer
+    return any(offers)
+
+
+@dataclass
+class LiveLayers:
+    """What holds an adapter on this worker: the engine's LoRA layers, and our slot layers."""
+
+    live: LiveModel
+    builder: Builder
+    of_engine: dict[str, EngineLayer]
+    engine_heads: list[engine_head.Avoidable]
+    holders: dict[tuple[str, Feature], Holder] = field(default_factory=dict)
+
+    @property
+    def ranks(self) -> dict[str, int]:
+        return {host: layer.rank for host, layer in self.of_engine.items()}
+
+    def is_target(self, host: Host) -> bool:
+        has_targets = symbols.TARGET_MODULES.of(self.live.manager.lora_config)
+        return not has_targets or wrapping.is_target(self.live, host.name)
+
+    def takes_only_the_engines(self, host: Host) -> bool:
+        return host.kind is Kind.EXPERTS or self.live.deployment.absorbs(host.name)
+
+    def build(self, host: Host, feature: Feature, size: int) -> None:
+        if (host.name, feature) in self.holders:
+            return
+        try:
+            self.holders[host.name, feature] = self.builder.build(host, feature, size)
+        except UNUSUAL_MODEL as error:
+            logger.exception("No slot layer could be built for %s.", host.name)
+            raise unsupported(f"no slot layer could be built for it ({printable(error)})") from None
+
+    def device_bytes(self) -> int:
+        ours = (holder.layer for holder in self.holders.values())
+        modules = (layer for layer in ours if isinstance(layer, torch.nn.Module))
+        return sum(buffer.nbytes for module in modules for buffer in module.buffers())
+
+
+def find_layers(
+    live: LiveModel,
+    allotment: policy.Allotment,
+    journal: Journal,
+    device: torch.device,
+    imagined: Collection[str] = (),
+) -> LiveLayers:
+    """After the engine has wrapped the model. The slot layers are then built on `device`."""
+    wanted, is_exact = {host for host, _ in allotment.needs}, live.deployment.wishes.is_exact
+    shared_layers.unify(live, lambda host: host in wanted or not is_exact, journal.of("shared-layers"))
+    # Tables cannot be made shorter again, so the head keeps the mask over their added rows.
+    head_journal = Journal() if live.deployment.is_grown else journal
+    heads = engine_head.prepare(live.manager, head_journal.of("engine-head"))
+    return LiveLayers(
+        live, Builder(live, journal, head_journal, device), engine_layers(live, imagined), heads
+    )
+
+
+def measure(probe: Probe, layers: LiveLayers, allotment: policy.Allotment, journal: Journal) -> None:
+    """Once the runner can run. Our layers get the room of those of the engine's that see other rows."""
+    live = layers.live
+    others = regions.settle(live, probe.observe(live))
+    for host in others & layers.of_engine.keys():
+        allotment.needs[host, Feature.LOW_RANK] = layers.of_engine.pop(host).rank
+    wrapping.retire(live, others, journal.of("probe"))
+    if live.routing.has_own_encoders and (flag := symbols.ROUTES_TOWERS.name_on(live.manager)):
+        journal.of("probe").set(live.manager, flag, False)

@@ -1,0 +1,295 @@
+"""Builds the slot layer for one feature of one module, and turns changes into what that layer takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from vllm_lora_compat.adapter.changes import Feature, LowRank, ReplacedRows, ReplacedWeight, ScaleShift
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.patching.journal import Journal
+from vllm_lora_compat.engine.worker.attach import mixins, pooler
+from vllm_lora_compat.engine.worker.attach.casting import owned, owned_factors
+from vllm_lora_compat.engine.worker.attach.mixins import HeadStack, NormStack, Stack
+from vllm_lora_compat.engine.worker.model import norms
+from vllm_lora_compat.engine.worker.model.bypass import is_bypassed, other_forwards
+from vllm_lora_compat.engine.worker.model.describe import LiveModel
+from vllm_lora_compat.engine.worker.model.obstacles import SHARDED_SAMPLING, unsupported
+from vllm_lora_compat.engine.worker.model.offloading import own_values
+from vllm_lora_compat.engine.worker.model.shards import Shard, shard_of
+from vllm_lora_compat.layers.classifier import Classifier, DigitClassifier
+from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
+from vllm_lora_compat.layers.norm import NormWeights
+from vllm_lora_compat.layers.rows import WHOLE, EmbeddingRows, HeadRows, OutputRows, Share
+from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
+from vllm_lora_compat.layers.slots import Layout
+from vllm_lora_compat.layers.vocabulary import VocabularyMask
+from vllm_lora_compat.plan.base_weights.checkpoint import unreadable
+from vllm_lora_compat.plan.capacity.room import TOKEN_ROWS
+from vllm_lora_compat.plan.convert.vocabulary import MAX_PADDING
+from vllm_lora_compat.plan.description import Host, Kind, Region
+
+
+class Writable(Protocol):
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def fill(self) -> Callable[..., None]: ...
+
+    def empty(self, slot: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Holder:
+    layer: Writable
+    # Runs when the adapter loads, and gives what `layer.fill` takes after the slot.
+    prepare: Callable[[Any], tuple[object, ...]]
+
+
+class Builder:
+    """Each method hooks the live module, or raises a refusal before touching it."""
+
+    def __init__(
+        self, live: LiveModel, journal: Journal, head_journal: Journal, device: torch.device
+    ) -> None:
+        self.live, self.deployment, self.manager = live, live.deployment, live.manager
+        self._changes, self._pooler_changes = journal.of("slot-layers"), journal.of("pooler-rows")
+        self._head_changes = head_journal.of("slot-layers")
+        self.layout = Layout(
+            self.manager.lora_slots, live.description.dtype, device, live.routing.updates_in_place
+        )
+
+    def build(self, host: Host, feature: Feature, size: int) -> Holder:
+        if host.kind in (Kind.HEAD, Kind.DIGITS):
+            return self._head(host, feature, size)
+        is_known = host.name in self.live.rows_per_token or self.live.routing.expects_probe
+        if self.deployment.is_encoder_decoder and not is_known:
+            raise unsupported("an encoder-decoder model takes only the engine's own low-rank layers")
+        is_norm = host.kind is Kind.NORM
+        if other_forwards(self.live.model, host.name) - ({"forward_native"} if is_norm else set()):
+            raise unsupported("the model runs this layer through a method other than its forward")
+        if host.kind is Kind.EMBEDDING:
+            return self._embedding(host, feature, size)
+        if host.kind is Kind.CLASSIFIER:
+            return self._classifier(host, size)
+        if host.kind not in (Kind.LINEAR, Kind.NORM):
+            raise unsupported("the engine has no LoRA layer for this module")
+        if self.deployment.absorbs(host.name) or is_bypassed(self.live.model, host.name, is_norm):
+            raise unsupported("the model's fused code reads this layer's weight without calling the layer")
+        return self._norm(host) if is_norm else self._linear(host, feature, size)
+
+    def _head(self, host: Host, feature: Feature, size: int) -> Holder:
+        processor = self.live.modules[host.name]
+        if self.deployment.shards_sampling:
+            raise SHARDED_SAMPLING.copy()
+        if processor.logits_as_input:
+            raise unsupported("this model computes its logits in its own way")
+        head = self.live.description.table(Kind.HEAD) or host
+        tokens, width = head.shape[0], host.shape[1]
+        self.live.routing.follow_schedule(self._head_changes)
+        is_on_every_worker = symbols.TENSOR_WORKERS.get()() == 1 or symbols.GATHERS_TO_ALL.of(processor)
+        stack = HeadStack(self.live.routing.request_slots(), tokens, bool(is_on_every_worker))
+        before = mixins.hook(self.live.outermost(host.name), mixins.Logits, stack, self._head_changes)
+        after = before.after
+        if host.kind is Kind.DIGITS:
+            digits = DigitClassifier(replace(self.layout, dtype=torch.float32), size, width)
+            after.add(digits)
+            return Holder(digits, lambda c: (*_weight_and_bias(c), torch.tensor(c.label_tokens)))
+        if feature is Feature.VOCABULARY:
+            base = self.live.description.vocabulary
+            after.add(mask := VocabularyMask(self.layout, base, int(base * (1 - MAX_PADDING)), tokens))
+            return Holder(mask, lambda change: (change.tokens,))
+        if feature is Feature.ROWS:
+            return self._head_rows(before, min(size, tokens), width)
+        every = torch.arange(tokens)
+        return _on_outputs(before, self.layout, Shard(every, every, slice(None)), width, feature, size)
+
+    def _head_rows(self, stack: HeadStack, size: int, width: int) -> Holder:
+        share, gather = _share(size) if stack.is_on_every_worker else WHOLE, symbols.ALL_GATHER.get()
+        combine = None if share == WHOLE else lambda part: share.in_order(gather(part))
+        stack.add(rows := HeadRows(self.layout, size, width, combine, share))
+
+        def prepare(change: ReplacedRows) -> tuple[Tensor | None, ...]:
+            bias = None if change.bias is None else owned(change.bias, rows.dtype)
+            return change.ids, owned(share.of(change.rows), rows.dtype), bias
+
+        return Holder(rows, prepare)
+
+    def _linear(self, host: Host, feature: Feature, size: int) -> Holder:
+        base = self.live.modules[host.name]
+        shard = shard_of(base)
+        if host.has_bias and getattr(base, "skip_bias_add", False) and feature is not Feature.LOW_RANK:
+            raise unsupported("the model adds this layer's bias elsewhere")
+        if shard.inputs != slice(None) and not base.input_is_parallel:
+            if not shard.needs_sum:
+                raise unsupported("this layer is sharded in an unusual way")
+            shard = replace(shard, inputs=slice(None), needs_sum=False)
+        if feature is Feature.LOW_RANK:
+            size *= (
+                len(host.slices) or 1
+            )  # side by side, as the parts of a fused layer have factors of their own
+        slots = self.live.routing.token_slots(host.name, host.region)
+        layout, inputs = (
+            replace(self.layout, dtype=self._dtype(base)),
+            len(range(host.shape[1])[shard.inputs]),
+        )
+        if feature is Feature.INPUT_SCALE:
+            stack = mixins.hook(
+                self._called(host), mixins.LinearInputs, Stack(slots), self._changes, "lora_compat_inputs"
+            )
+            # Not in place: the input may also be the residual.
+            stack.add(scales := ChannelScaleShift(replace(layout, in_place=False), inputs))
+            return Holder(scales, lambda change: (change.scale[shard.inputs].clone(), torch.zeros(inputs)))
+        stack = mixins.hook(self._called(host), mixins.Linear, Stack(slots), self._changes)
+        return _on_outputs(stack, layout, shard, inputs, feature, size)
+
+    def _embedding(self, host: Host, feature: Feature, size: int) -> Holder:
+        base = self.live.modules[host.name]
+        if getattr(base, "tp_size", 1) > 1 and not getattr(base, "reduce_results", True):
+            raise unsupported("this embedding leaves its workers' parts to be summed later")
+        stack = Stack(self.live.routing.token_slots(host.name, host.region))
+        stack = mixins.hook(self._wrapped_embedding(host), mixins.Embedding, stack, self._changes)
+        (tokens, width), dtype = host.shape, self.layout.dtype
+        scale = float(torch.as_tensor(getattr(base, "embed_scale", 1.0)).to(dtype))
+        if feature is Feature.ROWS:
+            # Every worker calls an embedding that the engine shards over them all.
+            share = _share(size) if getattr(base, "tp_size", 1) == symbols.TENSOR_WORKERS.get()() else WHOLE
+            reduce = None if share == WHOLE else symbols.ALL_REDUCE.get()
+            stack.add(rows := EmbeddingRows(self.layout, size, tokens, width, scale, share, reduce))
+            return Holder(rows, lambda change: (change.ids, owned(share.of(change.rows), dtype)))
+        if feature is Feature.LOW_RANK:
+            stack.add(low_rank := EmbeddingLowRank(self.layout, size, tokens, width, scale))
+            return Holder(low_rank, lambda change: owned_factors(change.slices[0], dtype))
+        stack.add(scale_shift := ChannelScaleShift(self.layout, width))
+        return Holder(scale_shift, lambda change: (change.scale, change.shift))
+
+    def _wrapped_embedding(self, host: Host) -> nn.Module:
+        outer = self.live.outermost(host.name)
+        # A wrapper renames the weight, which trainers load by name. So only a drafter gets one.
+        if outer is not self.live.modules[host.name] or not self.deployment.has_drafter:
+            return outer
+        wrapper = mixins.wrap(outer)
+        for path in self.live.paths[host.name]:
+            parent, _, leaf = path.rpartition(".")
+            self._changes.set_item(self.live.model.get_submodule(parent)._modules, leaf, wrapper)
+            # The engine's dummy adapters would take the wrapper for one of its own.
+            others = [name for name in self.manager.supported_lora_modules if name != leaf]
+            self._changes.set(self.manager, "supported_lora_modules", others)
+        return wrapper
+
+    def _norm(self, host: Host) -> Holder:
+        norm = self.live.modules[host.name]
+        form = norms.form_of(norm)
+        rows = self.live.rows_per_token.get(host.name) or norms.rows_per_token(self.live, host)
+        is_native = bool(other_forwards(self.live.model, host.name))
+        if form is None or rows is None:
+            raise unsupported("this kind of norm cannot be replaced for one adapter")
+        layer = NormWeights(replace(self.layout, dtype=norm.weight.dtype), host.shape[0], form, rows)
+        stack = NormStack(self.live.routing.token_slots(host.name, host.region))
+        mixins.hook(norm, mixins.NativeNorm if is_native else mixins.Norm, stack, self._changes).add(layer)
+
+        def prepare(change: ReplacedWeight) -> tuple[Tensor | None, ...]:
+            chosen = (
+                _kept(norm, name) if own is None else own
+                for name, own in (("weight", change.weight), ("bias", change.bias))
+            )
+            return tuple(
+                None if tensor is None else owned(tensor.detach().cpu(), layer.dtype) for tensor in chosen
+            )
+
+        return Holder(layer, prepare)
+
+    def _classifier(self, host: Host, labels: int) -> Holder:
+        module = self._called(host)
+        if host.region is not Region.POOLER:
+            if not (write := getattr(module, "set_module_to_save", None)):
+                raise unsupported("the engine has no way to give this head other labels")
+            return Holder(_EngineHead(write, self._dtype(self.live.modules[host.name])), _weight_and_bias)
+        layout = replace(self.layout, dtype=self._dtype(self.live.modules[host.name]))
+        layer = Classifier(layout, max(labels, host.shape[0]), host.shape[1])
+        self.live.routing.follow_schedule(self._pooler_changes)
+        stack = Stack(self.live.routing.request_slots())
+        mixins.hook(module, pooler.PooledClassifier, stack, self._changes).add(layer)
+        return Holder(layer, _weight_and_bias)
+
+    def _called(self, host: Host) -> nn.Module:
+        """The module that really runs: a pooler may still hold the layer from before it was wrapped."""
+        outer = self.live.outermost(host.name)
+        if host.region is not Region.POOLER:
+            return outer
+        pooler.follow_requests(
+            self.live.model.pooler, self.live.routing.request_slots(), self._pooler_changes
+        )
+        base: nn.Module = self.live.modules[host.name]
+        used = self.live.routing.pooler_modules(symbols.POOLING_TASK.of(self.manager))
+        return base if base in used and outer not in used else outer
+
+    def _dtype(self, linear: nn.Module) -> torch.dtype:
+        stated = getattr(linear, "params_dtype", None) or getattr(
+            getattr(linear, "weight", None), "dtype", None
+        )
+        return stated if isinstance(stated, torch.dtype) and stated.is_floating_point else self.layout.dtype
+
+
+def _kept(norm: nn.Module, parameter: str) -> Tensor | None:
+    if (tensor := getattr(norm, parameter, None)) is None:
+        return None
+    if (own := own_values(tensor)) is None or own.is_meta:
+        raise unreadable("they are not in the model at the moment")
+    return own
+
+
+def _share(rows: int) -> Share:
+    """A few rows are not worth a collective."""
+    return Share(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()()) if rows > TOKEN_ROWS else WHOLE
+
+
+def _on_outputs(
+    stack: Stack, layout: Layout, shard: Shard, inputs: int, feature: Feature, size: int
+) -> Holder:
+    """For a linear layer or the head. Changes are whole, and are cut to this worker's shard here."""
+    outputs, dtype = shard.outputs, layout.dtype
+
+    def low_rank(change: LowRank) -> tuple[Tensor, Tensor]:
+        a, b = zip(*(owned_factors(factors, dtype) for factors in change.slices), strict=True)
+        whole_a, whole_b = (a[0], b[0]) if len(a) == 1 else (torch.cat(a), torch.block_diag(*b))
+        return whole_a[:, shard.inputs], whole_b[outputs]
+
+    def scale_shift(change: ScaleShift) -> tuple[Tensor, Tensor]:
+        return change.scale[outputs], change.shift[outputs] * shard.adds_bias
+
+    def rows(change: ReplacedRows) -> tuple[Tensor, Tensor, Tensor | None]:
+        source = torch.full((max(int(outputs.max()), int(change.ids.max())) + 1,), -1)
+        source[change.ids] = torch.arange(len(change.ids))
+        columns = (source[outputs] >= 0).nonzero().flatten()
+        picked = source[outputs[columns]]
+        bias = change.bias[picked] if change.bias is not None and shard.adds_bias else None
+        return columns, owned(change.rows[picked, shard.inputs], dtype, is_ours=True), bias
+
+    summed = symbols.ALL_REDUCE.get() if shard.needs_sum else None
+    if feature is Feature.LOW_RANK:
+        stack.add(factors := LinearLowRank(layout, size, inputs, len(outputs), summed))
+        return Holder(factors, low_rank)
+    if feature is Feature.SCALE_SHIFT:
+        stack.add(scales := ChannelScaleShift(layout, len(outputs)))
+        return Holder(scales, scale_shift)
+    stack.add(replaced := OutputRows(layout, min(size, len(outputs)), inputs, summed))
+    return Holder(replaced, rows)
+
+
+def _weight_and_bias(change: ReplacedWeight) -> tuple[Tensor, Tensor]:
+    assert change.weight is not None and change.bias is not None
+    return owned(change.weight, torch.float32), owned(change.bias, torch.float32)
+
+
+class _EngineHead:
+    """The engine's own token-level head, which it clears itself on every activation."""
+
+    def __init__(self, write: Callable[..., None], dtype: torch.dtype) -> None:
+        self.fill, self.dtype = write, dtype
+
+    def empty(self, slot: int) -> None:
+        pass

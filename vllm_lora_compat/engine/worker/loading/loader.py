@@ -1,0 +1,147 @@
+"""Loads an adapter in a worker: our parser and target-module check in place of the engine's."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.saved import Adapter
+from vllm_lora_compat.engine import reading
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.deployment import deployment_of
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.engine.worker.loading import engine_loader, folder_check, lora_model
+from vllm_lora_compat.engine.worker.model import base_weights
+from vllm_lora_compat.engine.worker.state import UNREADABLE, WorkerState, state_of
+from vllm_lora_compat.engine.worker.store import loads
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.plan import merging
+from vllm_lora_compat.plan.base_weights.checkpoint import unreadable
+from vllm_lora_compat.plan.capacity import policy
+from vllm_lora_compat.plan.capacity.room import Room
+from vllm_lora_compat.plan.convert.deriving import Derivations
+from vllm_lora_compat.plan.convert.planner import Plan
+from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModel, LoRARequest, WorkerLoRAManager
+
+
+def load_adapter(original: Function) -> Function:
+    def load(worker_manager: WorkerLoRAManager, lora_request: LoRARequest) -> object:
+        manager = worker_manager._adapter_manager
+        state, by_engine = state_of(manager), functools.partial(original, worker_manager, lora_request)
+        if state is None and not hasattr(manager, UNREADABLE):
+            return by_engine()  # the model was built before the plugin was switched on
+        try:
+            why = (
+                _asks_for_own_format(worker_manager, lora_request)
+                if state
+                else "the plugin cannot read this model"
+            )
+            if state and not why:
+                return _load(worker_manager, state, lora_request, original)
+            lora = engine_loader.load_plain(lora_request, deployment_of(manager.lora_config), why, by_engine)
+            if state is None:  # with one, what lands nowhere is applied or refused later
+                engine_loader.check_landed(manager, lora, why)
+            return lora
+        except AdapterRefused as refusal:
+            raise refusal.of(lora_request.lora_name) from None
+
+    return load
+
+
+def _asks_for_own_format(worker_manager: WorkerLoRAManager, request: LoRARequest) -> str:
+    """Formats that PEFT does not write, and that the user has asked the engine for by name."""
+    if symbols.SHARED_EXPERT_LORAS.of(worker_manager.lora_config):
+        return "--enable-moe-shared-loras is set"
+    return "it is tensorized" if symbols.TENSORIZER.of(request) else ""
+
+
+def _load(
+    worker_manager: WorkerLoRAManager, state: WorkerState, request: LoRARequest, original: Function
+) -> LoRAModel:
+    findings, deployment, weights = Findings(), state.layers.live.deployment, state.served.base
+    assert isinstance(weights, base_weights.EngineWeights)
+    adapter = reading.read_request(request, findings, deployment.trusts)
+    folder_check.check_in_worker(deployment, request, weights.checkpoint.config_folder, findings)
+    if adapter.uses_base and this_process.has_lost("base-files"):
+        raise unreadable("the plugin cannot tell which files this engine loaded them from")
+    served, load = as_served_to(request, adapter, state.served), loads.current()
+    if load and load.is_asleep:
+        served = base_weights.without_the_device(served)
+    plan = _judge(request, adapter, served, state.room, findings)
+    is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
+    if (refusal := findings.refusal()) and not is_partial:
+        raise refusal
+    summary = plan.summary(state.served.description)
+    findings.warnings += merging.cost_warnings(adapter, served)
+    uses_base = adapter.uses_base or any(is_in_head(module.name) for module in adapter.modules)
+    adapter.modules.clear()  # so that each saved tensor is freed once it has been converted
+    lora = worker_manager._lora_model_cls(request.lora_int_id, 1, {})
+    loaded = lora_model.build(state, plan, lora)
+    loaded.stamp, loaded.is_partial = adapter.stamp, refusal is not None
+    loaded.uses_base = uses_base
+    _add_old_engine_parts(worker_manager, adapter, lora, request, original)
+    state.manager._create_merged_loras_inplace(lora)  # its checks, before any request runs
+    if symbols.TENSOR_RANK.get()() == 0:
+        name = printable(request.lora_name)
+        notes = "".join(f"; {note}" for note in findings.notes)
+        logger.info("Adapter '%s' applies %s%s.", name, summary, notes)
+        for warning in (*findings.left_out(), *findings.warnings):
+            logger.warning("Adapter '%s': %s", name, warning)
+    return lora
+
+
+def _judge(
+    request: LoRARequest, adapter: Adapter, served: ServedModel, room: Room, findings: Findings
+) -> Plan:
+    if (load := loads.current()) is None:
+        return policy.judge(adapter, served, room, findings, Derivations(request.lora_name))
+    work = loads.Work(load)
+    with work.asking_others("" if reading.is_in_memory(request) else adapter.stamp):
+        return policy.judge(adapter, served, room, findings, work)
+
+
+def as_served_to(request: LoRARequest, adapter: Adapter, served: ServedModel) -> ServedModel:
+    """An old engine falls back on its own tokenizer if a newer transformers saved the adapter's."""
+    has_others = (
+        served.reads_adapter_tokenizer and adapter.added_tokens and symbols.GET_LORA_TOKENIZER.exists()
+    )
+    if not has_others or adapter.added_tokens.items() <= (served.tokens() or {}).items():
+        return served
+    try:
+        own = symbols.GET_LORA_TOKENIZER.get()(request, trust_remote_code=False)
+    except Exception:  # the earliest releases let transformers' errors through
+        own = None
+    return replace(served, reads_adapter_tokenizer=own is not None)
+
+
+def _add_old_engine_parts(
+    worker_manager: WorkerLoRAManager,
+    adapter: Adapter,
+    lora: LoRAModel,
+    request: LoRARequest,
+    original: Function,
+) -> None:
+    """Long-context scaling and `new_embeddings`, which old releases serve with layers of their own."""
+    if adapter.config.context_length and (field := symbols.SCALING_FACTOR.name_on(lora)):
+        longest = worker_manager.max_position_embeddings or adapter.config.context_length
+        setattr(lora, field, float(math.ceil(adapter.config.context_length / longest)))
+    if not adapter.has_engine_tables:
+        return
+    remedy = "Save the resized tables in the adapter itself, with save_embedding_layers=True."
+    try:
+        theirs = original(worker_manager, request).loras
+    except Exception as error:
+        cause = f"vLLM cannot load its new_embeddings file ({printable(error.__cause__ or error)})"
+        raise AdapterRefused(Code.SIDE_FILE, cause, remedy) from None
+    tables = {name: weights for name, weights in theirs.items() if weights.embeddings_tensor is not None}
+    if not tables or not tables.keys() <= worker_manager._adapter_manager.modules.keys():
+        raise AdapterRefused(Code.SIDE_FILE, "vLLM would not apply its new_embeddings file", remedy)
+    lora.loras.update(tables)

@@ -1,0 +1,90 @@
+"""Turns a plan into what the engine's layers and our slot layers are given."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.adapter.changes import LowRank
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.worker.attach.slot_layers import Writable
+from vllm_lora_compat.engine.worker.model.obstacles import unsupported
+from vllm_lora_compat.engine.worker.state import Loaded, WorkerState
+from vllm_lora_compat.plan.convert import overflow
+from vllm_lora_compat.plan.convert.planner import Plan
+from vllm_lora_compat.plan.description import Kind, Region
+from vllm_lora_compat.refusal import WITH_PEFT, AdapterRefused, Code, Findings
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModel
+
+_ENCODED = (Region.TOWER, Region.CONNECTOR, Region.CROSS_ATTENTION)
+
+
+def build(state: WorkerState, plan: Plan, lora: LoRAModel) -> Loaded:
+    """Adds the plan to the engine's LoRAModel, and empties it on the way so that one copy is alive."""
+    model, faults, manager = state.served.description, Findings(), state.manager
+    loaded = Loaded([], plan.vocabulary, plan.answers_with_digit(model), 0)
+    loaded.of_prompts = plan.virtual_tokens, plan.invocation
+    if any(loaded.of_prompts) and not state.follows_prompts:
+        cause = "this platform's model runner cannot serve virtual tokens or activated LoRA"
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, WITH_PEFT)
+    if plan.invocation and symbols.SPECIALISES.of(manager.lora_config):
+        cause = "the graph for a step is chosen as if all of an activated LoRA's tokens had the adapter"
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, "Restart without --specialize-active-lora.")
+    # Some encoders call the embedding.
+    loaded.changes_encoders = state.routes_encoders and any(
+        host.region in _ENCODED or host.kind is Kind.EMBEDDING
+        for host in map(model.hosts.__getitem__, plan.changes)
+    )
+    attached: set[int] = set()
+    may_pin = symbols.MAY_PIN.of(symbols.PLATFORM.get())
+    pins = state.layers.builder.layout.device.type == "cuda" and may_pin and may_pin()
+    for host in list(plan.changes):
+        for change in plan.changes.pop(host) if model.hosts[host].is_local else ():
+            try:
+                if isinstance(change, LowRank) and (layer := state.layers.of_engine.get(host)):
+                    overflow.check(change, dtype := symbols.LORA_DTYPE.of(manager.lora_config))
+                    lora.loras[layer.name] = layer.weights(change, dtype)
+                    lora.rank = max(lora.rank, change.size)
+                    continue
+                holder = state.layers.holders[host, change.feature]
+                attached = attached or set(map(id, manager.model.modules()))
+                _check_usable(holder.layer, attached)
+                overflow.check(change, holder.layer.dtype, getattr(holder.layer, "scale", 1.0))
+                values = holder.prepare(change)
+                loaded.writes.append((holder.layer, tuple(map(_pinned, values)) if pins else values))
+            except AdapterRefused as refusal:
+                faults.fault(host, refusal)
+    if refused := faults.refusal():
+        raise refused
+    factors = [(weights.lora_a, weights.lora_b) for weights in lora.loras.values()]
+    loaded.size = _bytes([*factors, *(values for _, values in loaded.writes)])
+    state.loaded[lora] = loaded
+    return loaded
+
+
+@torch.inference_mode()
+def _check_usable(layer: Writable, attached: set[int]) -> None:
+    """A platform may swap modules, or move their tensors to another runtime, after start-up."""
+    if not isinstance(layer, torch.nn.Module):
+        return
+    if id(layer) not in attached:
+        raise unsupported("the platform replaced this module after room was made on it")
+    try:
+        next(layer.buffers())[:0].zero_()
+    except Exception:  # each runtime has errors of its own, and inside the step they stop the engine
+        raise unsupported("this platform does not let the plugin write to its slot layers") from None
+
+
+def _pinned(value: object) -> object:
+    """So that swapping the adapter into a slot does not make the step wait."""
+    return value.contiguous().pin_memory() if isinstance(value, Tensor) else value
+
+
+def _bytes(value: object) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_bytes, value))
+    return value.nbytes if isinstance(value, Tensor) else 0

@@ -1,0 +1,101 @@
+"""Notices that the base model's weights were replaced, and drops what was derived from the old ones."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.compat.patching.journal import Changes
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.engine.worker.model import obstacles
+from vllm_lora_compat.engine.worker.model.base_weights import EngineWeights
+from vllm_lora_compat.engine.worker.state import WorkerState, state_of
+from vllm_lora_compat.layers.slots import SlotLayer
+from vllm_lora_compat.plan.description import Kind
+from vllm_lora_compat.plan.memo import Memo
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ModelConfig, ModelRunner, WorkerBase
+
+
+def watch_model(state: WorkerState) -> None:
+    """Trainers call this method themselves, with weights that are in no checkpoint."""
+    _after(state, state.layers.live.model, "load_weights", lambda *_, **__: _replaced(state, None))
+
+
+def watch_runner(runner: ModelRunner, state: WorkerState) -> None:
+    def reloaded(weights_iterator: object = None, *_: object, **__: object) -> None:
+        _replaced(state, runner.model_config if weights_iterator is None else None)
+
+    _after(state, runner, symbols.RELOAD_WEIGHTS.name_on(runner), reloaded)
+    _after(state, runner, symbols.WEIGHTS_REPLACED.name_on(runner), lambda: _replaced(state, None))
+
+
+def transferring(original: Function) -> Function:
+    """A transfer in the kernels' format writes straight into the parameters."""
+
+    def transfer(worker: WorkerBase, *args: object, **kwargs: object) -> object:
+        try:
+            return original(worker, *args, **kwargs)
+        finally:
+            if state := state_of(symbols.ADAPTER_MANAGER.of(symbols.RUNNER_MANAGER.of(worker.model_runner))):
+                _replaced(state, None)
+
+    return transfer
+
+
+def keep_slot_layers(changes: Changes) -> None:
+    """These releases know the layers that a reload leaves alone by the names of their classes."""
+    names, classes = symbols.NOT_RELOADED.get(), [SlotLayer]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    ours = {cls.__name__ for cls in classes} - names
+    names.update(ours)
+    changes.on_undo(lambda: names.difference_update(ours))
+
+
+def _after(state: WorkerState, owner: object, method: str, then: Function) -> None:
+    if not (original := getattr(owner, method, None)):
+        return
+
+    @functools.wraps(original)
+    def call(*args: object, **kwargs: object) -> object:
+        result = original(*args, **kwargs)
+        then(*args, **kwargs)
+        return result
+
+    state.journal.of("weight-updates").set(owner, method, call)
+
+
+def _replaced(state: WorkerState, model_config: ModelConfig | None) -> None:
+    """`model_config` names the checkpoint that the weights came from, if one did."""
+    # In this order: a load in the background must not put what it read from the old files in the new memo.
+    if isinstance(state.served.base, EngineWeights):
+        state.served.base.follow(model_config)
+    state.served.memo, state.base_version = Memo(), state.base_version + 1
+    loras = {lora_id: entry.lora for lora_id, entry in state.shelf.entries.items()}
+    loras |= state.manager.list_adapters()
+    derived = [i for i, lora in loras.items() if (loaded := state.part_of(lora)) and loaded.uses_base]
+    if derived and state.layers.live.deployment.features.keeps_slots_equal:
+        _give_up_equal_slots(state, derived)
+    for lora_id in derived:
+        state.shelf.entries.pop(lora_id, None)
+        state.manager.remove_adapter(lora_id)
+    this_process.forget_verdicts()
+    if derived:
+        logger.info("The base weights were replaced, so %d adapters will be loaded again.", len(derived))
+
+
+@torch.inference_mode()
+def _give_up_equal_slots(state: WorkerState, leaving: list[int]) -> None:
+    """Each data-parallel engine refills these slots in its own order, so no expert may change in them."""
+    for slot, lora_id in enumerate(state.manager.lora_index_to_id):
+        for layer in state.manager.modules.values() if lora_id in leaving else ():
+            layer.reset_lora(slot)
+    for host in state.served.description.hosts.values():
+        if host.kind is Kind.EXPERTS:
+            host.obstacle = host.obstacle or obstacles.MOVED_SLOTS

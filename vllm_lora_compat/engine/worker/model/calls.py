@@ -1,0 +1,75 @@
+"""Records the calls that modules get, and works out how their rows relate to the step's tokens."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.compat.patching.journal import Journal
+
+Call = tuple[int, ...]  # the lengths of the input's axes that count rows, outermost in memory first
+
+
+@dataclass(frozen=True)
+class Rows:
+    per_token: int
+    # False where tokens share an axis with something else, so that shapes do not show which comes first.
+    is_order_known: bool = True
+
+
+@contextmanager
+def recording(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Call]]]:
+    """By the names that are given. The engine's LoRA layers are stepped around: their rows may not fit."""
+    calls: dict[str, list[Call]] = {}
+    journal = Journal()
+
+    def spy(name: str, forward: Function, *args: object, **kwargs: object) -> object:
+        x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
+        calls.setdefault(name, []).append(_rows_of(x) if x is not None else ())
+        return forward(*args, **kwargs)
+
+    try:
+        for name, module in modules.items():
+            base = module._modules.get("base_layer") or module
+            for method in ("forward", "forward_native"):
+                if usual := getattr(base, method, None):
+                    journal.of("probe").set(module, method, functools.partial(spy, name, usual))
+        yield calls
+    finally:
+        journal.undo()
+
+
+def _rows_of(x: Tensor) -> Call:
+    if x.dtype in (torch.int32, torch.int64):  # ids, which have no axis of channels
+        return tuple(x.shape)
+    if x.ndim == 4 and x.stride(2) > x.stride(1):  # heads before tokens, but only as a view
+        x = x.transpose(1, 2)
+    return tuple(x.shape[:-1])
+
+
+def rows_per_token(runs: Mapping[int, list[Call]]) -> Rows | None:
+    """From a module's calls in steps of two lengths. None unless each token has its own run of rows."""
+    (few, first), (many, second) = runs.items()
+    if len(first) != len(second):
+        return None
+    found = {_compare(few, one, many, other) for one, other in zip(first, second, strict=True)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _compare(few: int, one: Call, many: int, other: Call) -> Rows | None:
+    if len(one) != len(other):
+        return None
+    moving = [axis for axis in range(len(one)) if one[axis] != other[axis]]
+    if len(moving) != 1:
+        return None
+    (axis,) = moving
+    if one[axis] * many != other[axis] * few or math.prod(one[:axis]) != 1:
+        return None
+    return Rows(math.prod(one) // few, is_order_known=one[axis] == few)

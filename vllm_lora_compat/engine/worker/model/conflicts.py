@@ -1,0 +1,53 @@
+"""Marks the modules that the engine's other features keep an adapter from changing."""
+
+from collections.abc import Iterator
+
+from vllm_lora_compat.engine.worker.model import obstacles
+from vllm_lora_compat.engine.worker.model.describe import LiveModel
+from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region
+from vllm_lora_compat.refusal import AdapterRefused
+
+
+def mark(live: LiveModel) -> None:
+    for hosts, obstacle in _conflicts(live):
+        for host in hosts:
+            host.obstacle = host.obstacle or obstacle
+
+
+def _conflicts(live: LiveModel) -> Iterator[tuple[list[Host], AdapterRefused]]:
+    deployment, model, features = live.deployment, live.description, live.deployment.features
+
+    def of_kind(*kinds: Kind) -> list[Host]:
+        return [
+            host for host in model.hosts.values() if host.kind in kinds and host.region is Region.LANGUAGE
+        ]
+
+    # Prompts otherwise go through a reference to the layer from before the engine wrapped it.
+    if not deployment.absorbs_in_prompts:
+        yield [host for host in model.hosts.values() if deployment.absorbs(host.name)], obstacles.ABSORBED
+    if features.splits_tokens:
+        yield beside_experts(model), obstacles.SPLIT_TOKENS
+    for flag, kinds in (
+        (features.regroups_rows, (Kind.EMBEDDING, Kind.LINEAR, Kind.NORM, Kind.EXPERTS)),
+        (features.regroups_ids, (Kind.EMBEDDING,)),
+        (features.splits_norms, (Kind.NORM,)),
+    ):
+        if flag:
+            yield of_kind(*kinds), obstacles.regrouped_by(flag)
+    if features.moves_experts:
+        yield of_kind(Kind.EXPERTS), obstacles.moved_by(features.moves_experts)
+    if not features.keeps_slots_equal:
+        yield [host for host in of_kind(Kind.EXPERTS) if _is_shared(live, host)], obstacles.SHARED_EXPERTS
+
+
+def _is_shared(live: LiveModel, experts: Host) -> bool:
+    """Data-parallel engines send each other tokens, each with the number of a slot of its own."""
+    return getattr(getattr(live.modules[experts.name], "moe_config", None), "dp_size", 1) > 1
+
+
+def beside_experts(model: ModelDescription) -> list[Host]:
+    """What sequence parallelism may give a chunk of the tokens: routers, shared experts and norms."""
+    hosts = [host for host in model.hosts.values() if host.region is Region.LANGUAGE]
+    blocks = tuple(host.name.rpartition(".")[0] + "." for host in hosts if host.kind is Kind.EXPERTS)
+    in_block = [host for host in hosts if host.kind is Kind.LINEAR and host.name.startswith(blocks)]
+    return [*in_block, *(host for host in hosts if blocks and host.kind is Kind.NORM)]

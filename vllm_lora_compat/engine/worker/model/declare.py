@@ -1,0 +1,84 @@
+"""Declares the fused layers that a model does not, and checks that the plugin's declarations were safe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.worker.model.base_weights import EngineWeights, unread_at_start_up
+from vllm_lora_compat.engine.worker.model.bypass import is_bypassed
+from vllm_lora_compat.engine.worker.model.describe import LiveModel
+from vllm_lora_compat.engine.worker.model.obstacles import unsupported
+from vllm_lora_compat.engine.worker.model.shards import output_widths, shard_of
+from vllm_lora_compat.mappers.fused import MEMBERS
+from vllm_lora_compat.plan.base_weights.checkpoint import ReadFailed
+from vllm_lora_compat.plan.description import Host, Kind
+from vllm_lora_compat.refusal import AdapterRefused
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager
+
+
+def declare_fused(manager: LoRAModelManager) -> set[str]:
+    """The engine wraps a fused layer only if its members are listed. Returns the names that were not."""
+    declared = set()
+    for name, module in manager.model.named_modules():
+        leaf = name.rpartition(".")[2]
+        is_fused = symbols.QKV_LINEAR.is_class_of(module) or symbols.MERGED_LINEAR.is_class_of(module)
+        if (
+            is_fused
+            and leaf not in manager.packed_modules_mapping
+            and len(widths := output_widths(module)) > 1
+        ):
+            members = MEMBERS.get(leaf, ())
+            if len(members) != len(widths):
+                members = tuple(f"{leaf}_slice_{index}" for index in range(len(widths)))
+            manager.packed_modules_mapping = {**manager.packed_modules_mapping, leaf: list(members)}
+            declared.add(leaf)
+    return declared
+
+
+def check_declared(live: LiveModel, weights: EngineWeights, fused: set[str]) -> None:
+    """Some models reorder a weight as they load it, and the factors would then land on the wrong rows."""
+    # The declare-lora patch puts on the instance what a model would have on its class.
+    is_all_ours = vars(live.model).get("supports_lora") and not hasattr(type(live.model), "supports_lora")
+    by_leaf: dict[str, list[Host]] = {}
+    for host in live.description.hosts.values():
+        leaf = host.name.rpartition(".")[2]
+        if host.kind is Kind.LINEAR and not host.obstacle and (is_all_ours or leaf in fused):
+            by_leaf.setdefault(leaf, []).append(host)
+    for leaf, hosts in by_leaf.items():
+        try:
+            is_same = _matches_checkpoint(live, weights, hosts[0])
+        except ReadFailed as failure:
+            for host in hosts:
+                host.obstacle = unread_at_start_up(failure)
+            continue
+        if is_same is None:
+            is_same = leaf not in fused or leaf in (*MEMBERS, "c_attn")
+        if not is_same:
+            _block(hosts, "the engine may order this layer's rows differently from the checkpoint")
+        elif is_bypassed(live.model, hosts[0].name):
+            _block(hosts, "the model's fused code reads this layer's weight without calling the layer")
+
+
+def _block(hosts: Iterable[Host], cause: str) -> None:
+    for host in hosts:
+        host.obstacle = unsupported(cause)
+
+
+def _matches_checkpoint(live: LiveModel, weights: EngineWeights, host: Host) -> bool | None:
+    held = weights.live_tensor(host, "weight")
+    if held is None:
+        return None
+    shard = shard_of(live.modules[host.name])
+    try:
+        saved = weights.checkpoint.read(live.description.sites[host.name], "weight")[shard.held, shard.inputs]
+    except ReadFailed:
+        raise
+    except AdapterRefused:
+        return None
+    return torch.equal(saved.to(held.dtype), held.cpu()) if saved.shape == held.shape else None

@@ -1,0 +1,282 @@
+"""Describes the live model, before the engine wraps it, in the terms that planning uses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from vllm_lora_compat.engine.compat import package, symbols
+from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine.worker.model import obstacles
+from vllm_lora_compat.engine.worker.model.inner_model import model_of, prefix_of
+from vllm_lora_compat.engine.worker.model.routing import Routing
+from vllm_lora_compat.engine.worker.model.shards import input_width, is_linear, output_widths, shard_of
+from vllm_lora_compat.mappers import embeddings
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.plan.description import (
+    MAX_DIGIT_LABELS,
+    UNUSED_BY_TOWER,
+    Host,
+    Kind,
+    ModelDescription,
+    Region,
+    Site,
+)
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager
+
+_NO_POOLING = "Serve it on vLLM 0.10.2 or later with --runner pooling --convert classify."
+_TOWER_ENDS = ("post_layernorm", "head")
+
+
+@dataclass
+class LiveModel:
+    """The description, with the module behind each host. The head's is the logits processor."""
+
+    manager: LoRAModelManager
+    deployment: Deployment
+    routing: Routing
+    description: ModelDescription
+    modules: dict[str, Any] = field(default_factory=dict)
+    paths: dict[str, list[str]] = field(default_factory=dict)  # every name that the module goes by
+    rows_per_token: dict[str, int] = field(default_factory=dict)  # where the probe has measured them
+    left_as_stock: set[str] = field(default_factory=set)  # hosts whose LoRA wrapper the model goes around
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """What the names of hosts are relative to."""
+        return model_of(self.manager)
+
+    def engine_path(self, name: str) -> str:
+        return prefix_of(self.manager) + name
+
+    def outermost(self, host: str) -> nn.Module:
+        """The engine's LoRA wrapper around a host's module, or the module if it has none."""
+        module: nn.Module = self.model.get_submodule(self.paths[host][0])
+        return module
+
+    def weight_owner(self, host: Host) -> object:
+        """Looked up each time, since a platform may have swapped the module."""
+        try:
+            module = self.model.get_submodule(host.name)
+        except AttributeError:
+            return None
+        return getattr(module, "base_layer", module)
+
+
+def describe(manager: LoRAModelManager, deployment: Deployment, routing: Routing) -> LiveModel:
+    model = model_of(manager)
+    config: Any = model.config
+    text_config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    description = ModelDescription(
+        model_type=getattr(config, "model_type", ""),
+        dtype=deployment.dtype or symbols.LORA_DTYPE.of(manager.lora_config),
+        vocabulary=deployment.base_vocabulary or manager.vocab_size,
+        is_tied=bool(
+            getattr(config, "tie_word_embeddings", getattr(text_config, "tie_word_embeddings", False))
+        ),
+        gated_experts=not symbols.HAS_UNGATED_EXPERTS.of(manager),
+    )
+    description.engine_name = _engine_name(model, description.sites)
+    if not symbols.CONVERT_FLAG.exists():
+        description.pooling_advice = _NO_POOLING
+    live = LiveModel(manager, deployment, routing, description)
+    _Walk(live, getattr(text_config, "hidden_size", 0)).run()
+    return live
+
+
+def _engine_name(model: nn.Module, sites: Container[str]) -> Callable[[str], str]:
+    """The loader takes a name through the mapper of each module on its way down."""
+    mappers = {}
+    for path, module in model.named_modules():
+        if mapper := getattr(module, f"hf_to_{package.NAME}_mapper", None):
+            # The full mapper would also turn q_proj into qkv_proj.
+            reduced = symbols.RENAMING_MAPPER.of(mapper)
+            mappers[f"{path}." * bool(path)] = reduced() if reduced else mapper
+
+    def through(prefix: str, name: str) -> str:
+        if prefix not in mappers or not name.startswith(prefix):
+            return name
+        inner = name.removeprefix(prefix)
+        return prefix + str(mappers[prefix]._map_name(f"{inner}.weight") or inner).removesuffix(".weight")
+
+    @functools.lru_cache(maxsize=1 << 16)
+    def rename(module: str) -> str:
+        outer = name = through("", module)
+        for prefix in filter(None, mappers):
+            name = name if name in sites else through(prefix, name)
+        return name if name in sites else outer
+
+    return rename
+
+
+class _Walk:
+    def __init__(self, live: LiveModel, hidden_size: int) -> None:
+        self.live, self.model, self.manager = live, live.description, live.manager
+        self.hidden_size = hidden_size
+        self.hosts: dict[int, Host] = {}
+        self.head: tuple[str, nn.Module] | None = None
+        self.processor: tuple[str, nn.Module] | None = None
+
+    def run(self) -> None:
+        inside: tuple[str, ...] = ()  # a module whose parts are not hosts of their own
+        for name, module in self.live.model.named_modules(remove_duplicate=False):
+            if name and not name.startswith(inside) and self.visit(name, module):
+                inside = (f"{name}.",)
+        self.add_head()
+        self.find_classifier()
+        self.add_cut_head()
+        for prefix in getattr(self.live.model, "lora_skip_prefixes", None) or ():
+            self.model.absent[prefix.rstrip(".")] = "the engine does not run this module with adapters"
+        is_pooling = symbols.IS_POOLING.of(self.manager)
+        if is_pooling and not any(name.endswith("pooler.dense") for name in self.model.sites):
+            self.model.absent["pooler.dense"] = "this server's outputs do not pass through the pooler"
+
+    def visit(self, name: str, module: nn.Module) -> bool:
+        """True if the module's parts are to be skipped."""
+        leaf = name.rpartition(".")[2]
+        if symbols.SKIPPED_STAGE.is_class_of(module):
+            self.model.absent[name] = f"this server does not run the model's {module.stage_name} stage"
+        elif leaf in embeddings.OUTPUT_NAMES or symbols.HEAD.is_class_of(module):
+            self.head = self.head or (name, module)  # on old releases a tied head is the embedding itself
+        elif symbols.OTHER_STAGE.is_class_of(module):
+            self.add_other_stage(name, leaf)
+        elif symbols.LOGITS_PROCESSOR.is_class_of(module):
+            self.processor = self.processor or (name, module)
+        elif host := self.hosts.get(id(module)):
+            self.live.paths[host.name].append(name)
+            self.model.add(host, name)
+        elif host := self.host_for(name, leaf, module):
+            self.hosts[id(module)] = self.register(host, name, module)
+            if host.kind is Kind.LINEAR:
+                self.add_members(host, leaf, module)
+        else:
+            self.add_unbuilt(name, module)
+            return False
+        return not (host := self.hosts.get(id(module))) or host.kind is not Kind.OTHER
+
+    def add_unbuilt(self, name: str, module: nn.Module) -> None:
+        """A tower sets its last norm and its pooling head to None where the model stops short of them."""
+        for part in _TOWER_ENDS:
+            if (
+                getattr(module, part, "") is None
+                and self.live.routing.region_of(name, module) is Region.TOWER
+            ):
+                self.model.absent[f"{name}.{part}"] = UNUSED_BY_TOWER
+
+    def register(self, host: Host, path: str, module: nn.Module | None) -> Host:
+        self.live.modules[host.name], self.live.paths[host.name] = module, [path]
+        return self.model.add(host)
+
+    def host_for(self, name: str, leaf: str, module: Any) -> Host | None:
+        region = self.live.routing.region_of(name, module)
+        weight = module._parameters.get("weight")
+        if symbols.EXPERTS_RUNNER.is_class_of(module) or symbols.EXPERTS.is_class_of(module):
+            host = self.experts(name, module)
+        elif is_linear(module):
+            host = Host(name, Kind.LINEAR, (sum(output_widths(module)), input_width(module)))
+        elif symbols.EMBEDDING.is_class_of(module) and region is Region.LANGUAGE:
+            host = Host(name, Kind.EMBEDDING, (module.org_vocab_size, module.embedding_dim))
+        elif weight is None:
+            return None
+        elif isinstance(module, nn.Embedding) and leaf in embeddings.INPUT_NAMES | embeddings.PER_TOKEN_NAMES:
+            host = Host(name, Kind.EMBEDDING, tuple(weight.shape))
+        else:
+            is_norm = weight.ndim == 1 and "norm" in type(module).__name__.lower()
+            host = Host(name, Kind.NORM if is_norm else Kind.OTHER, tuple(weight.shape) or (1,))
+        host.region, host.has_bias = region, getattr(module, "bias", None) is not None
+        host.obstacle = host.obstacle or self.live.routing.obstacle(name, region)
+        if (
+            host.kind is Kind.EMBEDDING
+            and region is Region.LANGUAGE
+            and leaf not in embeddings.PER_TOKEN_NAMES
+        ):
+            host.is_token_table = host.shape[0] == self.manager.vocab_size and not self.model.table(host.kind)
+        return host
+
+    def experts(self, name: str, module: Any) -> Host:
+        sizes = getattr(module, "moe_config", None)
+        if sizes is None or not symbols.LORA_EXPERTS.exists():
+            return Host(name, Kind.EXPERTS, (0, 0, 0), obstacle=obstacles.NO_EXPERTS)
+        inner = getattr(sizes, "intermediate_size_per_partition_unpadded", None)
+        inner = inner or getattr(sizes, "intermediate_size_per_partition", None)
+        hidden = getattr(sizes, "hidden_dim_unpadded", None) or sizes.hidden_dim
+        shape = (sizes.num_experts, (inner or module.intermediate_size_per_partition) * sizes.tp_size, hidden)
+        # Only how many slices there are matters: gate and up as one weight, or apart.
+        return Host(
+            name,
+            Kind.EXPERTS,
+            shape,
+            slices=(0,) * (2 if symbols.HAS_STACKED_EXPERTS.of(self.manager) else 3),
+        )
+
+    def add_members(self, host: Host, leaf: str, module: nn.Module) -> None:
+        declared = self.manager.packed_modules_mapping.get(leaf, [])
+        members = getattr(module, "lora_packed_modules", None) or declared
+        widths, prefix = output_widths(module), host.name.removesuffix(leaf)
+        host.slices = widths if len(members) > 1 else host.shape[:1]
+        if len(members) == len(widths):
+            spans = zip(members, accumulate(widths, initial=0), widths, strict=False)
+            sites = [Site(prefix + member, host, start, width) for member, start, width in spans]
+        elif len(members) > 1:  # some member covers several slices
+            sites = [Site(prefix + members[0], host, 0), Site(prefix + members[-1], host, -1)]
+        else:
+            sites = [Site(prefix + member, host, 0, host.shape[0]) for member in members]
+        for site in sites:
+            repeats = tuple(other.start for other in sites if other.name == site.name and other is not site)
+            self.model.sites.setdefault(site.name, replace(site, repeats=repeats))
+
+    def add_other_stage(self, name: str, leaf: str) -> None:
+        if leaf not in embeddings.INPUT_NAMES:
+            self.model.absent[name] = ""
+            return
+        # Every stage plans both tables: a tie or a resize on one reaches the other.
+        shape = (self.manager.vocab_size, self.hidden_size)
+        self.model.add(Host(name, Kind.EMBEDDING, shape, is_token_table=True, is_local=False))
+
+    def add_head(self) -> None:
+        if not (self.head or self.processor):
+            return
+        path, processor = self.processor or ("", None)
+        name, module = self.head or (path.removesuffix("logits_processor") + "lm_head", None)
+        is_local = processor is not None and symbols.PIPELINE_GROUP.get()().is_last_rank
+        width = getattr(module, "embedding_dim", self.hidden_size)
+        has_bias = getattr(module, "bias", None) is not None
+        head = Host(name, Kind.HEAD, (self.manager.vocab_size, width), has_bias=has_bias, is_token_table=True)
+        hosts = [head]
+        if not any(map(is_in_head, self.model.sites)):
+            hosts.append(Host("score", Kind.DIGITS, (MAX_DIGIT_LABELS, width)))
+        for host in hosts:
+            host.is_local = is_local
+            self.register(host, path, processor)
+
+    def add_cut_head(self) -> None:
+        """The engine makes a reranker's classifier from rows of the head, and then deletes the head."""
+        config = self.live.model.config
+        text = config.get_text_config() if hasattr(config, "get_text_config") else config
+        tokens = getattr(config, "classifier_from_token", None) or getattr(
+            text, "classifier_from_token", None
+        )
+        if tokens and not self.model.table(Kind.HEAD) and any(map(is_in_head, self.model.hosts)):
+            self.model.label_tokens = tuple(tokens)
+            shape = (self.manager.vocab_size, self.hidden_size)
+            self.model.add(Host("lm_head", Kind.HEAD, shape, is_token_table=True, is_local=False))
+
+    def find_classifier(self) -> None:
+        """The last layer of a head may change its number of labels, where the engine lets the width vary."""
+        layers = [h for h in self.model.hosts.values() if h.kind is Kind.LINEAR and is_in_head(h.name)]
+        if not layers:
+            return
+        last = layers[-1]
+        is_whole = shard_of(self.live.modules[last.name]).inputs == slice(None)
+        is_saved = self.live.engine_path(last.name) in symbols.SAVED_MODULES.of(self.manager, ())
+        # The engine does not wrap a plain layer, which RoBERTa's token classifier runs inside the model.
+        is_wrapped = is_saved and symbols.LINEAR.is_class_of(self.live.modules[last.name])
+        if is_wrapped or (last.region is Region.POOLER and (is_whole or is_saved)):
+            last.kind = Kind.CLASSIFIER

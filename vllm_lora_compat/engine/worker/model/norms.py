@@ -1,0 +1,76 @@
+"""Learns what a live norm computes, and how many of its rows belong to one token."""
+
+import copy
+import inspect
+import itertools
+import re
+from typing import Any
+
+import torch
+
+from vllm_lora_compat.engine.worker.model.describe import LiveModel
+from vllm_lora_compat.engine.worker.model.shards import shard_of
+from vllm_lora_compat.layers.norm import NormForm
+from vllm_lora_compat.plan.description import Host, Kind, Region
+
+_HEAD_NORM = re.compile(r"(q|k|v|query|key)_?(layer)?norm")
+
+
+def form_of(norm: Any) -> NormForm | None:
+    """Found by running the norm, since its class does not tell. None if no known form matches."""
+    norm = _with_known_weight(norm)
+    forward = getattr(norm, "forward_native", norm.forward)
+    names = ("variance_epsilon", "eps", "epsilon")
+    epsilon = next((getattr(norm, name) for name in names if hasattr(norm, name)), None)
+    extra = list(inspect.signature(forward).parameters)[1:]
+    if epsilon is None or extra not in ([], ["residual"], ["residuals"]):
+        return None
+    weight = norm.weight.detach()
+    bias = torch.zeros_like(weight) if getattr(norm, "bias", None) is None else norm.bias.detach()
+    x = (torch.linspace(-1, 3, 2 * len(weight)) ** 3).view(2, -1).to(weight)
+    residual = x.flip(0, 1)
+    try:
+        with torch.no_grad():
+            result = forward(x.clone(), *[residual.clone()] * len(extra))
+    except (RuntimeError, ValueError):  # it wants other axes, as a norm over an image's channels does
+        return None
+    actual = result[0] if isinstance(result, tuple) else result
+    # Without the bias, which could drown out the difference between the forms.
+    size = (actual - bias).float().norm()
+
+    def matches(form: NormForm) -> bool:
+        expected = form.apply(x + residual if form.adds_residual else x, weight, bias)
+        return bool((expected - actual).float().norm() <= 0.03 * size)
+
+    options = itertools.product((False, True), (0.0, 1.0), {False, isinstance(result, tuple)})
+    matching = list(filter(matches, (NormForm(float(epsilon), *option) for option in options)))
+    return matching[0] if len(matching) == 1 else None
+
+
+def _with_known_weight(norm: Any) -> Any:
+    """A copy. With the large weights of some trained norms, `w` and `1 + w` would give nearly the same."""
+    twin = copy.copy(norm)
+    small = torch.linspace(0.5, 1.5, len(norm.weight)).to(norm.weight)
+    vars(twin)["_parameters"] = {**norm._parameters, "weight": torch.nn.Parameter(small, requires_grad=False)}
+    if isinstance(bias := norm._parameters.get("bias"), torch.Tensor):
+        twin._parameters["bias"] = torch.nn.Parameter(small.flip(0).to(bias) / 4, requires_grad=False)
+    return twin
+
+
+def rows_per_token(live: LiveModel, norm: Host) -> int | None:
+    """None where the layers around the norm do not tell."""
+    prefix, width = norm.name.removesuffix(leaf := norm.name.rpartition(".")[2]), norm.shape[0]
+    if of_heads := _HEAD_NORM.fullmatch(leaf):
+        site = live.description.sites.get(f"{prefix}{of_heads[1][0]}_proj")
+        if site is None or site.shape[0] % width:
+            return None
+        rows = shard_of(live.modules[site.host.name]).outputs
+        held = int(((rows >= site.start) & (rows < site.start + site.shape[0])).sum())
+        return max(held // width, 1)
+    linears = [
+        h for h in live.description.hosts.values() if h.kind is Kind.LINEAR and h.region is norm.region
+    ]
+    beside = next((host for host in linears if host.name.startswith(prefix)), None)
+    if norm.region is Region.CONNECTOR and beside and beside.shape[1] % width == 0:
+        return beside.shape[1] // width  # a merger joins several patches into one token
+    return 1 if any(host.shape[1] == width for host in linears) else None

@@ -1,0 +1,167 @@
+"""Runs the model eagerly on dummy input, before it is compiled or has a KV cache, to see what it calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.engine.compat.patching.journal import Journal
+from vllm_lora_compat.engine.worker.model import calls
+from vllm_lora_compat.engine.worker.model.calls import Call, Rows
+from vllm_lora_compat.engine.worker.model.describe import LiveModel
+from vllm_lora_compat.plan.description import Kind, Region
+from vllm_lora_compat.refusal import printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ModelRunner
+
+_TOKENS = (5, 7)
+_REQUESTS = 2  # fewer than the tokens, so that a row for each request is not taken for one for each token
+
+
+@dataclass
+class Observed:
+    """By host."""
+
+    watched: list[str]
+    in_step: dict[str, Rows | None] = field(default_factory=dict)  # None where the rows are not the tokens
+    in_encoder: set[str] | None = None  # None if no encoder was run
+    on_encoded: set[str] = field(default_factory=set)  # called in the step, on the encoder's outputs
+    # Called with over two axes of rows. The engine's kernels would write past the end of their buffer.
+    on_many_axes: set[str] = field(default_factory=set)
+    on_any_stage: set[str] = field(default_factory=set)  # of a pipeline
+
+    @property
+    def called(self) -> set[str]:
+        return {*self.in_step, *(self.in_encoder or ())}
+
+
+class Probe:
+    """One for each loaded model. The stages of a pipeline each compare their findings exactly once."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
+        # Data-parallel engines would each wait for the others, and one may join while they serve.
+        self._is_due = bool(runner.lora_config) and runner.parallel_config.data_parallel_size == 1
+        self.has_failed = False
+
+    def observe(self, live: LiveModel) -> Observed | None:
+        """None if the model could not be run, on this stage or another."""
+        is_due = self._is_due
+        observed = _observe(self.runner, live) if is_due else None
+        by_stage = self._compare(observed.called if observed else None)
+        if observed is None or None in by_stage:
+            self.has_failed = is_due
+            return None
+        observed.on_any_stage = {host for called in by_stage for host in called or ()}
+        return observed
+
+    def close(self) -> None:
+        """A stage that never got to observe must not leave the others waiting."""
+        self._compare(None)
+
+    def _compare(self, called: set[str] | None) -> list[set[str] | None]:
+        was_due, self._is_due = self._is_due, False
+        if not was_due or (stages := symbols.PIPELINE_GROUP.get()()).world_size == 1:
+            return [called]
+        by_stage = [called] * stages.world_size
+        torch.distributed.all_gather_object(by_stage, called, group=stages.cpu_group)
+        return by_stage
+
+
+def _observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
+    kinds = (Kind.LINEAR, Kind.NORM, Kind.EMBEDDING)
+    hosts = [h for h in live.description.hosts.values() if h.kind in kinds and h.region is not Region.POOLER]
+    # One that is left as on stock has no room, and would look idle only for that reason.
+    names = (host.name for host in hosts if host.is_local and host.name not in live.left_as_stock)
+    modules = {name: live.outermost(name) for name in names}
+    observed = Observed(list(modules))
+    try:
+        with torch.inference_mode(), _eager(runner):
+            runs = {tokens: _step(runner, modules, tokens) for tokens in _TOKENS}
+            for name in dict.fromkeys(name for run in runs.values() for name in run):
+                observed.in_step[name] = calls.rows_per_token(
+                    {n: run.get(name, []) for n, run in runs.items()}
+                )
+            observed.on_many_axes = {
+                name for name, seen in runs[_TOKENS[0]].items() if any(len(call) > 2 for call in seen)
+            }
+            if live.routing.wants_encoders and encoder_runner(runner):
+                items = symbols.TENSOR_WORKERS.get()() if live.deployment.features.splits_images else 1
+                _observe_encoders(runner, modules, observed, items)
+    except Exception as error:  # a model may raise anything, and plain LoRA can still be served
+        logger.warning(
+            "vllm-lora-compat could not run this model to see how it uses its layers (%s).",
+            printable(repr(error)),
+        )
+        logger.debug("The probe failed.", exc_info=True)
+        return None
+    return observed
+
+
+def encoder_runner(runner: ModelRunner) -> Any:
+    """None for a model, or a pipeline stage, that encodes nothing."""
+    return symbols.ENCODER_RUNNER.of(runner.model_state)
+
+
+@contextmanager
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    journal = Journal()
+    try:
+        for module in model.modules():
+            if "do_not_compile" in vars(module):
+                journal.of("probe").set(module, "do_not_compile", True)
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        journal.undo()
+
+
+@contextmanager
+def _eager(runner: ModelRunner) -> Iterator[None]:
+    journal = Journal()
+    try:
+        journal.of("probe").set(runner, "speculator", None)
+        journal.of("probe").set(runner, "max_num_reqs", min(runner.max_num_reqs, _REQUESTS))
+        with uncompiled(runner.model):
+            yield
+    finally:
+        journal.undo()
+
+
+def _step(runner: ModelRunner, modules: Mapping[str, nn.Module], tokens: int) -> dict[str, list[Call]]:
+    with calls.recording(modules) as seen:
+        is_embedded_apart = runner.uses_inputs_embeds and not runner.model_config.is_encoder_decoder
+        if is_embedded_apart and runner.is_first_pp_rank:
+            model: Any = runner.model  # a dummy step would leave this out
+            model.embed_input_ids(torch.zeros(tokens, dtype=torch.int32, device=runner.device))
+        runner._dummy_run(tokens, skip_attn=True, is_profile=True, num_active_loras=0)
+    return seen
+
+
+def _observe_encoders(
+    runner: ModelRunner, modules: Mapping[str, nn.Module], observed: Observed, items: int
+) -> None:
+    """`items` are enough that every worker encodes one."""
+    budget = symbols.ENCODER_BUDGET.get()(runner.vllm_config, runner.mm_registry, enable_cache=False)
+    outputs: list[Tensor] = []
+    with calls.recording(modules) as seen:
+        for modality in budget.mm_max_items_per_batch:
+            dummies = budget.get_dummy_encoder_profile_inputs(modality, items)
+            outputs = encoder_runner(runner).execute_mm_encoder(dummies)
+    observed.in_encoder = set(seen)
+    if name := symbols.ENCODER_OUTPUTS.name_on(runner.model_state):
+        setattr(runner.model_state, name, outputs)
+        try:
+            step = _step(runner, modules, _TOKENS[0])
+        finally:
+            setattr(runner.model_state, name, [])
+        frames = (sum(map(len, outputs)),)
+        observed.on_encoded = {host for host, found in step.items() if set(found) == {frames}}

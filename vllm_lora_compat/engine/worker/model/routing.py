@@ -1,0 +1,183 @@
+"""Which of the engine's slot indices apply to a module."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.patching.journal import Changes
+from vllm_lora_compat.engine.compat.symbol import Symbol
+from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine.worker.model import obstacles
+from vllm_lora_compat.engine.worker.model.inner_model import model_of, prefix_of
+from vllm_lora_compat.layers.batch import Schedule
+from vllm_lora_compat.layers.slots import FollowingSlots, OneSlot, Slots
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.mappers.towers import is_in_encoder, is_in_tower, reads_encoder
+from vllm_lora_compat.plan.description import Region
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager
+
+
+class Routing:
+    def __init__(
+        self, manager: LoRAModelManager, deployment: Deployment, imagines_towers: bool, expects_probe: bool
+    ) -> None:
+        """`imagines_towers` answers as if tower LoRA had been switched on."""
+        self.expects_probe = expects_probe
+        self.is_encoder_decoder = deployment.is_encoder_decoder
+        self._own: dict[Region, Slots] = {}
+        self._features = deployment.features
+        # The engine rejects its own tower LoRA there. With the probe, the plugin's layers need no flag.
+        self._without_flag = (
+            expects_probe and self._features.splits_images and deployment.outlook.wants_towers
+        )
+        self.imagines_towers = imagines_towers and symbols.TOWERS_ON.of(manager.lora_config) is False
+        self._manager, self._model, self._prefix = manager, model_of(manager), prefix_of(manager)
+        platform = symbols.PLATFORM.get()
+        self.updates_in_place = bool(
+            not symbols.UPDATES_IN_PLACE.name_on(type(platform)) or platform.can_update_inplace()
+        )
+        self._slots: dict[tuple[int, str], Slots] = {}
+        self._pooled = {id(module) for module in self.pooler_modules()}
+        self._prefixes: list[tuple[str, Region]] = []
+        if get_parts := getattr(self._model, "get_mm_mapping", None):
+            parts = get_parts()
+            by_region = {
+                Region.LANGUAGE: parts.language_model,
+                Region.CONNECTOR: parts.connector,
+                Region.TOWER: parts.tower_model,
+            }
+            self._prefixes = [
+                (prefix, region) for region, prefixes in by_region.items() for prefix in prefixes
+            ]
+            self._prefixes.sort(key=lambda entry: -len(entry[0]))
+
+    @property
+    def wants_encoders(self) -> bool:
+        """The engine adapts the encoder of an encoder-decoder model without being asked."""
+        is_on = symbols.TOWERS_ON.of(self._manager.lora_config)
+        is_wanted = is_on or self.imagines_towers or self._without_flag or self.is_encoder_decoder
+        return bool(is_wanted) and not self._features.graphs_encoders
+
+    def own_encoders(self) -> None:
+        """From now on the encoders' rows get their slots from `attach/encoders.py`, not from the engine."""
+        self._own = dict.fromkeys((Region.TOWER, Region.CONNECTOR), self.encoder_slots)
+        self._own[Region.CROSS_ATTENTION] = Slots(self.encoder_slots.slot[:0], self._manager.lora_slots, True)
+
+    @property
+    def has_own_encoders(self) -> bool:
+        return bool(self._own)
+
+    @functools.cached_property
+    def encoder_slots(self) -> OneSlot:
+        return OneSlot(self.token_slots().indices, self._manager.lora_slots)
+
+    def pooler_modules(self, task: str | None = None) -> list[nn.Module]:
+        """The modules that see one row for each request: those of one task's pooler, or of every task's."""
+        pooler = getattr(self._model, "pooler", None)
+        by_task = symbols.POOLERS_BY_TASK.of(pooler) or {task: pooler}
+        poolers = [by_task[task]] if task in by_task else by_task.values()
+        return [module for each in poolers if isinstance(each, nn.Module) for module in each.modules()]
+
+    def region_of(self, name: str, module: nn.Module) -> Region:
+        if id(module) in self._pooled or (is_in_head(name) and not self._runs_in_forward(name)):
+            return Region.POOLER
+        if self.is_encoder_decoder and (is_in_encoder(name) or reads_encoder(name)):
+            return Region.TOWER if is_in_encoder(name) else Region.CROSS_ATTENTION
+        if not self._prefixes:
+            return Region.TOWER if is_in_tower(name) else Region.LANGUAGE
+        unlisted = Region.LANGUAGE if is_in_head(name) else Region.TOWER
+        return next((region for prefix, region in self._prefixes if name.startswith(prefix)), unlisted)
+
+    def _runs_in_forward(self, name: str) -> bool:
+        """Some poolers reach the head through a function, so holding no reference to it proves nothing."""
+        forwards = (vars(cls).get("forward") for cls in type(self._model).__mro__)
+        root = name.partition(".")[0]
+        return any(root in inspect.unwrap(forward).__code__.co_names for forward in forwards if forward)
+
+    def obstacle(self, name: str, region: Region) -> AdapterRefused | None:
+        if region in (Region.LANGUAGE, Region.POOLER):
+            return None
+        if self._features.graphs_encoders:
+            return obstacles.GRAPHED_ENCODERS
+        if self.expects_probe:
+            return None if self.wants_encoders else obstacles.TOWERS_OFF
+        if self.is_encoder_decoder:
+            return obstacles.NO_ENCODER_ROUTING
+        is_on = symbols.TOWERS_ON.of(self._manager.lora_config)
+        if is_on is None:
+            return obstacles.NO_TOWERS
+        if self._features.splits_images:
+            return obstacles.SPLIT_IMAGES
+        if is_on and self._prefixes and self._manager._get_punica_wrapper(self._prefix + name) is not None:
+            return None
+        model = self._model
+        if not is_on and getattr(
+            model, "supports_tower_connector_lora", hasattr(model, "get_num_mm_encoder_tokens")
+        ):
+            if not self.imagines_towers:
+                return obstacles.TOWERS_OFF
+            if any(name.startswith(prefix) for prefix, _ in self._prefixes):
+                return None
+        return AdapterRefused(
+            Code.TOWER, "vLLM cannot apply adapters to this model's towers", MERGE_OR_PARTIAL
+        )
+
+    def token_slots(self, name: str = "", region: Region = Region.LANGUAGE) -> Slots:
+        if region is Region.POOLER:
+            return self.request_slots()
+        if region in self._own:
+            return self._own[region]
+        if region is Region.LANGUAGE or self.imagines_towers:
+            return self._view(self.language_wrapper(), symbols.TOKEN_INDICES)
+        return self._view(
+            self._manager._get_punica_wrapper(self._prefix + name), symbols.TOKEN_INDICES, may_overflow=True
+        )
+
+    def request_slots(self) -> Slots:
+        """For the rows that are sampled from, or pooled."""
+        return self._view(self.language_wrapper(), symbols.SAMPLER_INDICES)
+
+    def follow_schedule(self, changes: Changes) -> None:
+        """Keeps the host's copy of the language model's indices, on devices whose graphs we can detect."""
+        wrapper, tokens, requests = self.language_wrapper(), self.token_slots(), self.request_slots()
+        if (
+            requests.schedule
+            or not self.updates_in_place
+            or tokens.indices.device.type not in ("cpu", "cuda")
+        ):
+            return
+        usual = symbols.UPDATE_INDICES.of(wrapper)
+
+        def update(mapping: object, residents: list[int | None], *args: object, **kwargs: object) -> object:
+            tokens.schedule = Schedule(symbols.TOKEN_ADAPTERS.of(mapping), tuple(residents))
+            requests.schedule = Schedule(symbols.REQUEST_ADAPTERS.of(mapping), tuple(residents))
+            return usual(mapping, residents, *args, **kwargs)
+
+        for slots in (tokens, requests):
+            changes.set(slots, "schedule", Schedule())
+        changes.set(wrapper, symbols.UPDATE_INDICES.name_on(wrapper), update)
+
+    def language_wrapper(self) -> object:
+        wrappers = symbols.PUNICA_WRAPPERS.of(self._manager)
+        return next(iter(wrappers.values())) if wrappers else symbols.PUNICA_WRAPPER.of(self._manager)
+
+    def _view(self, wrapper: object, symbol: Symbol, may_overflow: bool = False) -> Slots:
+        buffer = symbol.name_on(wrapper)
+        key = (id(wrapper), buffer)
+        if key not in self._slots:
+            indices = getattr(wrapper, buffer).fill_(-1)  # the engine leaves it uninitialised
+            count = self._manager.lora_slots
+            self._slots[key] = (
+                Slots(indices, count, may_overflow)
+                if self.updates_in_place
+                else FollowingSlots(wrapper, buffer, count, may_overflow)
+            )
+        return self._slots[key]

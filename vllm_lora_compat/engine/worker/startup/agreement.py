@@ -1,0 +1,61 @@
+"""Holds the workers of one engine to one layout. Each node reads its own command line, settings and files.
+
+Workers that differ would wait for each other in different collectives, for ever.
+"""
+
+from typing import TypeVar
+
+import torch
+
+from vllm_lora_compat import __version__, settings
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.symbol import Symbol
+from vllm_lora_compat.engine.deployment import Deployment
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.plan.capacity.policy import Allotment
+from vllm_lora_compat.refusal import list_names
+
+_Value = TypeVar("_Value")
+_EVERY_WORKER = (symbols.TENSOR_GROUP, symbols.PIPELINE_GROUP)
+
+
+def follow_the_first(deployment: Deployment, has_tower_lora: bool) -> None:
+    """Only the first node needs --lora-modules, unless they changed what is settled before the workers."""
+    chosen = this_process.decision.chosen if this_process.decision else []
+    settled = {
+        "the plugin's version": __version__,
+        settings.MODE: settings.mode(),
+        f"the patches that are on ({settings.DISABLE})": [patch.name for patch in chosen],
+        "the length of the vocabulary": deployment.vocabulary,
+        "whether tower LoRA is on": has_tower_lora,
+    }
+    first, *others = _gather(settled, _EVERY_WORKER)
+    if differing := [
+        what for what, value in first.items() if any(each.get(what) != value for each in others)
+    ]:
+        _stop(" and ".join(differing))
+    deployment.wishes, deployment.outlook = _gather((deployment.wishes, deployment.outlook), _EVERY_WORKER)[0]
+
+
+def check_layout(allotment: Allotment) -> None:
+    """Among tensor-parallel workers. The stages of a pipeline each have layers of their own."""
+    first, *others = _gather(allotment.needs, (symbols.TENSOR_GROUP,))
+    if differing := {host for each in others for (host, _), _ in each.items() ^ first.items()}:
+        _stop(f"the room for {list_names(sorted(differing))}")
+
+
+def _gather(value: _Value, groups: tuple[Symbol, ...]) -> list[_Value]:
+    values = [value]
+    for group in (symbol.get()() for symbol in groups):
+        if group.world_size > 1:
+            by_worker = [values] * group.world_size
+            torch.distributed.all_gather_object(by_worker, values, group=group.cpu_group)
+            values = [each for found in by_worker for each in found]
+    return values
+
+
+def _stop(what: str) -> None:
+    raise RuntimeError(
+        f"The workers of this engine differ in {what}. Give every node the same vllm-lora-compat, the same "
+        f"--lora-modules and {settings.PREFIX}* settings, and the same adapter files."
+    )

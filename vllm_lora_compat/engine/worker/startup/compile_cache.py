@@ -1,0 +1,36 @@
+"""Keys the compile cache on the slot layers. A warm cache would otherwise bring back a graph without them."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from vllm_lora_compat import __version__
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.plan.capacity.room import Room
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ModelRunner
+
+
+class _Hashed(dict[str, object]):
+    def compute_hash(self) -> str:
+        """0.8 calls this, whatever `additional_config` is."""
+        return _digest(self)
+
+
+def mark(runner: ModelRunner, model: nn.Module, room: Room) -> None:
+    """A multimodal model compiles its parts against copies of the config, which are marked too."""
+    layout = sorted((host, feature.name, size) for (host, feature), size in room.sizes.items())
+    ours = {"version": __version__, "layout": _digest(layout)}
+    whole = symbols.WHOLE_CONFIG.of(runner)
+    held = (value for module in model.modules() for value in vars(module).values())
+    for config in (whole, *(value for value in held if isinstance(value, type(whole)))):
+        if isinstance(theirs := symbols.ADDITIONAL_CONFIG.of(config) or {}, dict):
+            config.additional_config = _Hashed(theirs, lora_compat=ours)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -1,0 +1,176 @@
+"""After warm-up, shows that each slot layer is in the code that requests run, or refuses what needs it.
+
+A compile cache, a fusion or a captured graph could each leave one out, and nothing else would tell.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.worker.startup import fusing, unchecked
+from vllm_lora_compat.engine.worker.startup.dummy_step import Rehearsal, Way
+from vllm_lora_compat.engine.worker.startup.effects import (
+    Change,
+    Seen,
+    changes_of,
+    fault_alone,
+    fault_of,
+    is_plain,
+)
+from vllm_lora_compat.engine.worker.state import WorkerState, state_of
+from vllm_lora_compat.layers.samples import noise, sample_for
+from vllm_lora_compat.layers.slots import SlotLayer
+from vllm_lora_compat.plan.description import Kind, Region
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ModelRunner, WorkerBase
+
+_REMEDY = "Restart with VLLM_DISABLE_COMPILE_CACHE=1. If it is refused again, add --enforce-eager."
+_Group = tuple[str, Feature]  # the same module in every layer, since a compiler treats those alike
+_Groups = dict[_Group, dict[str, SlotLayer]]
+
+
+def load_model(original: Function) -> Function:
+    """The warm-up is wrapped on the instance, since a platform's worker may have its own."""
+
+    def load(worker: WorkerBase, *args: object, **kwargs: object) -> object:
+        result = original(worker, *args, **kwargs)
+        runner = worker.model_runner
+        state = state_of(symbols.ADAPTER_MANAGER.of(symbols.RUNNER_MANAGER.of(runner)))
+        if state and state.layers.holders:
+            warm_up = functools.partial(_warm_up, state, runner, symbols.WARM_UP.of(worker))
+            state.journal.of("self-check").set(worker, symbols.WARM_UP.name_on(worker), warm_up)
+        return result
+
+    return load
+
+
+def _warm_up(state: WorkerState, runner: Any, usual: Function, *args: object, **kwargs: object) -> object:
+    if state.is_warm or state.loaded:  # the slots are no longer free to write in
+        return usual(*args, **kwargs)
+    state.is_warm = True
+    if state.layers.builder.layout.device.type == "cuda":
+        fusing.fuse(state.manager.model, state.journal.of("self-check"))
+    result = usual(*args, **kwargs)
+    try:
+        has_faults = _check(state, runner)
+    except Exception as error:  # a model may raise anything, and plain LoRA can still be served
+        logger.warning(
+            "vllm-lora-compat could not check its layers in the compiled model (%s).", printable(repr(error))
+        )
+        logger.debug("The self-check failed.", exc_info=True)
+        unchecked.refuse(state, "self-check")
+        return result
+    if has_faults:
+        unchecked.stop_if_required("Some of the slot layers of vllm-lora-compat failed the self-check.")
+    return result
+
+
+@torch.inference_mode()
+def _check(state: WorkerState, runner: ModelRunner) -> bool:
+    """True if it found a fault."""
+    # Data-parallel engines would each wait for the others, and one may join while they serve.
+    if not symbols.DECODE_LENGTH.name_on(runner) or runner.parallel_config.data_parallel_size > 1:
+        logger.info("The self-check needs vLLM's V2 model runner, without data parallelism, and is left out.")
+        return False
+    rehearsal, started = Rehearsal(runner, state.manager), time.perf_counter()
+    if len(ways := rehearsal.ways()) == 1:
+        return False
+    in_model = _groups(state, (Kind.EMBEDDING, Kind.LINEAR, Kind.NORM))
+    at_head = _groups(state, (Kind.HEAD, Kind.DIGITS)) if runner.is_last_pp_rank else {}
+    if not in_model and not at_head:
+        return False
+    with rehearsal.set_up() as slot:
+        by_way = {way: _measure(in_model, slot, functools.partial(rehearsal.step, way)) for way in ways}
+        unseen = [group for group, changes in by_way[Way.EAGER].items() if not is_plain(changes)]
+        faults = dict(_faults_in_model(by_way))
+        if at_head:
+            layout, width = state.layers.builder.layout, _head_width(state, at_head)
+            hidden = noise(2, width).to(layout.device, layout.dtype)
+            for group, changes in _measure(
+                at_head, slot, functools.partial(rehearsal.logits, hidden)
+            ).items():
+                if fault := fault_alone(changes):
+                    faults[group] = f"{fault} in the logits"
+    # A layer whose effect does not show passes only if it is not compiled, or if its like works elsewhere.
+    working = {feature for _, feature in in_model.keys() - faults.keys() - set(unseen)}
+    outside = _groups(state, (Kind.EMBEDDING,)) if symbols.USES_EMBEDS.of(runner) else {}
+    for group in (group for group in unseen if group[1] not in working and group not in outside):
+        faults.setdefault(group, "cannot be seen in a dummy step")
+    groups = in_model | at_head
+    for (name, feature), fault in faults.items():
+        logger.warning(
+            "The slot layer for %s on %s %s, so adapters that need it are refused.",
+            feature.value,
+            name,
+            fault,
+        )
+        refusal = AdapterRefused(Code.UNSUPPORTED_LAYER, f"the plugin's layer for it {fault}", _REMEDY)
+        state.room.obstacles |= {(host, feature): refusal for host in groups[name, feature]}
+    logger.info(
+        "Self-check: %d of %d kinds of slot layer work (%s), in %.2f s.%s",
+        len(groups.keys() - faults.keys() - set(unseen)),
+        len(groups),
+        ", ".join(way.value for way in ways),
+        time.perf_counter() - started,
+        f" A dummy step does not reach {', '.join(dict.fromkeys(name for name, _ in unseen))}."
+        * bool(unseen),
+    )
+    return bool(faults)
+
+
+def _groups(state: WorkerState, kinds: tuple[Kind, ...]) -> _Groups:
+    groups: _Groups = {}
+    for (name, feature), holder in state.layers.holders.items():
+        host = state.served.description.hosts[name]
+        if host.kind in kinds and host.region is Region.LANGUAGE and isinstance(holder.layer, SlotLayer):
+            groups.setdefault((re.sub(r"\.\d+\.", ".*.", name), feature), {})[name] = holder.layer
+    return groups
+
+
+def _head_width(state: WorkerState, at_head: _Groups) -> int:
+    host = next(host for hosts in at_head.values() for host in hosts)
+    return state.served.description.hosts[host].shape[1]
+
+
+def _faults_in_model(by_way: dict[Way, dict[_Group, dict[str, Change]]]) -> Iterator[tuple[_Group, str]]:
+    for earlier, later in itertools.pairwise(by_way):
+        for group, changes in by_way[later].items():
+            if fault := fault_of(by_way[earlier][group], changes):
+                yield group, f"{fault} when the model is {later.value}"
+
+
+def _measure(groups: _Groups, slot: int, run: Callable[[], Seen]) -> dict[_Group, dict[str, Change]]:
+    """Every worker makes the same runs, whatever it sees, since a step holds collectives."""
+    if not groups:
+        return {}
+    before, changed = _on_host(run()), {}
+    for group, layers in groups.items():
+        try:
+            for layer in layers.values():
+                layer.fill(slot, *sample_for(layer))
+            changed[group] = _on_host(run())
+        finally:
+            for layer in layers.values():
+                layer.empty(slot)
+    after = _on_host(run())
+    return {group: changes_of(before, seen, after) for group, seen in changed.items()}
+
+
+def _on_host(seen: Seen) -> Seen:
+    """In one copy, since each would wait for the device."""
+    if not seen:
+        return seen
+    joined = torch.cat(list(seen.values()), 1).cpu()
+    return dict(zip(seen, joined.split([tensor.shape[1] for tensor in seen.values()], 1), strict=True))

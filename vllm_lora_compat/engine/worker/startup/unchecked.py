@@ -1,0 +1,28 @@
+"""What a worker still serves after a start-up check could not run: all that needs no slot layer."""
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.engine.worker.model import obstacles
+from vllm_lora_compat.engine.worker.state import WorkerState
+from vllm_lora_compat.plan.description import Kind, Region
+
+_IN_MODEL = (Kind.EMBEDDING, Kind.LINEAR, Kind.NORM)
+_VOUCHES_FOR = {"probe": _IN_MODEL, "self-check": (*_IN_MODEL, Kind.HEAD, Kind.DIGITS)}
+_REMEDIES = {"self-check": "Restart with --enforce-eager, which needs no such check. "}
+
+
+def refuse(state: WorkerState, patch: str) -> None:
+    stop_if_required(f"The {patch} of vllm-lora-compat could not run.")
+    logger.warning("Without the %s, adapters that need more than vLLM's own LoRA layers are refused.", patch)
+    refusal = obstacles.unchecked(patch, _REMEDIES.get(patch, ""))
+    engines = {(host, Feature.LOW_RANK) for host in state.layers.of_engine}
+    for host in state.served.description.hosts.values():
+        if host.kind in _VOUCHES_FOR[patch] and host.region is not Region.POOLER:
+            ours = {(host.name, feature) for feature in Feature} - engines
+            state.room.obstacles |= dict.fromkeys(ours - state.room.obstacles.keys(), refusal)
+
+
+def stop_if_required(failure: str) -> None:
+    if settings.required():
+        raise RuntimeError(f"{failure} Stopping, because {settings.REQUIRE} is set.")

@@ -1,0 +1,66 @@
+"""Gives the tokens before an activated LoRA's invocation no adapter."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.messages import FIRST_ADAPTED
+from vllm_lora_compat.engine.worker.state import state_of
+
+
+def load_lora_model(original: Function) -> Function:
+    """On the instance, since the CPU has a runner of its own with the same parts."""
+
+    def load(runner: Any, *args: object, **kwargs: object) -> object:
+        model = original(runner, *args, **kwargs)
+        state = state_of(runner.lora_manager._adapter_manager)
+        if state and symbols.ADD_REQUESTS.name_on(runner):
+            changes, starts = state.journal.of("prompt-changes"), dict[str, int]()
+            changes.set(runner, "add_requests", functools.partial(_add, runner.add_requests, starts, runner))
+            # The CPU's kernels take runs of rows, and a request may now be two.
+            wrapper = state.layers.live.routing.language_wrapper()
+            for runs in (symbols.RUN_STARTS, symbols.RUN_LENGTHS, symbols.RUN_SLOTS):
+                if name := runs.name_on(wrapper):
+                    changes.set(wrapper, name, getattr(wrapper, name).repeat(2))
+            state.follows_prompts = True
+        return model
+
+    return load
+
+
+def _add(usual: Function, starts: dict[str, int], runner: Any, step: Any) -> object:
+    result, adapters = usual(step), symbols.LORA_STATE.of(runner)
+    for request_id in starts.keys() - adapters.lora_requests.keys():
+        del starts[request_id]
+    for request in step.scheduled_new_reqs:
+        starts.pop(request.req_id, None)
+        marks = request.lora_request and request.sampling_params and request.sampling_params.extra_args
+        if marks and FIRST_ADAPTED in marks:
+            starts[request.req_id] = marks[FIRST_ADAPTED]
+    # Only while there is such a request, so that other steps cost nothing more.
+    vars(adapters).pop("make_lora_inputs", None)
+    if starts:
+        adapters.make_lora_inputs = functools.partial(_map, symbols.MAP_ROWS.of(adapters), starts, runner)
+    return result
+
+
+def _map(
+    usual: Function,
+    starts: dict[str, int],
+    runner: Any,
+    ids: list[str],
+    places: Any,
+    counts: Any,
+    *args: object,
+) -> object:
+    by_request, by_token, active = usual(ids, places, counts, *args)
+    computed = symbols.PREFILLED.of(symbols.RUNNER_REQUESTS.of(runner))[places].tolist()
+    rows, first_row = list(by_token), 0
+    for request_id, done, count in zip(ids, computed, counts.tolist(), strict=True):
+        before = min(max(starts.get(request_id, 0) - done, 0), count)
+        rows[first_row : first_row + before] = [0] * before
+        first_row += count
+    return by_request, tuple(rows), active

@@ -1,0 +1,234 @@
+"""The loads that a worker has begun. They run beside the steps, unless the core waits for them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.adapter.saved import changed_while_read
+from vllm_lora_compat.engine import reading
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.engine.messages import Derived, Refusal
+from vllm_lora_compat.engine.worker.store.turns import Turns
+from vllm_lora_compat.plan.convert.deriving import Derivations, Exchange, Name, Task
+from vllm_lora_compat.plan.memo import Memo
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAModel, LoRARequest
+
+REPORT_SECONDS = 10
+_ABANDONED_SECONDS = 600
+# A step gives up the interpreter at each operator, and by default waits 5 ms to get it back.
+_SWITCH_SECONDS = 1e-4
+_deriving = threading.Lock()  # one weight at a time, which bounds the temporaries
+_current: ContextVar[Load | None] = ContextVar("load", default=None)
+
+
+class _Interrupted(Exception):
+    """The load was cancelled, or has an offer for the other workers."""
+
+
+@dataclass(eq=False)
+class Load:
+    request: LoRARequest
+    base_version: int
+    may_share: bool = False
+    is_asleep: bool = False
+    # At most one of these three is set, once an attempt has ended.
+    lora: LoRAModel | None = None
+    refusal: Refusal | None = None
+    offer: Derived | None = None
+    is_new: bool = True  # False where the weights were already held
+    is_cancelled: bool = False
+    gifts: Derived = field(default_factory=dict)
+    shared: set[Name] = field(default_factory=set)
+    exchange: Exchange | None = None
+    stamp: str | None = None  # of the files, when this worker first worked on its shards for the others
+    progress: str = "waiting for its turn"
+    running: futures.Future[None] | None = None
+    started: float = field(default_factory=time.monotonic)
+    asked: float = field(default_factory=time.monotonic)
+    _reports: int = 0
+
+    def attempt(self, read: Callable[[LoRARequest], LoRAModel]) -> None:
+        """Never raises: an executor that meets an error leaves the other workers' replies unread."""
+        token, self.progress = _current.set(self), "reading and checking"
+        try:
+            self.lora = read(self.request)
+        except _Interrupted:
+            pass
+        except AdapterRefused as refusal:
+            self.refusal = Refusal.of(refusal)
+        except Exception as error:
+            logger.exception("Loading adapter '%s' failed.", printable(self.request.lora_name))
+            cause = f"loading it failed with {printable(repr(error.__cause__ or error))}"
+            other = AdapterRefused(Code.INTERNAL, cause, "The engine's log has the details.")
+            self.refusal = Refusal.of(limits.out_of_memory("loading it", error) or other)
+        finally:
+            _current.reset(token)
+
+    def report(self) -> None:
+        seconds = time.monotonic() - self.started
+        if seconds // REPORT_SECONDS > self._reports and symbols.TENSOR_RANK.get()() == 0:
+            self._reports, name = int(seconds // REPORT_SECONDS), printable(self.request.lora_name)
+            logger.info("Adapter '%s' has been loading for %d s: %s.", name, seconds, self.progress)
+
+
+def current() -> Load | None:
+    """None where the engine's loader was called directly."""
+    return _current.get()
+
+
+class Work(Derivations):
+    """One attempt's slow work. Tensor-parallel workers each do a share, then start again with all."""
+
+    def __init__(self, load: Load) -> None:
+        if load.may_share and load.exchange is None:
+            load.exchange = Exchange(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()())
+        if load.exchange:
+            load.exchange.given |= {name: values[0] for name, (_, values) in load.gifts.items()}
+        super().__init__(load.request.lora_name, load.exchange)
+        self._load = load
+
+    @contextmanager
+    def asking_others(self, stamp: str) -> Iterator[None]:
+        """What was planned without the other workers' parts is void, whether it is a plan or a refusal."""
+        load = self._load
+        if load.stamp not in (None, stamp):
+            raise changed_while_read()
+        try:
+            yield
+        except (AdapterRefused, _Interrupted):
+            self._offer_parts(stamp)
+            raise
+        self._offer_parts(stamp)
+
+    def _offer_parts(self, stamp: str) -> None:
+        load = self._load
+        if parts := load.exchange and load.exchange.take_offer():
+            load.offer = (load.offer or {}) | {name: (b"", (part,)) for name, part in parts.items()}
+            load.stamp = stamp
+            raise _Interrupted
+
+    def run(self, tasks: Iterable[Task], memo: Memo) -> None:
+        tasks = list(tasks)
+        if self._load.may_share and (workers := symbols.TENSOR_WORKERS.get()()) > 1:
+            self._share([task for task in tasks if task.name not in self._load.shared], memo, workers)
+        for task in self._paced(tasks):
+            self.run_one(self._as_given(task), memo)
+
+    def _share(self, tasks: Sequence[Task], memo: Memo, workers: int) -> None:
+        versions = {task.name: task.version() for task in tasks if task.version}
+        new = [t for t in tasks if t.version and not memo.find(self.key_of(t), versions[t.name])]
+        if not new:
+            return
+        self._load.shared |= versions.keys()
+        own = self._paced(new[symbols.TENSOR_RANK.get()() :: workers])
+        results = {task.name: self.run_one(task, memo) for task in own}
+        self._load.offer = {name: (versions[name], values) for name, values in results.items() if values}
+        raise _Interrupted
+
+    def _as_given(self, task: Task) -> Task:
+        version, values = self._load.gifts.get(task.name, (None, ()))
+        is_given = values and task.version and task.version() == version
+        return replace(task, derive=lambda: values) if is_given else task
+
+    def advance(self, done: int, total: int) -> None:
+        self._load.progress = f"{done} of {total} base weights worked through"
+        self._load.report()
+        if self._load.is_cancelled:
+            raise _Interrupted
+
+    def _paced(self, tasks: Sequence[Task]) -> Iterator[Task]:
+        for done, task in enumerate(tasks):
+            self.advance(done, len(tasks))
+            yield replace(task, derive=lambda usual=task.derive: _alone(usual))  # type: ignore[misc]
+
+
+def _alone(derive: Callable[[], tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor, ...]:
+    with _deriving:
+        return derive()
+
+
+class Loads:
+    """By ticket. Only the engine's own thread calls these methods."""
+
+    def __init__(self) -> None:
+        self.by_ticket: dict[str, Load] = {}
+        self.turns = Turns()
+
+    def start(self, load: Load, read: Callable[[LoRARequest], LoRAModel], device: torch.device) -> None:
+        def begin() -> Callable[[], None]:
+            stream = _stream_after_steps(device)
+
+            def run() -> None:
+                with _short_turns(), _on(stream):
+                    load.attempt(read)
+
+            return run
+
+        load.running = self.turns.submit(reading.path_of(load.request), begin)
+
+    def drop(self, ticket: str) -> Load | None:
+        if load := self.by_ticket.pop(ticket, None):
+            load.is_cancelled = True
+            if load.running:
+                load.running.cancel()
+        return load
+
+    def drop_outdated(self, lora_id: int = 0) -> None:
+        """What was being read under this id is older than what has just happened to it."""
+        for ticket, load in list(self.by_ticket.items()):
+            is_older = load.request.lora_int_id == lora_id and not symbols.LOAD_INPLACE.of(load.request)
+            if is_older or time.monotonic() - load.asked > _ABANDONED_SECONDS:
+                self.drop(ticket)
+
+
+def _stream_after_steps(device: torch.device) -> torch.cuda.Stream | None:
+    """A load reads base weights, and the engine's own stream may still be writing them."""
+    if device.type != "cuda":
+        return None
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    return stream
+
+
+@contextmanager
+def _on(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Nothing of the load is left on the device when it ends, so that the weights may then be freed."""
+    if stream is None:
+        yield
+        return
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        try:
+            yield
+        finally:
+            stream.synchronize()
+
+
+_turns_lock, _usual_turns = threading.Lock(), list[float]()
+
+
+@contextmanager
+def _short_turns() -> Iterator[None]:
+    """The last load to end restores what the first one found."""
+    with _turns_lock:
+        _usual_turns.append(sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        with _turns_lock:
+            sys.setswitchinterval(_usual_turns.pop())

@@ -1,0 +1,1 @@
+"""Reads the base model's weights, which DoRA, PiSSA and saved tables are worked out from."""

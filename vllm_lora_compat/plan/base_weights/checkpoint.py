@@ -1,0 +1,207 @@
+"""Base weights, read on the CPU from the checkpoint. The live ones may be sharded, repacked or gone."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from vllm_lora_compat.plan.base_weights.dequantise import dequantise, is_quantised
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Parameter, Site
+from vllm_lora_compat.plan.resolve.names import Found, Resolver
+from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, printable
+
+Reader = Callable[..., Tensor]  # of a whole tensor, or of the rows that it is given
+Stored = dict[str, Reader]  # one module's tensors
+_BITSANDBYTES_STATE = re.compile(r"(.+)\.(weight\.(?:nested_)?(?:absmax|quant_map|quant_state\.\w+))")
+_OLD_NAMES = {"gamma": "weight", "beta": "bias"}  # early BERT checkpoints
+
+
+def unreadable(why: str) -> AdapterRefused:
+    remedy = f"Serve the base model from transformers' files, unquantised or in a known format. Or: {MERGE}."
+    return AdapterRefused(Code.BASE_UNREADABLE, f"needs the base model's weights, but {why}", remedy)
+
+
+class ReadFailed(AdapterRefused):
+    """The files hold the answer, and may give it another time. Nothing follows from this one."""
+
+    def __init__(self, error: BaseException) -> None:
+        cause = f"needs the base model's files, but reading them failed ({printable(error)})"
+        super().__init__(
+            Code.BASE_UNREADABLE, cause, "Check that the engine can still read them, and load it again."
+        )
+
+
+@dataclass(frozen=True)
+class Files:
+    folder: Path
+    weights: tuple[Path, ...] = ()  # if none are known, those that transformers would take from the folder
+    config_folder: Path | None = None  # where that is another
+
+
+class Checkpoint:
+    def __init__(self, files: Files | None, model: ModelDescription) -> None:
+        self._found, self._model = files, model
+
+    @property
+    def _files(self) -> Files:
+        if self._found is None:
+            raise unreadable("this engine did not load them from local files")
+        return self._found
+
+    def config_folder(self) -> Path:
+        return self._files.config_folder or self._files.folder
+
+    def read(self, site: Site, parameter: Parameter) -> Tensor:
+        start, end = site.start, site.start + site.shape[0]
+        parts = []
+        for piece, stored in self._pieces(site):
+            tensor = self._load(piece, stored, parameter)
+            if site.host.is_token_table:
+                return tensor  # it has fewer rows than the host where tokens were added
+            piece = piece.sized(len(tensor))
+            if piece.start <= start < piece.start + len(tensor):
+                parts.append(tensor[start - piece.start : end - piece.start])
+                start += len(parts[-1])
+            if start == end:
+                whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+                if parameter == "bias" or whole.shape == site.shape:
+                    return whole
+                break
+        raise unreadable("the checkpoint does not hold this module in a layout that is known")
+
+    def some_rows(self, site: Site, rows: list[int]) -> Tensor | None:
+        """Of a weight that is stored plainly under the site's own name, without reading the others."""
+        for piece, stored in self._pieces(site):
+            is_plain = not (is_quantised(stored) or self._resolver.is_transposed(site))
+            if piece.name == site.name and is_plain and "weight" in stored:
+                with contextlib.suppress(IndexError):  # it has fewer rows
+                    return stored["weight"](rows)
+        return None
+
+    def module_names(self) -> Collection[str]:
+        return self._modules.keys()
+
+    def is_quantised(self, site: Site) -> bool:
+        return any(is_quantised(stored) for _, stored in self._pieces(site))
+
+    def _pieces(self, site: Site) -> list[tuple[Site, Stored]]:
+        """What the checkpoint holds of the site's host, in row order: it may fuse more, or less."""
+        pieces = self._by_host.get(site.host.name, [])
+        embedding = self._model.table(Kind.EMBEDDING)
+        if site.host.kind is Kind.HEAD and self._model.is_tied and embedding:
+            own = pieces[0][1] if pieces else {}
+            shared = [(piece, {**own, **stored}) for piece, stored in self._by_host.get(embedding.name, [])]
+            pieces = shared or pieces
+        return [entry for entry in pieces if entry[0].name == site.name] or pieces
+
+    def _load(self, site: Site, stored: Stored, parameter: Parameter) -> Tensor:
+        try:
+            if parameter == "weight" and is_quantised(stored):
+                return dequantise({name: load() for name, load in stored.items()}, self._quantisation)
+            tensor = stored[parameter]()
+        except ReadFailed:
+            raise
+        except OSError as error:
+            raise ReadFailed(error) from None
+        except Exception as error:  # an unknown format
+            raise unreadable(f"reading them failed ({printable(error)})") from None
+        return tensor.t() if tensor.ndim == 2 and self._resolver.is_transposed(site) else tensor
+
+    @cached_property
+    def _resolver(self) -> Resolver:
+        return Resolver(self._model, asks_transformers=False)
+
+    @cached_property
+    def _quantisation(self) -> dict[str, Any]:
+        apart = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+        for path in (self.config_folder() / "config.json", *(self._files.folder / name for name in apart)):
+            found = json.loads(path.read_bytes()) if path.is_file() else {}
+            if found := found.get("quantization_config") if path.name == "config.json" else found:
+                return dict(found)
+        return {}
+
+    @cached_property
+    def _modules(self) -> dict[str, Stored]:
+        modules: dict[str, Stored] = {}
+        try:
+            for key, load in _tensors(self._files):
+                module, _, parameter = key.rpartition(".")
+                if state := _BITSANDBYTES_STATE.fullmatch(key):
+                    module, parameter = state.groups()
+                if ".experts." not in module:
+                    modules.setdefault(module, {})[_OLD_NAMES.get(parameter, parameter)] = load
+        except AdapterRefused:
+            raise
+        except OSError as error:
+            raise ReadFailed(error) from None
+        except Exception as error:  # a format that only the engine reads
+            raise unreadable(f"its files cannot be opened ({printable(error)})") from None
+        return modules
+
+    @cached_property
+    def _by_host(self) -> dict[str, list[tuple[Site, Stored]]]:
+        by_host: dict[str, list[tuple[Site, Stored]]] = {}
+        for module, stored in self._modules.items():
+            try:
+                found = self._resolver.resolve(module)
+            except AdapterRefused:
+                continue
+            if isinstance(found, Found):
+                by_host.setdefault(found.site.host.name, []).append((found.site, stored))
+        for pieces in by_host.values():
+            pieces.sort(key=lambda entry: (entry[0].start < 0, entry[0].start))
+        return by_host
+
+
+def _tensors(files: Files) -> Iterator[tuple[str, Reader]]:
+    folder = files.folder
+    paths = files.weights or _named(folder, "model.safetensors") or _named(folder, "pytorch_model.bin")
+    if not paths:
+        raise unreadable(f"there is no model.safetensors or pytorch_model.bin in {printable(folder)}")
+    for path in paths:
+        if path.suffix == ".safetensors":
+            with _opened(path) as file:
+                keys = list(file.keys())
+            yield from ((key, partial(_read_safetensors, path, key)) for key in keys)
+        else:
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+            yield from ((key, partial(_rows_of, tensors[key])) for key in tensors)
+
+
+def _named(folder: Path, name: str) -> list[Path]:
+    index = folder / f"{name}.index.json"
+    if index.is_file():
+        listed = sorted({folder / file for file in json.loads(index.read_bytes())["weight_map"].values()})
+        return listed if all(path.is_file() for path in listed) else []
+    stem, suffix = name.split(".")
+    return sorted(folder.glob(f"{stem}*.{suffix}"))
+
+
+def _rows_of(tensor: Tensor, rows: list[int] | None = None) -> Tensor:
+    return tensor if rows is None else tensor[rows]
+
+
+def _read_safetensors(path: Path, key: str, rows: list[int] | None = None) -> Tensor:
+    with _opened(path) as file:
+        if rows is None:
+            return cast(Tensor, file.get_tensor(key))
+        if max(rows) < (whole := file.get_slice(key)).get_shape()[0]:
+            return torch.cat([whole[row : row + 1] for row in rows])
+    raise IndexError(key)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[safe_open]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except Exception as error:  # the engine has read this file, so it is the storage that failed
+        raise ReadFailed(error) from None

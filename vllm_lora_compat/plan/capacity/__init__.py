@@ -1,0 +1,1 @@
+"""Whether an adapter fits the device memory that was reserved."""

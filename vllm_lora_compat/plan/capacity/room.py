@@ -1,0 +1,222 @@
+"""What device memory is set aside for, and what to say to an adapter that needs more."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.changes import Feature, ScaleShift
+from vllm_lora_compat.plan.convert.planner import Needs, Plan
+from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Host, Kind, ModelDescription, Region
+from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, Findings
+
+TOKEN_ROWS = 256
+LABELS = 128
+DEFAULT_RANK = 16
+RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+NONE, ALL, ADDED_TOKENS = "none", "all", "added-tokens"
+RANK_FOR_ALL = 64
+Sizes = dict[Feature, int]
+
+
+def _embedding_lora(host: Host, rank: int) -> Sizes:
+    return {Feature.LOW_RANK: rank} if host.is_token_table else {}
+
+
+def _table_rows(limit: int) -> Callable[[Host, int], Sizes]:
+    def reserve(host: Host, _rank: int) -> Sizes:
+        shrinking = {Feature.VOCABULARY: 1} if host.kind is Kind.HEAD else {}
+        return {Feature.ROWS: min(limit, host.shape[0]), **shrinking} if host.is_token_table else {}
+
+    return reserve
+
+
+def _whole(host: Host, rank: int) -> Sizes:
+    if host.kind is Kind.LINEAR:
+        return {Feature.ROWS: host.shape[0], Feature.LOW_RANK: rank, Feature.SCALE_SHIFT: 1}
+    return _norms(host, rank)
+
+
+def _classifier(host: Host, rank: int) -> Sizes:
+    if host.kind is Kind.DIGITS:
+        return {Feature.WEIGHT: MAX_DIGIT_LABELS}
+    if host.kind is Kind.CLASSIFIER:
+        return {Feature.WEIGHT: max(LABELS, host.shape[0])}
+    return _whole(host, rank) if host.region is Region.POOLER else {}
+
+
+def _dora(host: Host, _rank: int) -> Sizes:
+    return {Feature.SCALE_SHIFT: 1} if host.kind is Kind.LINEAR or host.is_token_table else {}
+
+
+def _ia3(host: Host, _rank: int) -> Sizes:
+    if host.kind is not Kind.LINEAR:
+        return {}
+    return {Feature.SCALE_SHIFT: 1} | ({} if len(host.slices) > 1 else {Feature.INPUT_SCALE: 1})
+
+
+def _bias(host: Host, rank: int) -> Sizes:
+    if host.kind in (Kind.LINEAR, Kind.HEAD):
+        return {Feature.SCALE_SHIFT: 1}
+    return _norms(host, rank) if host.has_bias else {}
+
+
+def _norms(host: Host, _rank: int) -> Sizes:
+    return {Feature.WEIGHT: 1} if host.kind is Kind.NORM else {}
+
+
+def _tower(host: Host, rank: int) -> Sizes:
+    in_tower = host.region in (Region.TOWER, Region.CONNECTOR)
+    return {Feature.LOW_RANK: rank} if in_tower and host.kind is Kind.LINEAR else {}
+
+
+def _projector(host: Host, rank: int) -> Sizes:
+    return _whole(host, rank) if host.region is Region.CONNECTOR else {}
+
+
+# The names that VLLM_LORA_COMPAT_RESERVE takes, cheapest first.
+RESERVATIONS: dict[str, Callable[[Host, int], Sizes]] = {
+    "embedding-lora": _embedding_lora,
+    "token-rows": _table_rows(TOKEN_ROWS),
+    "classifier": _classifier,
+    "dora": _dora,
+    "norms": _norms,
+    "bias": _bias,
+    "ia3": _ia3,
+    "tower": _tower,
+    "projector": _projector,
+    "tables": _table_rows(2**31),
+    ADDED_TOKENS: _table_rows(TOKEN_ROWS),
+}
+DEFAULTS = ("embedding-lora", "token-rows", "classifier")
+NEED_TOWER_ROUTING = frozenset({"tower", "projector"})
+
+
+def reserved(names: Iterable[str], model: ModelDescription, rank: int) -> Needs:
+    return largest(
+        {(host.name, feature): size for feature, size in RESERVATIONS[name](host, rank).items()}
+        for name in names
+        for host in model.hosts.values()
+    )
+
+
+def largest(all_needs: Iterable[Needs]) -> Needs:
+    merged: Needs = {}
+    for needs in all_needs:
+        for key, size in needs.items():
+            merged[key] = max(size, merged.get(key, 0))
+    return merged
+
+
+def is_engines_own(host: Host) -> bool:
+    return host.kind in (Kind.LINEAR, Kind.EXPERTS) and host.region is not Region.POOLER
+
+
+def extra_bytes(needs: Needs, model: ModelDescription, element: int) -> int:
+    """For each slot, beyond what vLLM's own LoRA layers take."""
+    total = 0
+    for (name, feature), size in needs.items():
+        host = model.hosts[name]
+        outputs = host.shape[-1] if host.kind is Kind.EMBEDDING else host.shape[0]
+        if feature is Feature.LOW_RANK:
+            total += 0 if is_engines_own(host) else size * sum(host.shape)
+        elif feature is Feature.INPUT_SCALE:
+            total += 2 * host.shape[1]
+        elif feature is Feature.SCALE_SHIFT or host.kind is Kind.NORM:
+            total += 2 * outputs
+        elif feature is not Feature.VOCABULARY:
+            total += size * math.prod(host.shape[1:])
+    return total * element
+
+
+def next_rank(needed: int, allowed: Iterable[int] = RANKS) -> int | None:
+    return min((rank for rank in allowed if rank >= needed), default=None)
+
+
+def raised_rank(rank: int, needs: Needs, allowed: Sequence[int] = RANKS) -> int:
+    """High enough for each of the needs that any allowed rank is."""
+    sizes = (size for (_, feature), size in needs.items() if feature is Feature.LOW_RANK)
+    return max([rank, *(next_rank(size, allowed) or 0 for size in sizes)])
+
+
+@dataclass
+class Room:
+    sizes: Needs = field(default_factory=dict)
+    obstacles: dict[tuple[str, Feature], AdapterRefused] = field(default_factory=dict)
+    rank: int = DEFAULT_RANK
+    allowed_ranks: tuple[int, ...] = RANKS
+    has_label_limit: bool = False  # --max-lora-cls-labels was given, and no reservation overrides it
+    has_expert_limit: bool = False  # --max-expert-lora-rank was, so experts do not follow --max-lora-rank
+
+
+def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findings) -> None:
+    """Takes out of the plan, and records, each module that this server cannot change as planned."""
+    lacking: Needs = {}
+    blocked = {}
+    for (name, feature), size in plan.needs().items():
+        host = model.hosts[name]
+        obstacle = host.obstacle or room.obstacles.get((name, feature))
+        if obstacle and obstacle.code is not Code.NO_ROOM:
+            blocked[name] = obstacle
+        elif host.is_local and size > room.sizes.get((name, feature), 0):
+            lacking[name, feature] = size
+    for name, obstacle in blocked.items():
+        findings.fault(name, obstacle)
+    remedy = _remedy(lacking, model, room, _is_dora(plan)) if lacking else ""
+    for (name, feature), size in lacking.items():
+        cause = f"no room was reserved for {feature.value}"
+        if available := room.sizes.get((name, feature)):
+            unit = {Feature.LOW_RANK: "rank", Feature.ROWS: "replaced rows"}.get(feature, "labels")
+            cause = f"needs more room than there is ({unit}: {size}, against {available})"
+        findings.fault(name, AdapterRefused(Code.NO_ROOM, cause, remedy))
+    for name in {*blocked, *(name for name, _ in lacking)}:
+        del plan.changes[name]
+
+
+def _is_dora(plan: Plan) -> bool:
+    changes = (change for found in plan.changes.values() for change in found)
+    return any(isinstance(change, ScaleShift) and bool((change.scale != 1).any()) for change in changes)
+
+
+def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) -> str:
+    """One restart that makes room for everything."""
+    needed = max((size for (_, feature), size in lacking.items() if feature is Feature.LOW_RANK), default=0)
+    rank = max(room.rank, next_rank(needed, room.allowed_ranks) or 0)
+    if needed > rank:
+        return (
+            f"This engine takes ranks up to {max(room.allowed_ranks)}: merge the adapter, or lower its rank."
+        )
+    steps = [f"--max-lora-rank {rank}"] if rank > room.rank else []
+    of_experts = max(
+        (size for (name, _), size in lacking.items() if model.hosts[name].kind is Kind.EXPERTS), default=0
+    )
+    names: dict[str, None] = {}
+    for (name, feature), size in lacking.items():
+        host = model.hosts[name]
+        if feature is Feature.LOW_RANK and (available := room.sizes.get((name, feature))):
+            if room.has_expert_limit and host.kind is Kind.EXPERTS:
+                steps.append(f"--max-expert-lora-rank {of_experts}")
+            if available == room.rank or host.kind is Kind.EXPERTS:
+                continue
+        if host.kind is Kind.CLASSIFIER and feature is Feature.WEIGHT and room.has_label_limit:
+            steps.append(f"--max-lora-cls-labels {size}")
+            continue
+        covering = (n for n, reserve in RESERVATIONS.items() if reserve(host, rank).get(feature, 0) >= size)
+        names[next((n for n in covering if is_dora or n != "dora"), ADAPTER_PATH)] = None
+        if host.obstacle:  # a tower that is not switched on
+            names["tower"] = None
+    if "ia3" in names:  # which has room for scales on outputs too
+        names.pop("dora", None)
+    if ADAPTER_PATH in names:
+        steps.append(reserving([ADAPTER_PATH, *["tower"] * ("tower" in names)]))
+    elif names:
+        steps.append(f"{reserving(list(names))} (or the adapter's path, for just what it needs)")
+    return f"Restart with {' and '.join(dict.fromkeys(steps))}."
+
+
+def reserving(more: list[str]) -> str:
+    """The setting with what it holds now. Other tenants' paths are not shown."""
+    present = [item.lower() for item in settings.reserve()]
+    if set(present) <= {*RESERVATIONS, NONE, ALL}:
+        return f"{settings.RESERVE}={','.join(dict.fromkeys([*present, *more]))}"
+    return f"{','.join(more)} added to {settings.RESERVE}"

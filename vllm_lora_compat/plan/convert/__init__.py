@@ -1,0 +1,1 @@
+"""What change each saved module makes."""

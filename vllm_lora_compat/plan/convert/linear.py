@@ -1,0 +1,107 @@
+"""Changes to linear layers, put together where the engine fuses several into one."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vllm_lora_compat.adapter.changes import (
+    Change,
+    Factors,
+    Feature,
+    InputScale,
+    LowRank,
+    ReplacedRows,
+    ScaleShift,
+)
+from vllm_lora_compat.adapter.saved import SavedModule
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.plan.convert.job import Job
+from vllm_lora_compat.plan.convert.variants import Update, update_of
+from vllm_lora_compat.plan.description import Host, Site
+
+
+@dataclass(frozen=True)
+class Member:
+    """What one saved module does to its rows of a host."""
+
+    start: int
+    rows: int
+    update: Update
+    replaced: tuple[Tensor, Tensor] | None = None  # weight and bias
+    input_scale: Tensor | None = None
+
+    @property
+    def features(self) -> list[Feature]:
+        parts = {
+            Feature.LOW_RANK: self.update.factors,
+            Feature.SCALE_SHIFT: self.update.scale_shift,
+            Feature.ROWS: self.replaced,
+            Feature.INPUT_SCALE: self.input_scale is not None,
+        }
+        return [feature for feature, part in parts.items() if part]
+
+
+def members_of(job: Job, site: Site, saved: SavedModule) -> list[Member]:
+    # A head that the checkpoint lacks is random in the engine, so it is never compared.
+    weight = saved.weight if is_in_head(site.name) else job.if_changed(site, "weight", saved.weight)
+    scale = saved.input_scale if saved.input_scale is not None and (saved.input_scale != 1).any() else None
+    if scale is not None and weight is None and site.shape != site.host.shape:
+        weight = job.served.base.read(site, "weight")  # the other parts of a fused layer share the inputs
+    update = update_of(job, site, saved) if weight is None else Update()
+    replaced, scale = (None, scale) if weight is None else (folded(job, site, saved, weight), None)
+    return [Member(start, site.shape[0], update, replaced, scale) for start in (site.start, *site.repeats)]
+
+
+def folded(job: Job, site: Site, saved: SavedModule, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """One weight and bias that do all that the saved module does."""
+    bias = job.base_bias(site, len(weight)) if saved.bias is None else saved.bias.float()
+    update = update_of(job, site, saved, bias)
+    if saved.input_scale is not None:
+        weight = weight.float() * saved.input_scale
+    if update.factors:
+        weight = weight.float() + update.factors.product()
+    if after := update.scale_shift:
+        weight, bias = weight.float() * after.scale[:, None], bias * after.scale + after.shift
+    return weight, bias
+
+
+def combine(host: Host, members: list[Member]) -> list[Change]:
+    changes: list[Change] = []
+    if any(member.update.factors for member in members):
+        widths = host.slices or host.shape[:1]
+        edges = zip(accumulate(widths, initial=0), widths, strict=False)
+        changes.append(LowRank(tuple(_slice(host, members, start, width) for start, width in edges)))
+    if any(member.update.scale_shift for member in members):
+        whole = ScaleShift(torch.ones(host.shape[0]), torch.zeros(host.shape[0]))
+        for member in members:
+            if part := member.update.scale_shift:
+                whole.scale[member.start : member.start + member.rows] = part.scale
+                whole.shift[member.start : member.start + member.rows] = part.shift
+        changes.append(whole)
+    changes += [InputScale(member.input_scale) for member in members if member.input_scale is not None]
+    if replaced := [(torch.arange(m.start, m.start + m.rows), *m.replaced) for m in members if m.replaced]:
+        columns = zip(*replaced, strict=True)
+        changes.append(ReplacedRows(*(torch.cat(each) if len(each) > 1 else each[0] for each in columns)))
+    return changes
+
+
+def _slice(host: Host, members: list[Member], start: int, width: int) -> Factors:
+    """The factors for one of the engine's slices. Members that share a slice add up their ranks."""
+    parts = []
+    for member in members:
+        low, high = max(start, member.start), min(start + width, member.start + member.rows)
+        if low < high and (factors := member.update.factors):
+            a, b = factors.a, factors.b[low - member.start : high - member.start]
+            if high - low < member.rows and not b[0].all() and (used := b.any(0)).any():
+                a, b = a[used], b[:, used]  # factors that were joined come apart again
+            if high - low < width:
+                b = pad(b, (0, 0, low - start, start + width - high))
+            parts.append(Factors(a, b, factors.scale))
+    if not parts:  # old engines cannot shard a fused layer with a slice left out
+        return Factors(torch.zeros(1, host.shape[1]), torch.zeros(width, 1))
+    if len(parts) == 1:
+        return parts[0]
+    return Factors(torch.cat([part.a.float() for part in parts]), torch.cat([p.scaled_b() for p in parts], 1))

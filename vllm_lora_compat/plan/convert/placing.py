@@ -1,0 +1,109 @@
+"""Places each saved module on the module of the served model that it was trained for."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from vllm_lora_compat.adapter.formats import mlx_lm
+from vllm_lora_compat.adapter.saved import Adapter, SavedModule
+from vllm_lora_compat.mappers.heads import is_in_head
+from vllm_lora_compat.plan.convert import experts
+from vllm_lora_compat.plan.convert.experts import ExpertModule
+from vllm_lora_compat.plan.convert.job import Job
+from vllm_lora_compat.plan.convert.joining import with_splits_joined
+from vllm_lora_compat.plan.description import Kind, Site
+from vllm_lora_compat.plan.resolve import shapes
+from vllm_lora_compat.plan.resolve.names import Absent, Found, Resolver
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Repair
+
+
+@dataclass
+class Placement:
+    """By the name of the host."""
+
+    modules: dict[str, list[tuple[Site, SavedModule]]] = field(default_factory=dict)
+    experts: dict[str, list[ExpertModule]] = field(default_factory=dict)
+    elsewhere: int = 0  # modules that this worker does not run
+    on_other_stages: int = 0  # those of them that another worker runs
+
+
+def place(job: Job, adapter: Adapter) -> Placement:
+    resolver = Resolver(job.served.description)
+    placer = _Placer(job, resolver)
+    modules = with_splits_joined(job, resolver, adapter.modules)
+    if adapter.value_head and any(h.kind is Kind.CLASSIFIER for h in job.served.description.hosts.values()):
+        modules.append(adapter.value_head)
+    elif adapter.value_head:
+        job.findings.warnings.append("its value head is not used, because this server does not classify")
+    for saved in modules:
+        try:
+            if adapter.trainer == mlx_lm.FORMAT.trainer:
+                mlx_lm.check_base(job.served.description.model_type, saved.name)
+            placer.add(saved)
+        except AdapterRefused as refusal:
+            if refusal.code is Code.NO_SUCH_MODULE and saved.is_untrained and not job.config.residual_init:
+                job.findings.note("skipped untrained factors of modules that this model lacks", saved.name)
+                continue
+            if refusal.code is Code.NO_SUCH_MODULE and is_in_head(saved.name):
+                cause = "is a classifier head that this server does not have"
+                refusal = AdapterRefused(Code.CLASSIFIER, cause, job.served.description.pooling_advice)
+            job.findings.fault(saved.name, refusal)
+    return placer.placement
+
+
+class _Placer:
+    def __init__(self, job: Job, resolver: Resolver) -> None:
+        self.placement = Placement()
+        self._job = job
+        self._resolver = resolver
+        self._blocks: dict[str, Found | Absent] = {}  # a block has hundreds of experts
+
+    def add(self, saved: SavedModule) -> None:
+        expert = experts.as_expert_module(saved)
+        if expert is None:
+            found = self._resolver.resolve(
+                saved.name, lambda site: shapes.fit(self._oriented(saved, site), site)
+            )
+        elif (known := self._blocks.get(expert.block)) is not None:
+            found = known
+        else:
+            found = self._blocks[expert.block] = self._resolver.resolve(expert.block, experts.is_experts)
+        if isinstance(found, Absent):
+            self.placement.elsewhere += 1
+            if found.reason:
+                self._job.findings.note(f"not used, because {found.reason}", saved.name)
+            else:
+                self.placement.on_other_stages += 1
+            return
+        site = found.site
+        if found.mapper:
+            self._job.findings.repair(Repair.MAPPER, found.mapper)
+        if expert:
+            experts.check_expert(self._job, site.host, expert)
+            self.placement.experts.setdefault(site.host.name, []).append(expert)
+            return
+        members = self.placement.modules.setdefault(site.host.name, [])
+        for other, rival in members:
+            if other.start < site.start + site.shape[0] and site.start < other.start + other.shape[0]:
+                cause = f"lands on the same module as {rival.name}"
+                raise AdapterRefused(Code.AMBIGUOUS, cause, "Keep one of the two.")
+        members.append((site, self._in_engine_order(self._oriented(saved, site), site)))
+
+    def _oriented(self, saved: SavedModule, site: Site) -> SavedModule:
+        if saved.has_spare_inputs and saved.a is not None:
+            saved = replace(saved, a=saved.a[:, : site.shape[-1]])
+        return shapes.as_out_by_in(saved) if self._resolver.is_transposed(site) else saved
+
+    def _in_engine_order(self, saved: SavedModule, site: Site) -> SavedModule:
+        if site.host.kind not in (Kind.LINEAR, Kind.NORM) or site.host.obstacle or saved.is_untrained:
+            return saved
+        if (is_reordered := self._resolver.is_reordered(saved.name)) is False:
+            return saved
+        order = self._job.served.row_order(site)
+        if order is None and is_reordered:
+            cause = "the engine keeps this layer's rows in another order, which could not be measured"
+            remedy = f"Serve the base model from transformers' files, unquantised. Or: {MERGE_OR_PARTIAL}"
+            raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, remedy)
+        if order is None or torch.equal(order, torch.arange(len(order))):
+            return saved
+        return shapes.with_rows(saved, order)

@@ -1,0 +1,177 @@
+"""From an adapter and a served model to the changes that each module needs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.changes import Change, Feature, ReplacedRows, Vocabulary
+from vllm_lora_compat.adapter.saved import Adapter, SavedModule
+from vllm_lora_compat.plan.convert import (
+    counting,
+    cut_head,
+    experts,
+    linear,
+    prompts,
+    tables,
+    vocabulary,
+    whole,
+)
+from vllm_lora_compat.plan.convert.counting import Source
+from vllm_lora_compat.plan.convert.deriving import Derivations
+from vllm_lora_compat.plan.convert.job import Job
+from vllm_lora_compat.plan.convert.placing import Placement, place
+from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModel, Site
+from vllm_lora_compat.refusal import AdapterRefused, Findings
+
+Needs = dict[tuple[str, Feature], int]  # by host and feature: a rank, a number of rows or of labels
+
+_CONVERTERS: dict[Kind, Callable[[Job, Site, SavedModule], list[Change]]] = {
+    Kind.EMBEDDING: tables.table_changes,
+    Kind.HEAD: tables.table_changes,
+    Kind.NORM: whole.norm_changes,
+    Kind.CLASSIFIER: whole.classifier_changes,
+    Kind.DIGITS: whole.digit_changes,
+    Kind.OTHER: whole.other_changes,
+}
+
+
+@dataclass
+class Plan:
+    vocabulary: int
+    changes: dict[str, list[Change]] = field(default_factory=dict)  # by host
+    elsewhere: int = 0
+    on_other_stages: int = 0
+    sources: dict[str, list[Source]] = field(default_factory=dict)  # by host
+    virtual_tokens: int = 0
+    invocation: tuple[int, ...] = ()
+
+    def needs(self) -> Needs:
+        return {
+            (host, change.feature): change.size for host, found in self.changes.items() for change in found
+        }
+
+    def answers_with_digit(self, model: ModelDescription) -> bool:
+        return any(model.hosts[host].kind is Kind.DIGITS for host in self.changes)
+
+    def summary(self, model: ModelDescription) -> str:
+        """Counts saved modules. Those of a host that was taken out of `changes` are named by its fault."""
+        left = [(model.hosts[name], source) for name in self.changes for source in self.sources.get(name, ())]
+        parts = counting.by_feature(source for host, source in left if host.is_local)
+        if any(feature is Feature.VOCABULARY for _, feature in self.needs()):
+            parts.append(f"{Feature.VOCABULARY.value} ({self.vocabulary} tokens)")
+        parts += [f"{self.virtual_tokens} virtual tokens"] * bool(self.virtual_tokens)
+        parts += ["from its invocation on"] * bool(self.invocation and parts)
+        unchanged = sum(not source.features for found in self.sources.values() for source in found)
+        away = self.on_other_stages + sum(
+            bool(source.features) and not host.is_local for host, source in left
+        )
+        applied = ", ".join(parts) or "no change to this worker's modules"
+        return "; ".join([applied, *counting.not_applied(unchanged, away)])
+
+
+def make_plan(
+    adapter: Adapter,
+    served: ServedModel,
+    findings: Findings,
+    derivations: Derivations | None = None,
+    fit: Callable[[Plan, Findings], None] = lambda _plan, _findings: None,
+) -> Plan:
+    """`fit` takes out of a plan what cannot be served. An adapter that is refused costs no slow work."""
+    derivations = derivations or Derivations()
+    while True:
+        found = Findings()
+        plan = sketch(adapter, served, found, derivations)
+        hosts = set(plan.changes)
+        fit(plan, found)
+        due = derivations.take_due(hosts - plan.changes.keys())
+        if not due or (settings.mode() != "partial" and (findings.refusal() or found.refusal())):
+            findings.add(found)
+            return plan
+        derivations.run(due, served.memo)
+
+
+def sketch(
+    adapter: Adapter, served: ServedModel, findings: Findings, derivations: Derivations | None = None
+) -> Plan:
+    """The plan's shapes. Its values are right only if this leaves none of `derivations` due.
+
+    A module that cannot be served is left out and recorded in `findings`. Worse faults are raised.
+    """
+    job, model = Job(adapter.config, served, findings, derivations or Derivations()), served.description
+    placement = place(job, adapter)
+    added_by_tie = {h.name for h in model.hosts.values() if h.is_token_table} - placement.modules.keys()
+    plan = Plan(_settle_tables(job, placement), {}, placement.elsewhere, placement.on_other_stages)
+    cut_head.fold(job, placement)
+    is_resized = plan.vocabulary != model.vocabulary
+    for name, members in placement.modules.items():
+        host, sources = model.hosts[name], plan.sources.setdefault(name, [])
+        if host.kind is Kind.LINEAR:
+            fitted = []
+            for site, saved in members:
+                with _recording(findings, saved.name):
+                    fitted += linear.members_of(job, site, saved)
+                    sources.append(Source(host.kind.value, fitted[-1].features))
+            plan.changes[name] = linear.combine(host, fitted)
+        for site, saved in members if host.kind is not Kind.LINEAR else ():
+            with _recording(findings, saved.name):
+                plan.changes[name] = _CONVERTERS[host.kind](job, site, saved)
+                features = [change.feature for change in plan.changes[name]]
+                # A table that is only shorter does change something.
+                if name not in added_by_tie and (features or not (host.is_token_table and is_resized)):
+                    sources.append(Source(host.kind.value, features))
+    blocks = [(model.hosts[name], module) for name, found in placement.experts.items() for module in found]
+    swapped = experts.has_swapped_axes(job, blocks)
+    for name, modules in placement.experts.items():
+        with _recording(findings, modules[0].block):
+            plan.changes[name] = experts.expert_changes(job, model.hosts[name], modules, swapped)
+            plan.sources[name] = [module.as_source() for module in modules]
+    if is_resized and (head := model.table(Kind.HEAD)):
+        plan.changes.setdefault(head.name, []).append(Vocabulary(plan.vocabulary))
+    plan.changes = {name: changes for name, changes in plan.changes.items() if changes}
+    vocabulary.check_added_tokens(job, adapter.added_tokens, _trained_tokens(plan, model))
+    if adapter.virtual_tokens is not None:
+        plan.changes |= prompts.virtual_rows(model, adapter.virtual_tokens)
+        plan.virtual_tokens = len(adapter.virtual_tokens)
+    if adapter.config.invocation:
+        _activate(plan, job)
+    return plan
+
+
+def _activate(plan: Plan, job: Job) -> None:
+    model, plan.invocation = job.served.description, job.config.invocation
+    if model.prompt_obstacle:
+        raise model.prompt_obstacle.copy()
+    for name in list(plan.changes):
+        with _recording(job.findings, name):
+            prompts.check_activated(model.hosts[name], changes := plan.changes.pop(name))
+            plan.changes[name] = changes
+
+
+def _settle_tables(job: Job, placement: Placement) -> int:
+    """Follows the tie between the embedding and the head, and returns the adapter's vocabulary."""
+    model = job.served.description
+    hosts = [host for kind in (Kind.EMBEDDING, Kind.HEAD) if (host := model.table(kind))]
+    if not any(host.name in placement.modules for host in hosts):
+        return model.vocabulary
+    saved = [next((s for _, s in placement.modules.get(h.name, [])), SavedModule(h.name)) for h in hosts]
+    if model.is_tied and len(saved) == 2:
+        saved = list(tables.share_tied(job, *saved))
+    for host, table in zip(hosts, saved, strict=True):
+        placement.modules[host.name] = [(model.sites[host.name], table)]
+    return vocabulary.vocabulary_of(job.served, saved, hosts[0].shape[0])
+
+
+def _trained_tokens(plan: Plan, model: ModelDescription) -> Iterator[int]:
+    for name, changes in plan.changes.items():
+        for change in changes:
+            if model.hosts[name].is_token_table and isinstance(change, ReplacedRows):
+                yield from change.ids.tolist()
+
+
+@contextmanager
+def _recording(findings: Findings, module: str) -> Iterator[None]:
+    try:
+        yield
+    except AdapterRefused as refusal:
+        findings.fault(module, refusal)

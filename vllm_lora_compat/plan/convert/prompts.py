@@ -1,0 +1,40 @@
+"""Adapters that depend on the prompt: virtual tokens before it, or an invocation in it."""
+
+import torch
+from torch import Tensor
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.changes import Change, LowRank, ReplacedRows
+from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region
+from vllm_lora_compat.plan.resolve.names import WRONG_BASE
+from vllm_lora_compat.refusal import ADAPTER_PATH, WITH_PEFT, AdapterRefused, Code
+
+
+def virtual_rows(model: ModelDescription, rows: Tensor) -> dict[str, list[Change]]:
+    """They take the ids after the base model's, which no request may hold and the head masks."""
+    if model.prompt_obstacle:
+        raise model.prompt_obstacle.copy()
+    embedding, scale = model.table(Kind.EMBEDDING), model.embedding_scale()
+    if embedding is None and "" in model.absent.values():  # another pipeline stage has it
+        return {}
+    if embedding is None or scale is None:
+        cause = "this model may treat the embeddings that PEFT gives it differently from the engine's ids"
+        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, WITH_PEFT)
+    if rows.shape[1] != embedding.shape[1]:
+        cause = (
+            f"its virtual tokens are {rows.shape[1]} wide, and the served model's are {embedding.shape[1]}"
+        )
+        raise AdapterRefused(Code.WRONG_SHAPE, cause, WRONG_BASE)
+    if model.vocabulary + len(rows) > embedding.shape[0]:
+        remedy = f"Restart with {ADAPTER_PATH} added to {settings.RESERVE}, and speculative decoding off."
+        raise AdapterRefused(Code.NO_ROOM, f"no room was reserved for its {len(rows)} virtual tokens", remedy)
+    # PEFT puts them in after the embedding, so they are not scaled with it.
+    return {embedding.name: [ReplacedRows(model.vocabulary + torch.arange(len(rows)), rows.float() / scale)]}
+
+
+def check_activated(host: Host, changes: list[Change]) -> None:
+    """PEFT holds back only the factors of linear layers. Anything else would reach the shared blocks."""
+    is_plain = host.kind is Kind.LINEAR and all(isinstance(change, LowRank) for change in changes)
+    if not is_plain or host.region is not Region.LANGUAGE:
+        cause = "activated LoRA is served only as plain factors on the language model's linear layers"
+        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, WITH_PEFT)

@@ -1,0 +1,50 @@
+"""Modules that an adapter replaces whole: norms, classifiers, and layers that cannot be changed."""
+
+from dataclasses import replace
+
+from vllm_lora_compat.adapter.changes import Change, ReplacedWeight
+from vllm_lora_compat.adapter.saved import SavedModule
+from vllm_lora_compat.plan.convert.job import Job
+from vllm_lora_compat.plan.convert.linear import folded
+from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Site
+from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
+
+
+def norm_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
+    weight, bias = job.if_changed(site, "weight", saved.weight), job.if_changed(site, "bias", saved.bias)
+    return [] if weight is None and bias is None else [ReplacedWeight(weight, bias)]
+
+
+def other_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
+    extras = (saved.b, saved.b_bias, saved.magnitude, saved.token_rows)
+    if norm_changes(job, site, saved) or any(tensor is not None and tensor.any() for tensor in extras):
+        cause = "this kind of layer cannot be changed for one adapter"
+        raise (site.host.obstacle or AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)).copy()
+    return []
+
+
+def classifier_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
+    weight = job.served.base.read(site, "weight") if saved.weight is None else saved.weight
+    if saved.weight is not None and saved.bias is None:  # a saved head brings its own bias, or has none
+        saved = replace(saved, bias=weight.new_zeros(len(weight)))
+    return [ReplacedWeight(*folded(job, site, saved, weight))]
+
+
+def digit_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
+    """A generating server answers a classifier with the digit of the most likely label."""
+    advice = job.served.description.pooling_advice
+    if saved.weight is None:
+        raise AdapterRefused(Code.CLASSIFIER, "changes a classifier that this server does not have", advice)
+    labels = len(saved.weight)
+    if job.config.task == "TOKEN_CLS":
+        raise AdapterRefused(Code.CLASSIFIER, "labels every token, which a generating server cannot", advice)
+    if not 2 <= labels <= MAX_DIGIT_LABELS:
+        cause = (
+            f"a generating server answers with one digit, so it needs 2 to 10 labels, and this has {labels}"
+        )
+        raise AdapterRefused(Code.CLASSIFIER, cause, advice)
+    tokens = job.served.tokens() or {}
+    if not all(str(label) in tokens for label in range(labels)):
+        raise AdapterRefused(Code.CLASSIFIER, "the served tokenizer has no token for each digit", advice)
+    weight, bias = folded(job, site, saved, saved.weight)
+    return [ReplacedWeight(weight, bias, tuple(tokens[str(label)] for label in range(labels)))]

@@ -1,0 +1,1 @@
+"""Which module of the served model a saved name means."""
