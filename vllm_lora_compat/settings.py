@@ -1,12 +1,13 @@
 """The plugin's environment variables."""
 
+import contextlib
 import json
 import os
 import re
 
 PREFIX = "VLLM_LORA_COMPAT_"
-NAMES = tuple(PREFIX + name for name in ("RESERVE", "MODE", "REQUIRE", "DISABLE", "HOST_GIB"))
-RESERVE, MODE, REQUIRE, DISABLE, HOST_GIB = NAMES
+NAMES = tuple(PREFIX + name for name in ("RESERVE", "MODE", "REQUIRE", "DISABLE", "HOST_GIB", "DISK_GIB"))
+RESERVE, MODE, REQUIRE, DISABLE, HOST_GIB, DISK_GIB = NAMES
 MODES = ("exact", "partial", "audit")
 YES = ("1", "true", "yes", "y", "on")
 NO = ("0", "false", "no", "n", "off")
@@ -52,20 +53,26 @@ def is_audit() -> bool:
 
 
 def host_bytes() -> int | None:
-    if not text(HOST_GIB):
+    return _bytes(HOST_GIB, 1, "a number above zero")
+
+
+def disk_bytes() -> int | None:
+    return _bytes(DISK_GIB, 0, "a number, or zero")
+
+
+def _bytes(name: str, least: int, wanted: str) -> int | None:
+    if not text(name):
         return None
-    try:
-        if (size := int(float(text(HOST_GIB)) * 2**30)) > 0:
+    with contextlib.suppress(ValueError, OverflowError):
+        if (size := int(float(text(name)) * 2**30)) >= least:
             return size
-    except (ValueError, OverflowError):
-        pass
-    raise ValueError(f"{HOST_GIB} is {text(HOST_GIB)!r}; it must be a number above zero.")
+    raise ValueError(f"{name} is {text(name)!r}; it must be {wanted}.")
 
 
 def problems() -> list[str]:
     """One message for each setting whose value means nothing."""
     messages = []
-    for read in (reserve, mode, required, host_bytes):
+    for read in (reserve, mode, required, host_bytes, disk_bytes):
         try:
             read()
         except ValueError as error:

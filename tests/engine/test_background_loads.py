@@ -3,7 +3,6 @@
 import http.client
 import json
 import re
-import shutil
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import pytest
 
 from tests.support import aborting, hostile, planting
 from tests.support.adapters import CONFIG, WEIGHTS, train
-from tests.support.machine import FORK, SMALL, reserve
+from tests.support.machine import FORK, NO_DISK, SMALL, reserve
 from tests.support.methods import train_method
 from tests.support.models import base_model, scratch
 from tests.support.offline import fresh_process, reference
@@ -66,9 +65,9 @@ def gate(tmp_path_factory):
     return Gate(tmp_path_factory.mktemp("gate"))
 
 
-def gated(base, gate, settings, **options):
+def gated(base, gate, settings, habit=planting.derive_behind_a_gate, **options):
     settings = RUN_TIME_LOADING | reserve("dora") | {"TEST_GATE": str(gate.folder)} | settings
-    return serve(base, settings=settings, command=FORKED, habit=planting.derive_behind_a_gate, **options)
+    return serve(base, settings=settings, command=FORKED, habit=habit, **options)
 
 
 @pytest.fixture(scope="module")
@@ -133,11 +132,10 @@ def test_an_adapter_that_has_no_room_is_refused_before_any_derivation(server, ba
 @pytest.mark.slow
 @pytest.mark.releases(">=0.15")
 def test_a_load_ends_when_its_request_is_given_up(base, good, gate):
-    adapter, dora = good.copy(), train(base, use_dora=True, seed=1)
-    with gated(base, gate, {}, max_loras=1) as server:
+    adapter = train(base, use_dora=True, seed=1)
+    with gated(base, gate, NO_DISK, planting.derive_behind_a_gate_every_time, max_loras=1) as server:
         for each in (adapter, *(good.copy() for _ in range(3))):  # which evict it
             server.load(each)
-        shutil.copytree(dora.path, adapter.path, dirs_exist_ok=True)
         with gate:
             client = http.client.HTTPConnection(server.url.removeprefix("http://"))
             body = json.dumps({"model": adapter.name, "prompt": PROMPT})
@@ -147,19 +145,19 @@ def test_a_load_ends_when_its_request_is_given_up(base, good, gate):
             wait_until(lambda: f"Loading adapter '{adapter.name}' was cancelled" in server.log())
         assert_matches_base(base, server.complete())
         assert len(gate.notes()) == 1
-        assert_matches_peft(dora, server.complete(adapter))
+        assert_matches_peft(adapter, server.complete(adapter))
 
 
 @pytest.mark.slow
 def test_an_abort_ends_a_request_that_waits_and_the_last_one_ends_the_load(base, gate):
-    abandoned, shared = (train(base, use_dora=True, seed=seed) for seed in (1, 2))
+    abandoned, shared, *others = (train(base, use_dora=True, seed=seed) for seed in range(1, 5))
     settings = FORK | reserve("dora") | {"TEST_GATE": str(gate.folder), "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
     with fresh_process(settings) as process:
         process.run(planting.derive_behind_a_gate)
-        adapters = [reference(abandoned), reference(shared)]
+        adapters = [reference(each) for each in (abandoned, shared, *others)]
         seen = process.run(aborting.abort_during_loads, str(base.path), SMALL, adapters, PROMPT, gate.folder)
-    assert seen.ends == [[("abort", 0)] * choices for choices in (1, 2, 1)]
-    assert seen.prompts == [PROMPT] * 3
+    assert seen.ends == [[("abort", 0)] * choices for choices in (1, 2, 1, 1, 1)]
+    assert seen.prompts == [PROMPT] * 5
     assert (seen.abandoned_after, seen.unfinished) == (1, 0)
     for adapter, answer in zip((shared, abandoned), seen.answers, strict=True):
         assert_matches_peft(adapter, Completion(PROMPT, *answer))

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.adapters import CONFIG, WEIGHTS, train
+from tests.support.machine import NO_DISK
 from tests.support.models import base_model, scratch
 from tests.support.oracle import PROMPT, assert_matches_base, assert_matches_peft
 from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, serve
@@ -32,7 +33,7 @@ def good(base):
 @pytest.fixture(scope="module")
 def server(base):
     settings = RUN_TIME_LOADING | {"VLLM_LORA_RESOLVER_CACHE_DIR": str(scratch())}
-    settings |= {"VLLM_LORA_COMPAT_RESERVE": "dora"}
+    settings |= NO_DISK | {"VLLM_LORA_COMPAT_RESERVE": "dora"}
     with serve(base, "--enable-prefix-caching", settings=settings, command=FORKED) as server:
         yield server
 
@@ -95,9 +96,10 @@ def test_new_weights_under_the_same_name_and_path_get_no_cached_prefix(server, b
     if way == "eviction":
         for _ in range(5):
             use(server, good.copy())
-    else:
-        server.unload(adapter) if way == "unload" else None
-        server.load(adapter, **({"load_inplace": True} if way == "in_place" else {}))
+        with pytest.raises(RequestFailed, match=r"400.*bad-file.*no longer those that were loaded"):
+            server.complete(adapter)
+    server.unload(adapter) if way != "in_place" else None
+    server.load(adapter, **({"load_inplace": True} if way == "in_place" else {}))
     for _ in range(2):
         assert_matches_peft(newer, server.complete(adapter, LONG_PROMPT))
 

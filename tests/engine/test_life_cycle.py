@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import in_engine, oracle, queueing
 from tests.support.adapters import train
-from tests.support.machine import RELEASE, reserve
+from tests.support.machine import NO_DISK, RELEASE, reserve
 from tests.support.models import base_model, retrained
 from tests.support.offline import EngineError, offline, reference
 from tests.support.oracle import EFFECT, PROMPT, TOLERANCE, Completion
@@ -118,7 +118,7 @@ def test_a_request_gets_the_weights_of_the_last_load(seed, may_park):
     versions = [train(base, seed=number, use_dora=number > 1) for number in range(4)]
     bases = [base, retrained(base, f"life-{seed}", lambda _key: True)]
     options = {"max_loras": 1, "max_num_seqs": 1, "enable_prefix_caching": True, "async_scheduling": False}
-    with offline(base, reserve("dora"), **options) as engine:
+    with offline(base, reserve("dora") | (NO_DISK if may_park else {}), **options) as engine:
         engine.run(queueing.watch_files, 0 if may_park else None)
         world = World(engine, versions, bases, seed, may_park)
         for action in world.draw.choices(list(WEIGHTS), list(WEIGHTS.values()), k=160):

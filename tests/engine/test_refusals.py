@@ -8,6 +8,7 @@ import torch
 
 from tests.support import in_engine
 from tests.support.adapters import NORMS, TABLES, WEIGHTS, train
+from tests.support.machine import NO_DISK
 from tests.support.models import VOCABULARY, base_model
 from tests.support.offline import EngineError, offline, reference
 from tests.support.oracle import assert_matches_base, assert_matches_peft
@@ -50,7 +51,7 @@ def good(base):
 
 @pytest.fixture(scope="module")
 def engine(base):
-    with offline(base) as engine:
+    with offline(base, NO_DISK) as engine:
         yield engine
 
 

@@ -189,6 +189,10 @@ def remove(lora_id):
     llm.llm_engine.remove_lora(lora_id)
 
 
+def list_ids():
+    return set(llm.llm_engine.list_loras())
+
+
 def reload(adapter):
     llm.llm_engine.add_lora(lora_request(adapter, load_inplace=True))
 

@@ -18,6 +18,7 @@ GPU_DTYPE = os.environ.get("TEST_GPU")
 RELEASE = Version(VLLM_VERSION)
 IS_OLD = Version("0.9") > RELEASE
 STOCK = {"VLLM_LORA_COMPAT_DISABLE": "all"}
+NO_DISK = {"VLLM_LORA_COMPAT_DISK_GIB": "0"}  # so that an evicted adapter is read from its folder again
 TRITON = {"CPU_ENGINE_LORA_KERNELS": "triton"}
 # Those kernels take half precision, and the interpreter is slow on long batches.
 FOR_TRITON = {"dtype": GPU_DTYPE or "float16", "max_num_batched_tokens": 32, "max_model_len": 32}

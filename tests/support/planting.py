@@ -1,6 +1,7 @@
 """Runs inside an engine's process: gives vLLM's own models the habits that some families have."""
 
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -166,3 +167,32 @@ def be_unreadable():
         raise AttributeError("a layer of an unforeseen make")
 
     room.describe = describe
+
+
+def derive_behind_a_gate_every_time():
+    from vllm_lora_compat.plan import memo
+
+    derive_behind_a_gate()
+    memo.MAX_BYTES = 0
+
+
+def overwrite_between_reads():
+    """The second worker reads only once the first has, and the weights have then been replaced."""
+    from vllm.distributed import get_tensor_model_parallel_rank
+
+    from vllm_lora_compat.engine import reading
+
+    def read(request, *args):
+        done = Path(request.lora_path, "read by the first")
+        if get_tensor_model_parallel_rank() == 0:
+            adapter, digests = usual(request, *args)
+            digests()
+            if not done.exists():
+                shutil.copy(os.environ["TEST_NEWER_FILE"], request.lora_path)
+                done.touch()
+            return adapter, digests
+        while not done.exists():
+            time.sleep(0.02)
+        return usual(request, *args)
+
+    usual, reading.read_request = reading.read_request, read

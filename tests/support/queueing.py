@@ -9,29 +9,30 @@ read_in_step = []
 
 def watch_files(waiting_bytes=None):
     from vllm_lora_compat.engine import reading
-    from vllm_lora_compat.engine.worker.store import versions
+    from vllm_lora_compat.engine.core import eviction
 
     usual, state = reading.read_request, in_engine.model_runner().lora_manager._adapter_manager.lora_compat
 
-    def read(request, findings):
-        read_in_step.extend([request.lora_path] * state.shelf.is_in_step)
-        return usual(request, findings)
+    def read(request, *args):
+        read_in_step.extend([request.lora_path] * state.store.is_in_step)
+        return usual(request, *args)
 
     reading.read_request = read
     if waiting_bytes is not None:
-        versions.MAX_WAITING_BYTES = waiting_bytes
+        eviction.WAITING_BYTES = waiting_bytes
 
 
 def files_read_in_steps():
     return read_in_step
 
 
-def queue(name, prompt, adapter):
+def queue(name, prompt, adapter, length=1):
     from vllm import SamplingParams
 
-    sampling = SamplingParams(temperature=0, max_tokens=1, logprobs=5)
+    sampling = SamplingParams(temperature=0, max_tokens=length, logprobs=5, ignore_eos=True)
     request = in_engine.lora_request(adapter)
-    in_engine.llm.llm_engine.add_request(name, {"prompt_token_ids": prompt}, sampling, lora_request=request)
+    prompt = prompt if isinstance(prompt, dict) else {"prompt_token_ids": prompt}
+    in_engine.llm.llm_engine.add_request(name, prompt, sampling, lora_request=request)
 
 
 def abort(name):
@@ -40,7 +41,9 @@ def abort(name):
 
 def step():
     """The tokens and logprobs of each request that ended. It has none if it failed."""
-    ended = {result.request_id: result.outputs[0] for result in in_engine.llm.llm_engine.step()}
+    ended = {
+        result.request_id: result.outputs[0] for result in in_engine.llm.llm_engine.step() if result.finished
+    }
     return {
         name: (
             list(answer.token_ids),
@@ -48,6 +51,21 @@ def step():
         )
         for name, answer in ended.items()
     }
+
+
+def only_on_disk():
+    entries = in_engine.model_runner().lora_manager._adapter_manager.lora_compat.store.entries
+    spills = {
+        lora_id: entry.spill for lora_id, entry in entries.items() if entry.spill and not entry.in_memory
+    }
+    return {lora_id for lora_id, spill in spills.items() if not (spill.written.result() or spill.has_failed)}
+
+
+def reload_while_paused(adapter):
+    core = in_engine.llm.llm_engine.engine_core.engine_core
+    core.pause_scheduler("keep", clear_cache=False)
+    in_engine.reload(adapter)
+    core.resume_scheduler()
 
 
 def forget_prefixes():
@@ -76,6 +94,6 @@ def begin_loading(adapter, meanwhile):
 
     usual, loads._alone, reached, opened = loads._alone, derive, threading.Event(), threading.Event()
     request, engine = in_engine.lora_request(adapter), in_engine.llm.llm_engine.engine_core.engine_core
-    assert scheduling.admit(engine, request, reading.ticket_for(request)).is_pending and reached.wait(60)
+    assert scheduling.admit(engine, request, key=reading.load_key(request)).is_pending and reached.wait(60)
     meanwhile()
     opened.set()

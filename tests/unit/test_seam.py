@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from vllm_lora_compat.adapter import files, formats, methods, readers
+from vllm_lora_compat.adapter import digests, files, formats, methods, readers
 from vllm_lora_compat.adapter.formats.format import Format
 from vllm_lora_compat.adapter.methods import lora
 from vllm_lora_compat.adapter.saved import read_folder, read_memory
@@ -51,13 +51,13 @@ def test_an_adapter_is_read_through_an_added_format_and_method(toy):
     assert not (findings.refusal() or findings.notes or findings.warnings)
 
 
-def test_an_added_formats_files_are_stamped_downloaded_and_not_called_unread(toy):
+def test_an_added_formats_files_are_hashed_downloaded_and_not_called_unread(toy):
     save_file(TENSORS, toy / "other.safetensors")
-    adapter = read_folder(toy, clean_key, findings := Findings())
+    read_folder(toy, clean_key, findings := Findings())
     assert findings.refusal().cause == "other.safetensors: holds weights that PEFT does not read"
-    assert adapter.stamp == files.stamp(toy)
+    before = digests.of_folder(toy)
     save_file(TENSORS | {"more": torch.ones(1)}, toy / "toy.safetensors")
-    assert adapter.stamp != files.stamp(toy)
+    assert before != digests.of_folder(toy)
     assert set(TOY_FORMAT.files) <= set(files.names())
 
 

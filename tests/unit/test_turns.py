@@ -81,10 +81,10 @@ def test_a_load_that_was_cancelled_while_it_waited_never_begins(queue):
 def test_a_load_sees_what_the_engines_stream_was_still_writing():
     weight, seen = torch.zeros(1, device="cuda"), []
     torch.cuda.synchronize()
-    load = Load(types.SimpleNamespace(lora_path="/any"), 0)
+    load = Load(types.SimpleNamespace(lora_path="/any"), lambda: seen.append(weight.item()))
     with torch.cuda.stream(torch.cuda.Stream()):  # as vLLM's, which the default stream does not wait for
         torch.cuda._sleep(2 * 10**9)
         weight.fill_(7)
-        Loads().start(load, lambda _request: seen.append(weight.item()), weight.device)
+        Loads().start(load, weight.device)
     load.running.result(60)
     assert seen == [7]

@@ -66,7 +66,6 @@ class Adapter:
     modules: list[SavedModule]
     added_tokens: dict[str, int] = field(default_factory=dict)
     value_head: SavedModule | None = None
-    stamp: str = ""  # of the files that it was read from
     has_engine_tables: bool = False  # its embedding and head were left out, for the engine's own loader
     unmerged: Unmerged | None = None  # planning turns it into more `modules`
     was_merged: bool = False

@@ -1,6 +1,5 @@
 """An adapter's folder as a whole: the files of its format, and those that trainers save beside them."""
 
-import contextlib
 from pathlib import Path
 
 from vllm_lora_compat.adapter import extras, formats, side_files
@@ -11,8 +10,6 @@ from vllm_lora_compat.adapter.readers import read_tensors as read_tensors
 
 VALUE_HEADS = ("value_head.safetensors", "value_head.bin")
 NEW_EMBEDDINGS = ("new_embeddings.safetensors", "new_embeddings.bin")
-# Object-store mounts may change a file's other fields while it stays the same.
-CONTENT_FIELDS = ("st_size", "st_mtime_ns")
 
 
 def read_config(folder: Path) -> object:
@@ -24,14 +21,9 @@ def names() -> list[str]:
     return [*formats.file_names(), *(f"*{suffix}" for suffix in side_files.SUFFIXES), *extras.FILE_PATTERNS]
 
 
-def stamp(folder: Path, fields: tuple[str, ...] = (*CONTENT_FIELDS, "st_ino", "st_ctime_ns")) -> str:
-    """Differs once any file that holds the adapter has been written to or replaced."""
-    marks = []
-    for name in (*formats.file_names(), *VALUE_HEADS, *NEW_EMBEDDINGS):
-        with contextlib.suppress(OSError):
-            status = (folder / name).stat()
-            marks.append(f"{name}:{[getattr(status, field) for field in fields]}")
-    return ",".join(marks)
+def names_of_weights() -> list[str]:
+    """The files that a worker reads: the config and the tensors."""
+    return [*formats.file_names(), *VALUE_HEADS, *NEW_EMBEDDINGS]
 
 
 def size_of(folder: Path) -> int:

@@ -23,6 +23,7 @@ VIRTUAL_TOKENS = 4096
 INVOCATION_TOKENS = 256
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _WORKERS_ON_A_MACHINE = 8
+_DISK_BYTES = 8 << 30
 
 
 def check(what: str, amount: int, limit: int) -> None:
@@ -34,6 +35,12 @@ def check(what: str, amount: int, limit: int) -> None:
 def host_allowance(workers: int = 1) -> int:
     """Each worker keeps its own copy of an adapter."""
     return settings.host_bytes() or int(0.8 * _memory()) // min(workers, _WORKERS_ON_A_MACHINE)
+
+
+def disk_allowance(workers: int) -> int:
+    """For each worker's evicted adapters."""
+    given = settings.disk_bytes()
+    return _DISK_BYTES // min(workers, _WORKERS_ON_A_MACHINE) if given is None else given
 
 
 def check_memory(what: str, size: int, workers: int = 1) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from vllm_lora_compat.adapter import files, readers, side_files
+from vllm_lora_compat.adapter import digests, files, readers, side_files
 from vllm_lora_compat.adapter.added_tokens import read_added_tokens
 from vllm_lora_compat.adapter.contents import Adapter, SavedModule
 from vllm_lora_compat.adapter.formats import format_of
@@ -13,14 +13,20 @@ from vllm_lora_compat.adapter.grouping import KeyCleaner, group_tensors, is_fini
 from vllm_lora_compat.adapter.methods import read_adapter
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Findings
 
-__all__ = ["Adapter", "SavedModule", "changed_while_read", "is_finite", "read_folder", "read_memory"]
+__all__ = ["Adapter", "SavedModule", "is_finite", "read_folder", "read_memory"]
 _CONVERTED = "pissa_converted"
 
 
 def read_folder(
     folder: Path, clean: KeyCleaner, findings: Findings, read_by_engine: tuple[str, ...] = ()
 ) -> Adapter:
-    stamp, before = files.stamp(folder), files.stamp(folder, files.CONTENT_FIELDS)
+    with digests.unchanged(folder, digests.weight_files):
+        return _read_folder(folder, clean, findings, read_by_engine)
+
+
+def _read_folder(
+    folder: Path, clean: KeyCleaner, findings: Findings, read_by_engine: tuple[str, ...]
+) -> Adapter:
     saved_as = format_of(folder)
     try:
         adapter = read_adapter(
@@ -31,7 +37,7 @@ def read_folder(
             raise
         remedy = f"Serve the folder {_CONVERTED} inside it, which LLaMA-Factory converted to a plain LoRA."
         raise AdapterRefused(refusal.code, refusal.cause, remedy) from None
-    adapter.stamp, adapter.trainer = stamp, saved_as.trainer
+    adapter.trainer = saved_as.trainer
     known = (*saved_as.files, *files.VALUE_HEADS, *read_by_engine)
     side_files.check(folder, known, adapter.changed_names, findings)
     adapter.added_tokens = read_added_tokens(folder, findings)
@@ -39,14 +45,7 @@ def read_folder(
         adapter.value_head, *more = group_tensors(readers.read_tensors(path), adapter.config, clean, findings)
         if more:
             findings.fault(path.name, AdapterRefused(Code.SIDE_FILE, "has several layers", MERGE_OR_PARTIAL))
-    if files.stamp(folder, files.CONTENT_FIELDS) != before:
-        raise changed_while_read()
     return adapter
-
-
-def changed_while_read() -> AdapterRefused:
-    cause = "its files changed while they were being read"
-    return AdapterRefused(Code.BAD_FILE, cause, "Load it again once they are fully written.")
 
 
 def read_memory(

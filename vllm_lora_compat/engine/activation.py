@@ -70,5 +70,5 @@ def deactivate() -> None:
     """
     for journal in (*this_process.worker_journals, this_process.journal):
         journal.undo()
-    this_process.forget_verdicts()
+    this_process.workers_changed()
     this_process.decision, this_process.audited_patches = None, set()

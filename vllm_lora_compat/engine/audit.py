@@ -136,7 +136,7 @@ def _is_elsewhere(audit: _Audit, name: str) -> bool:
 def _verdict(audit: _Audit, request: LoRARequest) -> str:
     findings = Findings()
     try:
-        adapter = reading.read_request(request, findings, audit.deployment.trusts)
+        adapter, _ = reading.read_request(request, findings, audit.deployment.trusts)
         plan = policy.judge(
             adapter, loader.as_served_to(request, adapter, audit.served), audit.room, findings
         )

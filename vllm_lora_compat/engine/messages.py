@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,11 +11,12 @@ from vllm_lora_compat.plan.memo import Values
 from vllm_lora_compat.refusal import AdapterRefused
 
 # The methods that workers gain, and those that the core gains.
-STAGE, SETTLE, FINISH = "lora_compat_stage", "lora_compat_settle", "lora_compat_finish"
-ADMIT, CANCEL, RELEASE = "lora_compat_admit", "lora_compat_cancel", "lora_compat_release"
+PREPARE, UPDATE, FINISH = "lora_compat_prepare", "lora_compat_update", "lora_compat_finish"
+ADMIT, CANCEL, UNLOAD = "lora_compat_admit", "lora_compat_cancel", "lora_compat_unload"
 FIRST_ADAPTED = "lora_compat_first"  # in a request's `extra_args`: the position of its invocation
+RENDERED_WITH = "lora-compat:"  # in a LoRARequest's `base_model_name`, before the digest of the extras
 SERVED, PARTIAL, REFUSED = "served", "partial", "refused"
-Derived = dict[Name, tuple[bytes, Values]]  # each with the version that it is for
+ShardResults = dict[Name, tuple[bytes, Values]]  # each with the digest of what it was derived from
 
 
 @dataclass(frozen=True)
@@ -33,79 +34,102 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """What requests to an accepted adapter must be held to."""
+class AdapterInfo:
+    """What the workers found out about one version, and what its requests must be held to."""
 
+    digest: str = ""  # of its files. Without files, a random text.
+    extras: str | None = None  # the digest of the rest of its folder. None without files.
     vocabulary: int = 0  # 0 where the adapter was not ours to read
     answers_with_digit: bool = False
-    salt: str = ""  # for the engine's caches, where other weights have gone by this adapter's name
-    outcome: str = ""  # "" unless this very call loaded it
-    changes_encoders: bool = False
+    changes_encoders: bool = False  # so what they make of an image or a sound is this adapter's own
     virtual_tokens: int = 0  # they have the ids after `vocabulary`
     invocation: Sequence[int] = ()
+    is_partial: bool = False
+
+    @property
+    def has_files(self) -> bool:
+        return self.extras is not None
+
+    def takes_prompts_of(self, other: AdapterInfo) -> bool:
+        """A request that was prepared for one of them is also right for the other."""
+        fields = ("extras", "vocabulary", "answers_with_digit", "virtual_tokens", "invocation")
+        return all(getattr(self, name) == getattr(other, name) for name in fields)
 
 
 @dataclass(frozen=True)
-class Demand:
-    """What the core needs of each adapter, by id."""
+class LoadRequest:
+    """The core's `PREPARE`. It starts a load, or asks after the one with this id."""
 
-    busy: frozenset[int] = frozenset()  # a request for it is unfinished, or about to arrive
-    soon: frozenset[int] = frozenset()  # those of them that the next step could use
-    released: frozenset[int] = frozenset()  # their names were unloaded
-    removed: int = 0  # about to be, though it is busy
-
-
-@dataclass(frozen=True)
-class Order:
-    """The core's `STAGE`. It starts a load, or asks after the one with this ticket."""
-
-    ticket: str
-    demand: Demand = Demand()
+    load_id: str
+    stored_as: int = 0  # a worker that has weights under this id answers with them, and reads no files
     waits: bool = True
     is_asleep: bool = False  # the base weights are off the device
     may_share: bool = False  # this reaches every worker, so they can divide the slow work
-    reads_again: bool = False  # a worker has parked it, and they must all have one version
-    collects: bool = False  # asks for what a worker offers the others
-    gifts: Derived | None = None  # all that they offered
+    collects: bool = False  # asks for a worker's own shard results
+    shard_results: ShardResults | None = None  # those of all workers
 
 
 @dataclass(frozen=True)
-class Staged:
-    """A worker's answer to `STAGE`."""
+class Prepared:
+    """A worker's answer to `PREPARE`. With nothing set, it is still at work."""
 
-    verdict: Verdict = Verdict()
-    stamp: str = ""  # differs whenever the weights may
+    info: AdapterInfo | None = None
+    was_in_memory: bool = False
     refusal: Refusal | None = None
-    is_pending: bool = False
-    offer: Derived | None = None  # it has done its share. Empty until it is collected.
+    shard_results: ShardResults | None = None  # it has done its share. Empty until they are collected.
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """A worker's answer to `SETTLE`."""
+class StoreUpdate:
+    """The core's `UPDATE`. Adapters go by the ids that vLLM's workers know them by."""
 
-    known: set[int]  # these need no new check
-    ready: set[int]  # and these are in memory
-    size: int = 0
+    ended_loads: Mapping[str, int] = field(default_factory=dict)  # the id to store each under; 0 drops it
+    replaced: frozenset[int] = frozenset()  # no longer current, and kept only for unfinished requests
+    to_disk: frozenset[int] = frozenset()
+    out_of_memory: frozenset[int] = frozenset()
+    off_disk: frozenset[int] = frozenset()
+    forgotten: frozenset[int] = frozenset()
+    in_use: frozenset[int] = frozenset()  # by unfinished requests
 
 
 @dataclass(frozen=True)
-class Admitted:
-    """The core's answer to `ADMIT`."""
+class Stored:
+    size: int = 0  # in bytes
+    is_cached: bool = True  # in vLLM's own cache
+    in_memory: bool = True
+    on_disk: bool = False
+    can_spill: bool = False
 
-    held: list[int] = field(default_factory=list)  # the front end asks again about any other adapter
-    verdict: Verdict = Verdict()
+
+@dataclass(frozen=True)
+class StoreReport:
+    """A worker's answer to `UPDATE`."""
+
+    stored: Mapping[int, Stored]
+    # What a trainer has added or removed since the last report, by calling the worker itself.
+    changed: Mapping[int, AdapterInfo | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoadResult:
+    """The core's answer to `ADMIT`. Without `info` or `refusal`, the load is still running."""
+
+    ready: list[int] = field(default_factory=list)  # the front end asks again about any other adapter
+    info: AdapterInfo | None = None
+    outcome: str = ""  # "" unless this very call loaded it
     refusal: Refusal | None = None
-    is_pending: bool = False
     cached_bytes: int = 0
+
+    @property
+    def is_pending(self) -> bool:
+        return not (self.info or self.refusal)
 
     def to_wire(self) -> dict[str, object]:
         """The engine's channel carries plain data only."""
         return asdict(self)
 
     @classmethod
-    def from_wire(cls, data: dict[str, Any]) -> Admitted:
+    def from_wire(cls, data: dict[str, Any]) -> LoadResult:
+        info = data["info"] and AdapterInfo(**data["info"])
         refusal = data["refusal"] and Refusal(**data["refusal"])
-        return cls(
-            data["held"], Verdict(**data["verdict"]), refusal, data["is_pending"], data["cached_bytes"]
-        )
+        return cls(data["ready"], info, data["outcome"], refusal, data["cached_bytes"])

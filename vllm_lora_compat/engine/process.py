@@ -5,18 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.engine.compat.patching.gate import Decision
 from vllm_lora_compat.engine.compat.patching.journal import Journal
-from vllm_lora_compat.engine.verdicts import Verdicts
 
 if TYPE_CHECKING:
     from prometheus_client import Counter, Gauge, Histogram
 
     from vllm_lora_compat.plan.base_weights.checkpoint import Files
+
+
+class _FollowsWorkers(Protocol):
+    def workers_changed(self) -> None: ...
+
+
+_State = TypeVar("_State", bound=_FollowsWorkers)
 
 
 @dataclass
@@ -32,7 +38,7 @@ class Process:
     # While a runner that can be probed loads its model: what is to be done with its `Probe`.
     after_loading: list[Callable[..., None]] | None = None
     metrics: tuple[Gauge, Counter, Histogram, Gauge] | None = None
-    _verdicts: WeakKeyDictionary[object, Verdicts] = field(default_factory=WeakKeyDictionary)
+    _states: WeakKeyDictionary[object, _FollowsWorkers] = field(default_factory=WeakKeyDictionary)
 
     def exact_mode_has(self, patch: str) -> bool:
         return patch in self.journal.patches() or patch in self.audited_patches
@@ -45,19 +51,15 @@ class Process:
         """This release should have it, and no setting took it off."""
         return self.decision is not None and patch in self.decision.dropped
 
-    def verdicts_of(self, owner: object) -> Verdicts:
-        """`owner` is a core, a first-generation engine, or the deployment of a front end."""
-        return self._verdicts.get(owner) or self._verdicts.setdefault(owner, Verdicts())
+    def state_of(self, owner: object, build: Callable[[], _State]) -> _State:
+        """A core's registry, or what a front end knows of it. It lives as long as its owner."""
+        if owner not in self._states:
+            self._states[owner] = build()
+        return cast("_State", self._states[owner])
 
-    def forget_verdicts(self) -> None:
-        for verdicts in list(self._verdicts.values()):
-            verdicts.keep_only(set())
-            verdicts.ledger.unready = None
-
-    def forget_verdict(self, lora_id: int) -> None:
-        for verdicts in list(self._verdicts.values()):
-            verdicts.forget(lora_id)
-            verdicts.ledger.unready = None
+    def workers_changed(self) -> None:
+        for state in list(self._states.values()):
+            state.workers_changed()
 
 
 this_process = Process()

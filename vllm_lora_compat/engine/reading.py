@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vllm_lora_compat.adapter import files, pickles
+from vllm_lora_compat.adapter import digests, files, pickles
+from vllm_lora_compat.adapter.digests import Digests
 from vllm_lora_compat.adapter.hub import HubId
 from vllm_lora_compat.adapter.saved import Adapter, read_folder, read_memory
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
+from vllm_lora_compat.engine.messages import AdapterInfo
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
@@ -29,11 +32,18 @@ def path_of(request: LoRARequest) -> str:
     return str(request.lora_path or symbols.REQUEST_OLD_PATH.of(request, ""))
 
 
-def ticket_for(request: LoRARequest) -> str:
-    """Loads with one ticket are one load. A load in place always reads the files itself."""
-    return (
-        uuid.uuid4().hex if symbols.LOAD_INPLACE.of(request) else f"{request.lora_int_id}:{path_of(request)}"
-    )
+def load_key(request: LoRARequest) -> str:
+    """Calls with one key share a load. A load in place always reads the files itself."""
+    is_reload = symbols.LOAD_INPLACE.of(request)
+    return uuid.uuid4().hex if is_reload else f"{request.lora_int_id}:{path_of(request)}"
+
+
+def without_reload(request: LoRARequest) -> LoRARequest:
+    """Once the reload has been done, so that nothing further on reads the files again."""
+    if symbols.LOAD_INPLACE.of(request):
+        request = copy.copy(request)
+        request.load_inplace = False
+    return request
 
 
 def is_in_memory(request: LoRARequest) -> bool:
@@ -44,10 +54,16 @@ def _field(request: LoRARequest, names: tuple[str, ...]) -> Any:
     return next((value for name in names if (value := getattr(request, name, None)) is not None), None)
 
 
-def stamp_of(request: LoRARequest) -> str:
-    """For an adapter that another loader read. Without local files, every load counts as new weights."""
-    is_local = not is_in_memory(request) and path_of(request)
-    return (is_local and files.stamp(Path(path_of(request)).expanduser())) or uuid.uuid4().hex
+def with_version(info: AdapterInfo, request: LoRARequest, found: Digests | None = None) -> AdapterInfo:
+    """Without `found`, another loader has read it. Without local files, every load is a new version."""
+    if not (found or is_in_memory(request)) and path_of(request):
+        folder = Path(path_of(request)).expanduser()
+        found = digests.of_folder(folder) if digests.weight_files(folder) else None
+    return (
+        replace(info, digest=found.whole, extras=found.extras)
+        if found
+        else replace(info, digest=uuid.uuid4().hex)
+    )
 
 
 def config_of(request: LoRARequest) -> object:
@@ -56,16 +72,24 @@ def config_of(request: LoRARequest) -> object:
     return files.read_config(folder_of(request.lora_name, path_of(request), is_needed=True))
 
 
-def read_request(request: LoRARequest, findings: Findings, trusts: Callable[[str], bool]) -> Adapter:
+def read_request(
+    request: LoRARequest, findings: Findings, trusts: Callable[[str], bool]
+) -> tuple[Adapter, Callable[[], Digests | None]]:
+    """The adapter, and a call that waits for the digests of its files."""
     if is_in_memory(request):
-        tensors = _field(request, _TENSOR_FIELDS)
-        return replace(read_memory(config_of(request), tensors, clean_key, findings), stamp=stamp_of(request))
-    with pickles.trusting(trusts(path_of(request))):
-        return read_path(path_of(request), findings, request.lora_name)
+        return read_memory(
+            config_of(request), _field(request, _TENSOR_FIELDS), clean_key, findings
+        ), lambda: None
+    folder = folder_of(request.lora_name, path_of(request), is_needed=True)
+    with pickles.trusting(trusts(path_of(request))), digests.beside_reading(folder) as found:
+        return _read_folder(folder, findings), found.result
 
 
-def read_path(path: str, findings: Findings, name: str = "") -> Adapter:
-    folder = folder_of(name or path, path, is_needed=True)
+def read_path(path: str, findings: Findings) -> Adapter:
+    return _read_folder(folder_of(path, path, is_needed=True), findings)
+
+
+def _read_folder(folder: Path, findings: Findings) -> Adapter:
     if not has_engine_tables(folder):
         return read_folder(folder, clean_key, findings)
     pickles.check(files.find(folder, files.NEW_EMBEDDINGS))  # the engine's loader will read it

@@ -32,7 +32,7 @@ from vllm_lora_compat.engine.compat.releases import (
     FIRST_WITH_PROMPTS,
     Range,
 )
-from vllm_lora_compat.engine.core import next_in_line, prompts, scheduling
+from vllm_lora_compat.engine.core import next_in_line, prompts, scheduling, workers
 from vllm_lora_compat.engine.frontend import aborts, admission, engine_args, metrics
 from vllm_lora_compat.engine.frontend.folder import patches as folder
 from vllm_lora_compat.engine.worker.attach import vocabulary
@@ -192,7 +192,9 @@ PATCHES = (
                 ("processed_inputs", "params", "lora_request"),
             ),
             Target(symbols.V0_ADD_LORA, v0_engine.add_lora, ("lora_request",)),
-            Target(symbols.V0_REMOVE_LORA, v0_engine.remove_lora, ("lora_id",)),
+            Target(symbols.V0_REMOVE_LORA, partial(workers.remove_lora, v0_engine.registry_of), ("lora_id",)),
+            Target(symbols.V0_PIN_LORA, partial(workers.pin_lora, v0_engine.registry_of), ("lora_id",)),
+            Target(symbols.V0_LIST_LORAS, partial(workers.list_loras, v0_engine.registry_of)),
         ),
         Range(last="0.10.2"),
         "An adapter that fails to load inside the model step kills the engine.",
@@ -206,7 +208,11 @@ PATCHES = (
         (
             Target(symbols.CORE_ADD_REQUEST, scheduling.add_request, ("request",)),
             Target(symbols.CORE_ADD_LORA, scheduling.add_lora, ("lora_request",)),
-            Target(symbols.CORE_REMOVE_LORA, scheduling.remove_lora, ("lora_id",)),
+            Target(
+                symbols.CORE_REMOVE_LORA, partial(workers.remove_lora, scheduling.registry_of), ("lora_id",)
+            ),
+            Target(symbols.CORE_PIN_LORA, partial(workers.pin_lora, scheduling.registry_of), ("lora_id",)),
+            Target(symbols.CORE_LIST_LORAS, partial(workers.list_loras, scheduling.registry_of)),
             Target(symbols.SYNC_ADD_REQUEST, admission.admitting, ("lora_request",)),
             Target(symbols.SYNC_ADD_LORA, admission.admitting, ("lora_request",)),
             Target(symbols.SYNC_REMOVE_LORA, admission.remove_lora, ("lora_id",)),
@@ -242,6 +248,7 @@ PATCHES = (
         "early-abort",
         (
             Target(symbols.ASYNC_ABORT, aborts.abort, ("request_id",)),
+            Target(symbols.PAUSE, aborts.pause_generation, if_present=True),
             Target(symbols.SEND_REQUEST, aborts.send_request, ("request",)),
             Target(symbols.SEND_REQUEST_TO_ONE, aborts.send_request, ("request",)),
         ),

@@ -1,13 +1,12 @@
 """A folder's tokenizer as its files describe it, and how that differs from another folder's."""
 
-import functools
 import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.adapter import digests, limits
 from vllm_lora_compat.adapter.extras import text, tokenizer_limits
 from vllm_lora_compat.adapter.extras.documents import Documents, is_present, value_of
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
@@ -45,14 +44,8 @@ def digest(documents: Documents) -> str:
 
 
 def _digest(path: Path) -> str:
-    status = path.stat()
-    limits.check(f"the size of {printable(path.name)} in bytes", status.st_size, limits.TOKENIZER_BYTES)
-    return _digest_of_version(path, (status.st_ino, status.st_size, status.st_ctime_ns))
-
-
-@functools.lru_cache(maxsize=64)
-def _digest_of_version(path: Path, _version: object) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    limits.check(f"the size of {printable(path.name)} in bytes", path.stat().st_size, limits.TOKENIZER_BYTES)
+    return digests.of_extra(path)
 
 
 def read_fast(documents: Documents) -> dict[str, Any]:

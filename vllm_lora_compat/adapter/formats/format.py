@@ -11,7 +11,7 @@ from torch import Tensor
 class Format:
     """One trainer's way to save an adapter. It gives the config and the keys in PEFT's terms."""
 
-    files: tuple[str, ...]  # every file that it may read: these are stamped and downloaded
+    files: tuple[str, ...]  # every file that it may read: these are hashed and downloaded
     recognises: Callable[[Path], bool]
     read_config: Callable[[Path], object]
     read_tensors: Callable[[Path], Mapping[str, Tensor]]

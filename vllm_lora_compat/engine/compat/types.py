@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from vllm import LLM, SamplingParams
-from vllm.config import CacheConfig, LoRAConfig, ModelConfig, VllmConfig
+from vllm.config import CacheConfig, LoRAConfig, ModelConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
@@ -83,6 +83,7 @@ class V0Engine(Protocol):
 
     lora_config: LoRAConfig
     cache_config: CacheConfig
+    parallel_config: ParallelConfig
     model_executor: Executor
     scheduler: Sequence[_V0Scheduler]
 

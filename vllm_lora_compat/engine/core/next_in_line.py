@@ -1,6 +1,6 @@
 """Loads, before a step, an adapter that it may need and the workers no longer hold.
 
-That is one that was parked, or that was derived from base weights which have since been replaced.
+That is one that had no room on disk, or that was derived from base weights which have since been replaced.
 """
 
 from __future__ import annotations
@@ -8,11 +8,10 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.compat.patching.journal import Journal
-from vllm_lora_compat.engine.core.scheduling import failed, unfinished_in, workers_of
+from vllm_lora_compat.engine.core.scheduling import failed, registry_of, requests_of
 from vllm_lora_compat.engine.messages import FINISH
 from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import AdapterRefused
@@ -46,26 +45,15 @@ def _step(core: EngineCore, usual: Function, *args: object, **kwargs: object) ->
 
 def _load_next(core: EngineCore) -> list[Request]:
     """Returns the requests whose adapter cannot be had."""
-    ledger = this_process.verdicts_of(core).ledger
-    if ledger.unready == set():
-        return []
-    workers = workers_of(core)
-    line = workers.line()
-    if ledger.unready is None or ledger.unready.isdisjoint(line):
-        workers.settle()
-    for lora_id in list(line)[: 2 * workers.slots]:
-        if lora_id not in (ledger.unready or ()):
-            continue
-        adapter = ledger.current(line[lora_id])
+    registry = registry_of(core)
+    assert registry is not None
+    for engine_id in registry.missing_soon():
+        waiting = requests_of(core, engine_id)
         try:
-            workers.load(adapter, reading.ticket_for(adapter), waits=True)
+            registry.read_again(engine_id, waiting[0].lora_request)
         except AdapterRefused as refusal:
-            unfinished = unfinished_in(core)
-            lost = [
-                each for each in unfinished if each.lora_request and each.lora_request.lora_int_id == lora_id
-            ]
-            logger.error("%d waiting requests failed: %s", len(lost), refusal)
-            return lost
+            logger.error("%d waiting requests failed: %s", len(waiting), refusal)
+            return waiting
     return []
 
 

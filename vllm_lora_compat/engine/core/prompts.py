@@ -8,51 +8,48 @@ from typing import Any
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.core import cache_keys
-from vllm_lora_compat.engine.messages import FIRST_ADAPTED, Verdict
+from vllm_lora_compat.engine.messages import FIRST_ADAPTED, AdapterInfo
 
 _NEVER = 2**31 - 1
 
 
-def objection(request: Any, verdict: Verdict, longest: int) -> str:
+def objection(request: Any, info: AdapterInfo, longest: int) -> str:
     """For a request as the front end or the core holds it. "" if it can be served."""
-    if not (verdict.virtual_tokens or verdict.invocation):
+    if not (info.virtual_tokens or info.invocation):
         return ""
-    kind = "virtual tokens" if verdict.virtual_tokens else "an invocation"
+    kind = "virtual tokens" if info.virtual_tokens else "an invocation"
     if request.prompt_embeds is not None or request.resumable or request.sampling_params is None:
         return f"An adapter with {kind} generates from a whole prompt of text or ids."
-    if verdict.virtual_tokens and request.mm_features:
+    if info.virtual_tokens and request.mm_features:
         return "An adapter with virtual tokens takes no images or sound."
-    if (
-        verdict.virtual_tokens
-        and (length := len(request.prompt_token_ids)) + verdict.virtual_tokens >= longest
-    ):
+    if info.virtual_tokens and (length := len(request.prompt_token_ids)) + info.virtual_tokens >= longest:
         return (
-            f"The prompt's {length} tokens and the adapter's {verdict.virtual_tokens} virtual ones leave no "
+            f"The prompt's {length} tokens and the adapter's {info.virtual_tokens} virtual ones leave no "
             f"room for an answer in the maximum model length of {longest}."
         )
     return ""
 
 
-def apply(request: Any, verdict: Verdict) -> None:
+def apply(request: Any, info: AdapterInfo) -> None:
     """The front end keeps the request as it was sent, so virtual tokens show in no output."""
     params = request.sampling_params
     is_forged = params and FIRST_ADAPTED in (getattr(params, "extra_args", None) or ())
-    if not (verdict.virtual_tokens or verdict.invocation or is_forged):
+    if not (info.virtual_tokens or info.invocation or is_forged):
         return
     params = request.sampling_params = params.clone()
     params.extra_args = {
         key: value for key, value in (params.extra_args or {}).items() if key != FIRST_ADAPTED
     }
-    if count := verdict.virtual_tokens:
-        ids = range(verdict.vocabulary, verdict.vocabulary + count)
+    if count := info.virtual_tokens:
+        ids = range(info.vocabulary, info.vocabulary + count)
         request.prompt_token_ids = type(request.prompt_token_ids)([*ids, *request.prompt_token_ids])
         every = symbols.ALL_TOKENS.of(request)
         every[:0] = type(every)(ids)
         request.num_prompt_tokens += count
         params.prompt_logprob_start = (params.prompt_logprob_start or 0) + count
         params.routed_experts_prompt_start += count
-    if verdict.invocation:
-        first = last_occurrence(list(request.prompt_token_ids), verdict.invocation)
+    if info.invocation:
+        first = last_occurrence(list(request.prompt_token_ids), info.invocation)
         params.extra_args[FIRST_ADAPTED] = first
         request.lora_compat_keys = (first,)
     cache_keys.hash_blocks_again(request)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.deployment import deployment_of
-from vllm_lora_compat.engine.messages import Verdict
+from vllm_lora_compat.engine.messages import AdapterInfo
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
 if TYPE_CHECKING:
@@ -26,11 +26,11 @@ _TOKEN_FIELDS = ("allowed_token_ids", "logit_bias", "logprob_token_ids")
 
 
 def check_tokens(
-    prompt: Sequence[int] | None, params: object, lora_config: LoRAConfig, verdict: Verdict | None
+    prompt: Sequence[int] | None, params: object, lora_config: LoRAConfig, info: AdapterInfo | None
 ) -> None:
     """Rows that were added for one adapter are zeros for every other, and for the base model."""
     deployment = deployment_of(lora_config)
-    limit = (verdict and verdict.vocabulary) or deployment.base_vocabulary
+    limit = (info and info.vocabulary) or deployment.base_vocabulary
     if limit >= deployment.vocabulary:
         return
     named = {"The prompt": prompt} | {name: getattr(params, name, None) for name in _TOKEN_FIELDS}
@@ -52,6 +52,13 @@ def answer_with_digit(params: SamplingParams) -> None:
     if params.n > 1:  # the engine rejects greedy forks, so each is made greedy once it stands alone
         params.temperature = 1.0
     getattr(params, "__dict__", {}).pop("sampling_type", None)  # a cached property
+
+
+def reloaded_meanwhile() -> AdapterRefused:
+    cause = (
+        "it was reloaded with another template, tokenizer or settings while this request was being prepared"
+    )
+    return AdapterRefused(Code.AMBIGUOUS, cause, "Send the request again.")
 
 
 def as_client_error(refusal: AdapterRefused) -> AdapterRefused:

@@ -1,17 +1,33 @@
-"""Admission in the core of the current engine generation, which may be a process of its own."""
+"""The registry in the core of the current engine generation, which may be a process of its own."""
 
 from __future__ import annotations
 
-import functools
 import inspect
-from typing import TYPE_CHECKING, cast
+import weakref
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
+from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.compat.patching.journal import Changes
 from vllm_lora_compat.engine.core import cache_keys, prompts, requests
-from vllm_lora_compat.engine.core.workers import Workers
-from vllm_lora_compat.engine.messages import ADMIT, CANCEL, RELEASE, Admitted, Refusal
+from vllm_lora_compat.engine.core.eviction import Limits
+from vllm_lora_compat.engine.core.registry import Registry, Version
+from vllm_lora_compat.engine.core.workers import Workers, bound_to, source_of
+from vllm_lora_compat.engine.messages import (
+    ADMIT,
+    CANCEL,
+    PARTIAL,
+    RENDERED_WITH,
+    SERVED,
+    UNLOAD,
+    LoadRequest,
+    LoadResult,
+    Prepared,
+    Refusal,
+)
 from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
@@ -19,86 +35,120 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCore, LoRARequest, Request
 
 
-def add_core_methods(changes: Changes) -> None:
-    for name, method in ((ADMIT, _admit_over_the_wire), (CANCEL, _cancel), (RELEASE, _release)):
-        changes.set(symbols.CORE.get(), name, method)
+class _Engine(Workers):
+    def __init__(self, core: EngineCore) -> None:
+        self._core: EngineCore = weakref.proxy(core)
 
-
-def _admit_over_the_wire(core: EngineCore, fields: object, ticket: str = "") -> dict[str, object]:
-    import msgspec  # the engine brings it
-
-    request = msgspec.convert(fields, symbols.REQUEST.get()) if isinstance(fields, list) else fields
-    return admit(core, cast("LoRARequest", request), ticket).to_wire()
-
-
-def _cancel(core: EngineCore, ticket: str) -> None:
-    workers_of(core).settle(ticket)
-
-
-def _release(core: EngineCore, lora_id: int) -> None:
-    """Its memory is taken back at the next load, so a request that is on its way still finds it."""
-    this_process.verdicts_of(core).ledger.released.add(lora_id)
-
-
-def admit(core: EngineCore, request: LoRARequest, ticket: str = "") -> Admitted:
-    """With a ticket, it does not wait for the workers."""
-    workers = workers_of(core)
-    verdicts, ledger = workers.verdicts, workers.verdicts.ledger
-    try:
-        verdict = workers.poll(request, ticket) if ticket else workers.admit(request)
-    except AdapterRefused as refusal:
-        return Admitted(verdicts.ids(), refusal=Refusal.of(refusal), cached_bytes=ledger.cached_bytes)
-    if verdict is None:
-        return Admitted(is_pending=True)
-    return Admitted(verdicts.ids(), verdict, cached_bytes=ledger.cached_bytes)
-
-
-def workers_of(core: EngineCore) -> Workers:
-    executor = core.model_executor
-
-    def broadcast(method: str, *args: object) -> list[object]:
+    def broadcast(self, method: str, *args: object) -> list[Any]:
+        executor = self._core.model_executor
         # On 0.9 a thread reads the replies to the steps in flight, and could take ours for one.
         if reader := symbols.REPLY_READER.of(executor):
             reader.submit(int).result()
         return list(executor.collective_rpc(method, args=args))
 
-    def unfinished() -> list[LoRARequest | None]:
-        by_arrival = unfinished_in(core)
-        line = sorted(
-            by_arrival, key=lambda each: (not each.num_computed_tokens, getattr(each, "priority", 0))
-        )
-        return [each.lora_request for each in line]
+    def prepare(self, request: object, path: str, load: LoadRequest) -> list[Prepared]:
+        is_asleep = "weights" in symbols.SLEEPING_PARTS.of(self._core.model_executor, ())
+        return super().prepare(request, path, replace(load, is_asleep=is_asleep, may_share=True))
 
-    slots = symbols.WHOLE_CONFIG.of(executor).lora_config.max_loras
-    is_asleep = "weights" in symbols.SLEEPING_PARTS.of(executor, ())
-    salt_again = functools.partial(cache_keys.salt_waiting, core)
-    return Workers(this_process.verdicts_of(core), broadcast, unfinished, slots, True, is_asleep, salt_again)
+    def adapters_in_use(self) -> list[LoRARequest | None]:
+        def place(request: Request) -> tuple[bool, int]:
+            return not request.num_computed_tokens, getattr(request, "priority", 0)
+
+        return [each.lora_request for each in sorted(_unfinished(self._core), key=place)]
+
+    def is_running(self, engine_id: int) -> bool:
+        is_paused = getattr(symbols.PAUSE_STATE.of(self._core.scheduler), "name", "") == "PAUSED_ALL"
+        return not is_paused and any(map(_has_begun, requests_of(self._core, engine_id)))
+
+    def move_waiting(self, engine_id: int, version: Version) -> None:
+        for request in requests_of(self._core, engine_id):
+            if not _has_begun(request):
+                if symbols.MM_FEATURES.of(request):  # trying to schedule it may have claimed cached encodings
+                    symbols.ENCODER_CACHE.of(self._core.scheduler).free(request)
+                _bind(request, version)
 
 
-def unfinished_in(core: EngineCore) -> list[Request]:
+def registry_of(core: EngineCore) -> Registry | None:
+    config = symbols.WHOLE_CONFIG.of(core.model_executor)
+    if not config.lora_config:
+        return None
+
+    def build() -> Registry:
+        room = limits.disk_allowance(config.parallel_config.world_size)
+        return Registry(_Engine(core), Limits(config.lora_config.max_loras, room))
+
+    return this_process.state_of(core, build)
+
+
+def requests_of(core: EngineCore, engine_id: int) -> list[Request]:
+    return [
+        each for each in _unfinished(core) if each.lora_request and each.lora_request.lora_int_id == engine_id
+    ]
+
+
+def _unfinished(core: EngineCore) -> list[Request]:
     """The scheduler also keeps finished ones, while a connector sends their blocks."""
     return [each for each in symbols.UNFINISHED.of(core.scheduler).values() if not each.is_finished()]
 
 
-def _serves_adapters(core: EngineCore) -> bool:
-    return bool(symbols.WHOLE_CONFIG.of(core.model_executor).lora_config)
+def _has_begun(request: Request) -> bool:
+    return bool(
+        request.num_computed_tokens or request.num_output_tokens or request.status.name == "PREEMPTED"
+    )
+
+
+def _bind(request: Request, version: Version) -> None:
+    assert request.lora_request is not None
+    named, request.lora_request = request.lora_request, bound_to(request.lora_request, version)
+    cache_keys.follow(request, version, is_renamed=named is not request.lora_request)
+
+
+def add_core_methods(changes: Changes) -> None:
+    for name, method in ((ADMIT, _admit_over_the_wire), (CANCEL, _cancel), (UNLOAD, _unload)):
+        changes.set(symbols.CORE.get(), name, method)
+
+
+def _admit_over_the_wire(
+    core: EngineCore, fields: object, extras: str | None, key: str = ""
+) -> dict[str, object]:
+    import msgspec  # the engine brings it
+
+    request = msgspec.convert(fields, symbols.REQUEST.get()) if isinstance(fields, list) else fields
+    return admit(core, cast("LoRARequest", request), extras, key).to_wire()
+
+
+def _cancel(core: EngineCore, key: str) -> None:
+    if registry := registry_of(core):
+        registry.cancel(key)
+
+
+def _unload(core: EngineCore, lora_id: int) -> None:
+    if registry := registry_of(core):
+        registry.unload(lora_id)
+
+
+def admit(core: EngineCore, request: LoRARequest, extras: str | None = None, key: str = "") -> LoadResult:
+    """With a key, it does not wait for the workers."""
+    registry = registry_of(core)
+    assert registry is not None
+    try:
+        found = registry.admit(source_of(request, extras), key or reading.load_key(request), waits=not key)
+    except AdapterRefused as refusal:
+        return LoadResult(registry.ready_ids(), None, "", Refusal.of(refusal), registry.memory_bytes())
+    if found is None:
+        return LoadResult()
+    info, is_loaded = found[0].info, found[1]
+    outcome = "" if not is_loaded else PARTIAL if info.is_partial else SERVED
+    return LoadResult(registry.ready_ids(), info, outcome, None, registry.memory_bytes() if is_loaded else 0)
 
 
 def add_request(original: Function) -> Function:
-    """The front end checks an adapter once. By now it may have been evicted, and its files may be gone."""
-
     def add(core: EngineCore, request: Request, *args: object, **kwargs: object) -> object:
-        if not (request.lora_request and _serves_adapters(core)):
+        if not (request.lora_request and (registry := registry_of(core))):
             return original(core, request, *args, **kwargs)
-        verdicts = this_process.verdicts_of(core)
-        adapter = request.lora_request = verdicts.ledger.arrived(request.lora_request)
         try:
-            verdict = verdicts.get(adapter) or workers_of(core).admit(adapter)
-            longest = symbols.WHOLE_CONFIG.of(core.model_executor).model_config.max_model_len
-            if objection := prompts.objection(request, verdict, longest):  # the front end usually has
-                raise AdapterRefused(Code.UNSUPPORTED_METHOD, "it cannot take this request", objection)
-            if verdict.salt:
-                cache_keys.empty_once(core, request, verdict.salt)
+            version = registry.version_for(source_of(request.lora_request))
+            _check(core, request, version)
         except AdapterRefused as refusal:
             if not symbols.OUTPUT_QUEUE.name_on(core):
                 raise  # in the caller's own process
@@ -108,16 +158,25 @@ def add_request(original: Function) -> Function:
                 has_clients = symbols.CLIENT_INDEX.name_on(request)
                 symbols.OUTPUT_QUEUE.of(core).put_nowait((client, outputs) if has_clients else outputs)
             return None
-        prompts.apply(request, verdict)
-        if verdict.answers_with_digit and request.sampling_params:
+        prompts.apply(request, version.info)
+        if version.info.answers_with_digit and request.sampling_params:
             requests.answer_with_digit(request.sampling_params)
-        if verdict.changes_encoders:
-            cache_keys.keep_encodings_apart(request)
-        if verdict.salt:
-            cache_keys.salt_request(core, request, verdict.salt)
+        _bind(request, version)
         return original(core, request, *args, **kwargs)
 
     return add
+
+
+def _check(core: EngineCore, request: Request, version: Version) -> None:
+    """The front end has held it to the version that it knew, which a reload may since have replaced."""
+    tag = getattr(request.lora_request, "base_model_name", None) or ""
+    if tag.startswith(RENDERED_WITH) and version.info.extras not in (None, tag.removeprefix(RENDERED_WITH)):
+        raise requests.reloaded_meanwhile().of(version.name)
+    longest = symbols.WHOLE_CONFIG.of(core.model_executor).model_config.max_model_len
+    if objection := prompts.objection(request, version.info, longest):
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, "it cannot take this request", objection)
+    if version.salt:
+        cache_keys.empty_once(core, request, version.salt)
 
 
 def failed(core: EngineCore, lost: list[Request]) -> dict[int, object]:
@@ -134,18 +193,11 @@ def failed(core: EngineCore, lost: list[Request]) -> dict[int, object]:
 
 def add_lora(original: Function) -> Function:
     def add(core: EngineCore, lora_request: LoRARequest) -> object:
-        return original(core, this_process.verdicts_of(core).ledger.arrived(lora_request))
+        if registry := registry_of(core):
+            lora_request = bound_to(lora_request, registry.version_for(source_of(lora_request)))
+        return original(core, lora_request)
 
     return add
-
-
-def remove_lora(original: Function) -> Function:
-    def remove(core: EngineCore, lora_id: int) -> object:
-        if _serves_adapters(core):
-            workers_of(core).before_removing(lora_id)
-        return original(core, lora_id)
-
-    return remove
 
 
 def collective_rpc(original: Function) -> Function:
@@ -155,12 +207,12 @@ def collective_rpc(original: Function) -> Function:
         try:
             return original(*args, **kwargs)
         finally:
-            this_process.forget_verdicts()
+            this_process.workers_changed()
 
     async def call_async(*args: object, **kwargs: object) -> object:
         try:
             return await original(*args, **kwargs)
         finally:
-            this_process.forget_verdicts()
+            this_process.workers_changed()
 
     return call_async if inspect.iscoroutinefunction(original) else call

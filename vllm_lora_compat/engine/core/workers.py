@@ -1,91 +1,102 @@
-"""Has every worker load an adapter before any request for it is scheduled."""
+"""The registry's calls to the workers, and the two forms that an adapter has on either side of it."""
 
 from __future__ import annotations
 
+import abc
+import copy
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, cast
 
 from vllm_lora_compat.engine import reading
-from vllm_lora_compat.engine.messages import SETTLE, STAGE, Demand, Order, Staged, Verdict
-from vllm_lora_compat.engine.verdicts import Verdicts
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.core.registry import Registry, Source, Version
+from vllm_lora_compat.engine.messages import PREPARE, UPDATE, LoadRequest, Prepared, StoreReport, StoreUpdate
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRARequest
 
 
-@dataclass
-class Workers:
-    verdicts: Verdicts
-    broadcast: Callable[..., list[Any]]  # calls a method of every worker
-    unfinished: Callable[[], Iterable[LoRARequest | None]]  # each request's adapter, in the order of service
-    slots: int
-    may_share: bool = False
-    is_asleep: bool = False
-    on_new_salt: Callable[[int, str], None] = lambda _id, _salt: None
+def source_of(request: LoRARequest, extras: str | None = None) -> Source:
+    is_reload = bool(symbols.LOAD_INPLACE.of(request))
+    return Source(
+        request.lora_int_id, request.lora_name, reading.path_of(request), is_reload, extras, request
+    )
 
-    def line(self) -> dict[int, LoRARequest]:
-        return {adapter.lora_int_id: adapter for adapter in self.unfinished() if adapter}
 
-    def admit(self, request: LoRARequest) -> Verdict:
-        """Raises the refusal."""
-        request = self.verdicts.ledger.current(request)
-        verdict = self.verdicts.settled(request) or self.load(
-            request, reading.ticket_for(request), waits=True
-        )
-        assert verdict is not None
-        return verdict
+def bound_to(request: LoRARequest, version: Version) -> LoRARequest:
+    """What vLLM is given, so that it finds this version and reads no files."""
+    request = _with_path(reading.without_reload(request), version.path)
+    if request.lora_int_id != version.engine_id:
+        request = copy.copy(request)
+        request.lora_int_id = version.engine_id
+    return request
 
-    def poll(self, request: LoRARequest, ticket: str) -> Verdict | None:
-        """None while a worker is still loading it."""
-        if (current := self.verdicts.ledger.current(request)) is not request:
-            ticket = reading.ticket_for(current)
-        return self.verdicts.settled(current) or self.load(current, ticket, waits=False)
 
-    def load(self, request: LoRARequest, ticket: str, waits: bool) -> Verdict | None:
-        is_parked = request.lora_int_id in (self.verdicts.ledger.unready or ())
-        order = Order(ticket, self._demand(), waits, self.is_asleep, self.may_share, reads_again=is_parked)
-        replies = self._stage(request, order)
-        if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
-            self.settle(ticket)
-            raise refusal.error(request.lora_name)
-        if any(reply.is_pending for reply in replies):
-            return None
-        self.verdicts.ledger.loaded(request, bool(replies[-1].verdict.outcome), is_awaited=not waits)
-        self.settle(ticket, accepted=request.lora_int_id)
-        verdict = replace(
-            replies[-1].verdict,
-            salt=self.verdicts.salts.of(request, " ".join(reply.stamp for reply in replies)),
-            changes_encoders=any(reply.verdict.changes_encoders for reply in replies),  # on the first stage
-        )
-        self.verdicts.record(request, verdict)
-        if verdict.outcome and verdict.salt:
-            self.on_new_salt(request.lora_int_id, verdict.salt)
-        return verdict
+def _with_path(request: LoRARequest, path: str) -> LoRARequest:
+    if reading.path_of(request) != path:
+        request = copy.copy(request)
+        request.lora_path = path
+    return request
 
-    def settle(self, ticket: str = "", accepted: int = 0, removed: int = 0) -> None:
-        demand = self._demand(removed)
-        demand = replace(demand, busy=demand.busy | {accepted} - {0})  # even if its name was just unloaded
-        holdings = self.broadcast(SETTLE, ticket, accepted, demand)
-        self.verdicts.keep_only(self.verdicts.ledger.note(demand, holdings))
 
-    def before_removing(self, lora_id: int) -> None:
-        if lora_id in self.line():
-            self.settle(removed=lora_id)
-        self.verdicts.forget(lora_id)
-        self.verdicts.ledger.removed(lora_id)
+class Workers(abc.ABC):
+    """The part of the registry's `Engine` that both of vLLM's generations have in common."""
 
-    def _stage(self, request: LoRARequest, order: Order) -> list[Staged]:
-        replies: list[Staged] = self.broadcast(STAGE, request, order)
-        while any(reply.offer is not None for reply in replies):
-            if any(reply.is_pending or reply.refusal for reply in replies):
+    @abc.abstractmethod
+    def broadcast(self, method: str, *args: object) -> list[Any]:
+        """Calls a method of every worker."""
+
+    @abc.abstractmethod
+    def adapters_in_use(self) -> Iterable[LoRARequest | None]:
+        """Each unfinished request's, in the order of service."""
+
+    def in_use(self) -> list[int]:
+        return list(dict.fromkeys(adapter.lora_int_id for adapter in self.adapters_in_use() if adapter))
+
+    def update(self, update: StoreUpdate) -> list[StoreReport]:
+        return self.broadcast(UPDATE, update)
+
+    def prepare(self, request: object, path: str, load: LoadRequest) -> list[Prepared]:
+        request = _with_path(cast("LoRARequest", request), path)
+        replies: list[Prepared] = self.broadcast(PREPARE, request, load)
+        while any(reply.shard_results is not None for reply in replies):
+            if not all(reply.info or reply.shard_results is not None for reply in replies):
                 break
-            offers = (
-                reply.offer or {} for reply in self.broadcast(STAGE, request, replace(order, collects=True))
-            )
-            gifts = {name: result for offer in offers for name, result in offer.items()}
-            replies = self.broadcast(STAGE, request, replace(order, gifts=gifts))
+            shares = self.broadcast(PREPARE, request, replace(load, collects=True))
+            results = {
+                name: result for reply in shares for name, result in (reply.shard_results or {}).items()
+            }
+            replies = self.broadcast(PREPARE, request, replace(load, shard_results=results))
         return replies
 
-    def _demand(self, removed: int = 0) -> Demand:
-        return self.verdicts.ledger.demand(list(self.line()), self.slots, removed)
+
+# Wrappers for an engine's own methods. `registry_of` gives None for an engine without LoRA.
+RegistryOf = Callable[[Any], Registry | None]
+
+
+def remove_lora(registry_of: RegistryOf, original: Function) -> Function:
+    def remove(engine: Any, lora_id: int) -> object:
+        if (registry := registry_of(engine)) is None:
+            return original(engine, lora_id)
+        was_listed = lora_id in engine.list_loras()
+        return was_listed if (engine_id := registry.remove(lora_id)) is None else original(engine, engine_id)
+
+    return remove
+
+
+def pin_lora(registry_of: RegistryOf, original: Function) -> Function:
+    def pin(engine: object, lora_id: int) -> object:
+        registry = registry_of(engine)
+        return original(engine, registry.engine_id_of(lora_id) if registry else lora_id)
+
+    return pin
+
+
+def list_loras(registry_of: RegistryOf, original: Function) -> Function:
+    def list_ids(engine: object) -> object:
+        registry, listed = registry_of(engine), original(engine)
+        return registry.ids_of(set(listed)) if registry else listed
+
+    return list_ids

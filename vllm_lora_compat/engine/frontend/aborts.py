@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.frontend.folder.profile import BASE, current
+from vllm_lora_compat.engine.messages import RENDERED_WITH
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCoreRequest, FrontEnd
@@ -63,19 +66,40 @@ def abort(original: Function) -> Function:
         front: FrontEnd, request_id: str | Iterable[str], *args: object, **kwargs: object
     ) -> object:
         if _waiting:
+            # To abort everything, vLLM lists its own ids of the requests that it has seen.
+            is_all = bool(kwargs.get("internal")) and isinstance(request_id, list)
+            is_all = is_all and front.output_processor.request_states.keys() <= set(request_id)
             request_id = [request_id] if isinstance(request_id, str) else list(request_id)
-            wanted = {(front, each) for each in request_id}
-            for aborted, request in _waiting.items():
-                if request in wanted and not aborted.done():
-                    aborted.set_result(None)
+            _abort_waiting(front, None if is_all else set(request_id))
         return await original(front, request_id, *args, **kwargs)
 
     return run
 
 
+def pause_generation(original: Function) -> Function:
+    async def pause(front: FrontEnd, **options: object) -> object:
+        if options.get("mode", "abort") == "abort" and not options.get("wait_for_inflight_requests"):
+            _abort_waiting(front, None)
+        return await original(front, **options)
+
+    return pause
+
+
+def _abort_waiting(front: FrontEnd, request_ids: set[str] | None) -> None:
+    """None is all of them."""
+    for aborted, (owner, request_id) in _waiting.items():
+        is_named = request_id is not None and (request_ids is None or request_id in request_ids)
+        if owner is front and is_named and not aborted.done():
+            aborted.set_result(None)
+
+
 def send_request(original: Function) -> Function:
     async def send(client: object, request: EngineCoreRequest, *args: object, **kwargs: object) -> object:
         if (withheld := _withheld.get()) is None:
+            if request.lora_request and (profile := current.get()) is not BASE:
+                # A reload may end before it arrives, and the core then has to tell.
+                request.lora_request = copy.copy(request.lora_request)
+                request.lora_request.base_model_name = RENDERED_WITH + profile.digest
             return await original(client, request, *args, **kwargs)
         withheld.append(request)
         return None

@@ -7,20 +7,21 @@ import functools
 import inspect
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.core import prompts, requests, scheduling
-from vllm_lora_compat.engine.deployment import deployment_of
 from vllm_lora_compat.engine.frontend import aborts, metrics, polling
 from vllm_lora_compat.engine.frontend.folder import answers, rendering, weights_only
 from vllm_lora_compat.engine.frontend.folder.profile import ANY, BASE, current, using
 from vllm_lora_compat.engine.frontend.folder.profiles import profiles_of
-from vllm_lora_compat.engine.messages import ADMIT, REFUSED, Admitted, Refusal, Verdict
+from vllm_lora_compat.engine.frontend.folder.store import Store
+from vllm_lora_compat.engine.frontend.known import known_to
+from vllm_lora_compat.engine.messages import ADMIT, REFUSED, LoadResult
 from vllm_lora_compat.engine.process import last_refusal, this_process
-from vllm_lora_compat.engine.verdicts import Verdicts
 from vllm_lora_compat.refusal import AdapterRefused
 
 if TYPE_CHECKING:
@@ -35,12 +36,17 @@ def admitting(original: Function) -> Function:
             return original(front, *args, **kwargs)
         call, client = _Call(front, signature.bind(front, *args, **kwargs)), front.engine_core
         with call.refusing():
-            call.profile = call.profiles.find(call.adapter, call.is_unsettled()) if call.profiles else BASE
-        if call.adapter and (in_this_process := symbols.LOCAL_CORE.of(client)):
-            call.take(call.record(scheduling.admit(in_this_process, call.adapter)))
-        elif call.is_unsettled():
-            call.take(call.record(Admitted.from_wire(symbols.CALL_CORE.of(client)(ADMIT, call.adapter))))
-        with call.as_its_folder_says():
+            if call.profiles:
+                call.profile = call.profiles.find(call.adapter)
+            if call.adapter and (in_this_process := symbols.LOCAL_CORE.of(client)):
+                call.take(call.record(scheduling.admit(in_this_process, call.adapter, call.extras())))
+            elif call.needs_admission():
+                reply = symbols.CALL_CORE.of(client)(ADMIT, call.adapter, call.extras())
+                call.take(call.record(LoadResult.from_wire(reply)))
+            if call.profiles and call.lacks_profile():
+                call.profile = call.profiles.find(call.adapter, again=True)
+            call.keep_profile()
+        with using(call.profile):
             return call.proceed(original)
 
     return add
@@ -53,46 +59,49 @@ def admitting_async(original: Function) -> Function:
         if not _processor(front).lora_config:
             return await original(front, *args, **kwargs)
         call = _Call(front, signature.bind(front, *args, **kwargs))
-        with aborts.watching(front, call.abortable_id()) as aborted:
-            with call.refusing():
-                if call.profiles:
-                    call.profile = await call.profiles.find_async(call.adapter, call.is_unsettled())
-            if call.is_unsettled():
-                await _settle(front.engine_core, call, aborted)
-        if aborted.done():
-            with using(call.profile):
-                proceed = functools.partial(call.proceed, original)
-                forget = functools.partial(_forget_images, call.processor)
-                return await aborts.end(front, call.bound.arguments["request_id"], proceed, forget)
-        with call.as_its_folder_says():
-            return await call.proceed(original)
+        with aborts.watching(front, call.abortable_id()) as aborted, call.refusing():
+            if call.needs_admission():
+                await aborts.unless(aborted, _admit(front.engine_core, call))
+            elif call.adapter:
+                await _find_profile(call)
+        with using(call.profile):
+            if not aborted.done():
+                return await call.proceed(original)
+            proceed = functools.partial(call.proceed, original)
+            forget = functools.partial(_forget_images, call.processor)
+            return await aborts.end(front, call.bound.arguments["request_id"], proceed, forget)
 
     return add
 
 
-async def _settle(client: object, call: _Call, aborted: asyncio.Future[None]) -> None:
+async def _admit(client: object, call: _Call) -> None:
     assert call.adapter is not None
+    if call.profiles:
+        call.profile = await call.profiles.find_async(call.adapter)
     try:
-        reply = await aborts.unless(aborted, _ask(client, call.adapter, call.record))
+        if "background-loads" in this_process.journal.patches():
+            call.take(await polling.admit(client, call.adapter, call.extras(), call.record))
+        else:
+            reply = await symbols.CALL_CORE_ASYNC.of(client)(ADMIT, call.adapter, call.extras())
+            call.take(call.record(LoadResult.from_wire(reply)))
     except asyncio.CancelledError:
-        call.verdicts.forget(call.adapter.lora_int_id)  # the load may have succeeded all the same
+        call.known.forget(call.adapter.lora_int_id)  # the load may have succeeded all the same
         raise
-    if reply:
-        call.take(reply)
-    else:
-        call.verdicts.forget(call.adapter.lora_int_id)
+    await _find_profile(call)
 
 
-async def _ask(client: object, adapter: LoRARequest, record: polling.Record) -> Admitted:
-    if "background-loads" in this_process.journal.patches():
-        return await polling.admit(client, adapter, record)
-    return record(Admitted.from_wire(await symbols.CALL_CORE_ASYNC.of(client)(ADMIT, adapter)))
+async def _find_profile(call: _Call) -> None:
+    if call.profiles and call.lacks_profile():
+        call.profile = await call.profiles.find_async(call.adapter, again=True)
+    call.keep_profile()
 
 
 def remove_lora(original: Function) -> Function:
     def remove(front: FrontEnd, lora_id: int) -> object:
-        if _processor(front).lora_config:
-            _verdicts(_processor(front)).forget(lora_id)
+        if (processor := _processor(front)).lora_config:
+            known_to(processor).forget(lora_id)
+            if profiles := _profiles(processor):
+                profiles.forget(lora_id)
         return original(front, lora_id)
 
     return remove
@@ -102,7 +111,7 @@ def process_inputs(original: Function) -> Function:
     def process(processor: InputProcessor, *args: object, **kwargs: object) -> object:
         result = original(processor, *args, **kwargs)
         if processor.lora_config:
-            _hold_to_verdict(processor, result[-1] if isinstance(result, tuple) else result)
+            _hold_to_version(processor, result[-1] if isinstance(result, tuple) else result)
         return result
 
     return process
@@ -114,60 +123,82 @@ class _Call:
     def __init__(self, front: FrontEnd, bound: inspect.BoundArguments) -> None:
         self.bound, self.processor = bound, _processor(front)
         self.prompt: Any = bound.arguments.get("prompt")  # text, tokens, a dictionary or a processed request
-        self.verdicts = _verdicts(self.processor)
+        self.known, self.profiles = known_to(self.processor), _profiles(self.processor)
         given = bound.arguments.get("lora_request")
         self.adapter: LoRARequest | None = given or getattr(self.prompt, "lora_request", None)
-        self.verdict: Verdict | None = None
+        self.info = None if self.adapter is None or self.needs_admission() else self.known.get(self.adapter)
         self.applies_folders = profiles_of(self.processor) is not None
-        self.profiles = profiles_of(self.processor) or weights_only.store_for(self.processor.model_config)
-        self.profile = BASE
-        self.started = time.monotonic()
+        self.profile, self.started = BASE, time.monotonic()
+        self.is_loaded = self.is_counted = False
 
     @contextmanager
     def refusing(self) -> Iterator[None]:
-        """For what the front end finds itself, before any worker is asked."""
         try:
             yield
         except AdapterRefused as refusal:
-            metrics.count_load(REFUSED, refusal.code.value, time.monotonic() - self.started)
-            self.take(Admitted(refusal=Refusal.of(refusal)))
+            if not self.is_counted:
+                metrics.count_load(REFUSED, refusal.code.value, time.monotonic() - self.started)
+            _forget_images(self.processor, self.prompt)
+            last_refusal.set(str(named := refusal.of(self.adapter.lora_name if self.adapter else "")))
+            raise requests.as_client_error(named) from None
 
     def abortable_id(self) -> str | None:
         """A streamed prompt is added later, by a task of its own."""
         return None if isinstance(self.prompt, AsyncIterator) else self.bound.arguments.get("request_id")
 
-    def is_unsettled(self) -> bool:
-        return self.adapter is not None and not self.verdicts.settled(self.adapter)
+    def needs_admission(self) -> bool:
+        return self.adapter is not None and self.known.needs_admission(self.adapter)
 
-    def record(self, reply: Admitted) -> Admitted:
+    def extras(self) -> str | None:
+        return (
+            self.profiles.digest_if_new(self.adapter, self.profile)
+            if self.profiles and self.adapter
+            else None
+        )
+
+    def record(self, result: LoadResult) -> LoadResult:
         """Once for each load, however many calls wait for it."""
         assert self.adapter is not None
-        self.verdicts.keep_only(set(reply.held))
-        if not reply.refusal:
-            self.verdicts.record(self.adapter, reply.verdict)
-        outcome, code = (REFUSED, reply.refusal.code) if reply.refusal else (reply.verdict.outcome, "")
-        metrics.count_load(outcome, code, time.monotonic() - self.started, reply.cached_bytes)
-        return reply
+        self.known.keep_only(result.ready)
+        if result.info:
+            self.known.record(self.adapter, result.info)
+        if self.profiles and result.outcome:
+            self.profiles.trim(set(result.ready))
+        outcome, code = (REFUSED, result.refusal.code) if result.refusal else (result.outcome, "")
+        metrics.count_load(outcome, code, time.monotonic() - self.started, result.cached_bytes)
+        return result
 
-    def take(self, reply: Admitted) -> None:
-        assert self.adapter is not None
-        self.verdict = reply.verdict
-        if reply.refusal:
-            _forget_images(self.processor, self.prompt)
-            last_refusal.set(str(refusal := reply.refusal.error(self.adapter.lora_name)))
-            raise requests.as_client_error(refusal) from None
-        if self.profiles and reply.verdict.outcome:
-            self.profiles.keep_only(reply.held)
+    def take(self, result: LoadResult) -> None:
+        self.info, self.is_loaded, self.is_counted = result.info, bool(result.outcome), bool(result.refusal)
+        if result.refusal:
+            raise result.refusal.error("")
 
-    def as_its_folder_says(self) -> AbstractContextManager[None]:
-        if self.profiles and self.adapter:
-            is_new = bool(self.verdict and self.verdict.outcome)
-            self.profile = self.profiles.keep(self.adapter, self.profile, is_new)
-        return using(self.profile)
+    def lacks_profile(self) -> bool:
+        return bool(
+            self.profiles
+            and self.adapter
+            and self.info
+            and self.profiles.lacks(self.adapter, self.profile, self.info)
+        )
+
+    def keep_profile(self) -> None:
+        if self.profiles and self.adapter and self.info:
+            self.profile = self.profiles.keep(self.adapter, self.profile, self.info, self.is_loaded)
+            rendered_with = current.get()
+            if (
+                self.prompt
+                and rendered_with.name == self.profile.name != ""
+                and rendered_with.digest != self.profile.digest
+            ):
+                raise requests.reloaded_meanwhile()
 
     def proceed(self, original: Function) -> Any:
-        if self.adapter and self.verdict and not self.verdicts.get(self.adapter):
-            self.verdicts.record(self.adapter, self.verdict)  # another answer came in meanwhile
+        if self.adapter and self.info and not self.known.get(self.adapter):
+            self.known.record(self.adapter, self.info)  # another answer came in meanwhile
+        if given := self.bound.arguments.get("lora_request"):
+            self.bound.arguments["lora_request"] = reading.without_reload(given)
+        if named := getattr(self.prompt, "lora_request", None):
+            self.prompt.lora_request = reading.without_reload(named)
         try:
             self.profile.require(ANY)
             rendering.check_rendered_as(self.profile, self.prompt)
@@ -175,14 +206,13 @@ class _Call:
             _forget_images(self.processor, self.prompt)
             raise
         if hasattr(self.prompt, "sampling_params"):  # processed before its adapter was admitted
-            _hold_to_verdict(self.processor, self.prompt)
-        verdict = self.verdicts.get(self.adapter) if self.adapter else None
+            _hold_to_version(self.processor, self.prompt)
         if isinstance(self.prompt, dict) and not self.applies_folders:
             self.profile.require(*self.prompt.get("multi_modal_data") or ())
         if params := self.bound.arguments.get("params"):
             complete = answers.with_defaults if self.applies_folders else weights_only.with_ends
             self.bound.arguments["params"] = params = complete(params, self.profile)
-        if verdict and verdict.answers_with_digit and params:  # some releases fork `n` from these
+        if self.info and self.info.answers_with_digit and params:  # some releases fork `n` from these
             self.bound.arguments["params"] = params = params.clone()
             requests.answer_with_digit(params)
         return original(*self.bound.args, **self.bound.kwargs)
@@ -193,24 +223,18 @@ def _processor(front: FrontEnd) -> InputProcessor:
     return processor
 
 
-def _verdicts(processor: InputProcessor) -> Verdicts:
-    """By deployment, as some releases give one front end several processors."""
-    assert processor.lora_config is not None
-    return this_process.verdicts_of(deployment_of(processor.lora_config))
+def _profiles(processor: InputProcessor) -> Store | None:
+    return profiles_of(processor) or weights_only.store_for(processor.model_config)
 
 
-def _hold_to_verdict(processor: InputProcessor, request: EngineCoreRequest) -> None:
+def _hold_to_version(processor: InputProcessor, request: EngineCoreRequest) -> None:
     assert processor.lora_config is not None
-    verdict = _verdicts(processor).get(request.lora_request) if request.lora_request else None
-    if request.lora_request and not verdict:
+    info = known_to(processor).get(request.lora_request) if request.lora_request else None
+    if request.lora_request and not info:
         return  # `add_request` will come back to it
     try:
-        requests.check_tokens(
-            request.prompt_token_ids, request.sampling_params, processor.lora_config, verdict
-        )
-        if verdict and (
-            objection := prompts.objection(request, verdict, processor.model_config.max_model_len)
-        ):
+        requests.check_tokens(request.prompt_token_ids, request.sampling_params, processor.lora_config, info)
+        if info and (objection := prompts.objection(request, info, processor.model_config.max_model_len)):
             raise symbols.VALIDATION_ERROR.get()(objection)
         if request.lora_request and profiles_of(processor):
             answers.complete(request, current.get())
@@ -221,7 +245,7 @@ def _hold_to_verdict(processor: InputProcessor, request: EngineCoreRequest) -> N
     except Exception:
         _forget_images(processor, request)
         raise
-    if verdict and verdict.answers_with_digit and request.sampling_params:
+    if info and info.answers_with_digit and request.sampling_params:
         requests.answer_with_digit(request.sampling_params)
 
 

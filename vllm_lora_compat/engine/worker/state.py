@@ -4,39 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 import torch
 
 from vllm_lora_compat.engine.compat.patching.journal import Journal
 from vllm_lora_compat.engine.worker.attach.room import LiveLayers
 from vllm_lora_compat.engine.worker.attach.slot_layers import Writable
+from vllm_lora_compat.engine.worker.store.loaded import Loaded, part_of
 from vllm_lora_compat.engine.worker.store.loads import Loads
-from vllm_lora_compat.engine.worker.store.versions import Shelf
+from vllm_lora_compat.engine.worker.store.versions import Store
 from vllm_lora_compat.plan.capacity.room import Room
 from vllm_lora_compat.plan.description import ServedModel
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRAModel, LoRAModelManager, LoRARequest
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager, LoRARequest
 
 ATTRIBUTE = "lora_compat"  # on the engine's model manager
 UNREADABLE = "lora_compat_unreadable"  # in its place, where the plugin cannot read the model
-
-
-@dataclass
-class Loaded:
-    """The part of an adapter that the engine's own LoRAModel has no place for."""
-
-    writes: list[tuple[Writable, tuple[object, ...]]]
-    vocabulary: int
-    answers_with_digit: bool
-    size: int  # bytes of host memory, with the engine's part
-    is_merged: bool = False
-    stamp: str = ""  # differs whenever the weights may
-    uses_base: bool = False  # some of it was worked out from the base model's weights
-    is_partial: bool = False
-    changes_encoders: bool = False  # so what they make of an image or a sound is this adapter's own
-    of_prompts: tuple[int, tuple[int, ...]] = (0, ())  # its virtual tokens and its invocation
 
 
 @dataclass
@@ -46,25 +30,17 @@ class WorkerState:
     layers: LiveLayers
     room: Room
     journal: Journal  # of the changes to this worker's objects
-    shelf: Shelf = field(default_factory=Shelf)
+    store: Store = field(default_factory=Store)
     loads: Loads = field(default_factory=Loads)
     base_version: int = 0  # goes up when the base weights are replaced
-    loaded: WeakKeyDictionary[LoRAModel, Loaded] = field(default_factory=WeakKeyDictionary)
     routes_encoders: bool = False
     follows_prompts: bool = False  # the runner is one that can serve virtual tokens and invocations
     is_warm: bool = False
     _written: dict[int, list[Writable]] = field(default_factory=dict)
 
-    def part_of(self, lora: LoRAModel | None) -> Loaded | None:
-        """None for the engine's dummy adapters."""
-        return None if lora is None else self.loaded.get(lora)
-
-    def size_of(self, lora: LoRAModel | None) -> int:
-        return loaded.size if (loaded := self.part_of(lora)) else 0
-
     def encoder_slot(self, request: LoRARequest | None) -> int:
         lora = self.manager.list_adapters().get(request.lora_int_id) if request else None
-        if not (lora and (loaded := self.part_of(lora)) and loaded.changes_encoders):
+        if not (lora and (loaded := part_of(lora)) and loaded.info.changes_encoders):
             return -1
         if lora.id not in self.manager.lora_index_to_id:  # on an instance that only encodes
             self.manager.activate_adapter(lora.id)
@@ -87,7 +63,7 @@ class WorkerState:
     def unload_all(self) -> None:
         """Without the plugin the engine would serve a part of each, and a compiled graph keeps our layers."""
         for lora_id, lora in self.manager.list_adapters().items():
-            if lora in self.loaded:
+            if part_of(lora):
                 self.manager.remove_adapter(lora_id)
         for slot in list(self._written):
             self.fill_slot(slot, None)

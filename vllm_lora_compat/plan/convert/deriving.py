@@ -30,27 +30,27 @@ class Task:
 
 @dataclass
 class Exchange:
-    """Sums over tensor-parallel workers. A plan that leaves parts to offer is void, and is made again."""
+    """Sums over tensor-parallel workers. A plan that has parts for the others is void, and is made again."""
 
     rank: int
     workers: int
     given: dict[Name, Tensor] = field(default_factory=dict)  # every worker's parts so far
-    _offered: set[Name] = field(default_factory=set)
+    _sent: set[Name] = field(default_factory=set)
     _new: dict[Name, Tensor] = field(default_factory=dict)
 
     def total(self, name: Name, own: Callable[[], Tensor]) -> Tensor | None:
         names = [(f"{name[0]} on {rank}", name[1]) for rank in range(self.workers)]
         if all(each in self.given for each in names):
             return torch.stack([self.given[each] for each in names]).sum(0)
-        if (ours := names[self.rank]) in self._offered:
+        if (ours := names[self.rank]) in self._sent:
             raise unreadable("they are in no file here, and another worker did not give its part")
         if ours not in self._new:
             self._new[ours] = own()
         return None
 
-    def take_offer(self) -> dict[Name, Tensor]:
+    def take_own_parts(self) -> dict[Name, Tensor]:
         new, self._new = self._new, {}
-        self._offered |= new.keys()
+        self._sent |= new.keys()
         return new
 
 

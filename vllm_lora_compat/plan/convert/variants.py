@@ -92,7 +92,10 @@ def _factors(job: Job, site: Site, saved: SavedModule) -> tuple[Factors | None, 
         return _INITS[method](_weight(job, site, saved), trained.rank)
 
     version = bytes if saved.token_rows is None else None
-    initial = job.derivations.later(Task(f"{method} {trained.rank}", site, derive, version, "any adapter"))
+    what = (
+        f"{method} {trained.rank} of {len(trained.b)} rows from {site.start}"  # a head may have been shrunk
+    )
+    initial = job.derivations.later(Task(what, site, derive, version, "any adapter"))
     if initial is None:
         one, rank = torch.ones(()), 2 * trained.rank
         return Factors(one.expand(rank, trained.a.shape[1]), one.expand(len(trained.b), rank)), False

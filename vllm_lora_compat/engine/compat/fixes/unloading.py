@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
-from vllm_lora_compat.engine.messages import RELEASE
+from vllm_lora_compat.engine.messages import UNLOAD
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import OpenAIServingModels, UnloadLoRAAdapterRequest
@@ -20,7 +20,7 @@ def unload_lora_adapter(original: Function) -> Function:
         response = await original(models, request, *args, **kwargs)
         ask = symbols.CALL_CORE_ASYNC.of(symbols.ASYNC_CORE.of(models.engine_client))
         if ask and adapter and isinstance(response, str):
-            await ask(RELEASE, adapter.lora_int_id)
+            await ask(UNLOAD, adapter.lora_int_id)
         return response
 
     return unload

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import time
+import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import folder_symbols, symbols
 from vllm_lora_compat.engine.compat.package import Function
-from vllm_lora_compat.engine.core import cache_keys, requests
-from vllm_lora_compat.engine.core.workers import Workers
+from vllm_lora_compat.engine.core import requests
+from vllm_lora_compat.engine.core.eviction import Limits
+from vllm_lora_compat.engine.core.registry import Registry, Version
+from vllm_lora_compat.engine.core.workers import Workers, bound_to, source_of
 from vllm_lora_compat.engine.frontend import metrics
 from vllm_lora_compat.engine.frontend.folder import weights_only
 from vllm_lora_compat.engine.frontend.folder.profile import BASE, Profile
-from vllm_lora_compat.engine.messages import REFUSED, Verdict
+from vllm_lora_compat.engine.messages import PARTIAL, REFUSED, SERVED
 from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import AdapterRefused
 
@@ -30,55 +36,68 @@ def add_processed_request(original: Function) -> Function:
             return original(engine, *args, **kwargs)
         call = signature.bind(engine, *args, **kwargs)
         request, inputs = call.arguments["lora_request"], call.arguments["processed_inputs"]
-        verdict, profile = _admit(engine, request) if request else (None, BASE)
-        prompt = inputs.get("decoder", inputs).get("prompt_token_ids")
-        requests.check_tokens(prompt, call.arguments["params"], engine.lora_config, verdict)
+        version, profile = _admit(engine, request) if request else (None, BASE)
+        info, prompt = (
+            version.info if version else None,
+            inputs.get("decoder", inputs).get("prompt_token_ids"),
+        )
+        requests.check_tokens(prompt, call.arguments["params"], engine.lora_config, info)
         weights_only.check_prompt(profile, prompt, _media_in(inputs))
         call.arguments["params"] = weights_only.with_ends(call.arguments["params"], profile)
-        if verdict and verdict.answers_with_digit:
+        call.arguments["lora_request"] = version and bound_to(request, version)
+        if info and info.answers_with_digit:
             params = call.arguments["params"] = call.arguments["params"].clone()
             if not symbols.V0_FORKS.exists():
                 params.n = params.best_of = 1  # 0.5.4 forks inside its sampler
             requests.answer_with_digit(params)
         result = original(*call.args, **call.kwargs)
-        if verdict and verdict.salt and engine.cache_config.enable_prefix_caching:
-            cache_keys.salt_sequences(engine, call.arguments["request_id"], verdict.salt)
+        if version and version.salt and engine.cache_config.enable_prefix_caching:
+            _salt_sequences(engine, call.arguments["request_id"], version.salt)
         return result
 
     return add
 
 
+def _salt_sequences(engine: V0Engine, request_id: str, salt: str) -> None:
+    """A sequence's own copy of the adapter's id goes into its hashes."""
+    newest = (scheduler.waiting[-1] for scheduler in engine.scheduler if scheduler.waiting)
+    for group in (group for group in newest if group.request_id == request_id):
+        for sequence in group.get_seqs():
+            sequence.lora_request = copy.copy(group.lora_request)
+            sequence.lora_request.lora_int_id = int(salt[:15], 16)
+
+
 def add_lora(original: Function) -> Function:
     def add(engine: V0Engine, lora_request: LoRARequest) -> object:
         if engine.lora_config:
-            _admit(engine, lora_request)
+            lora_request = bound_to(lora_request, _admit(engine, lora_request)[0])
         return original(engine, lora_request)
 
     return add
 
 
-def remove_lora(original: Function) -> Function:
-    def remove(engine: V0Engine, lora_id: int) -> object:
-        if engine.lora_config:
-            _workers_of(engine).before_removing(lora_id)
-        return original(engine, lora_id)
-
-    return remove
-
-
-def _admit(engine: V0Engine, request: LoRARequest) -> tuple[Verdict, Profile]:
-    workers, started = _workers_of(engine), time.monotonic()
+def _admit(engine: V0Engine, request: LoRARequest) -> tuple[Version, Profile]:
+    registry, started = registry_of(engine), time.monotonic()
     profiles = weights_only.store_for(folder_symbols.V0_MODEL_CONFIG.of(engine))
+    assert registry is not None
     try:
-        profile = profiles.find(request, not workers.verdicts.settled(request)) if profiles else BASE
-        verdict = workers.admit(request)
+        profile = profiles.find(request) if profiles else BASE
+        extras = profiles.digest_if_new(request, profile) if profiles else None
+        found = registry.admit(source_of(request, extras), reading.load_key(request))
+        assert found is not None
+        version, is_loaded = found
+        if profiles and profiles.lacks(request, profile, version.info):
+            profile = profiles.find(request, again=True)
+        profile = profiles.keep(request, profile, version.info, is_loaded) if profiles else BASE
     except AdapterRefused as refusal:
         metrics.count_load(REFUSED, refusal.code.value, time.monotonic() - started)
         raise
-    metrics.count_load(verdict.outcome, "", time.monotonic() - started, workers.verdicts.ledger.cached_bytes)
-    if profiles and verdict.outcome:
-        profiles.keep_only(workers.verdicts.ids())
-    return verdict, profiles.keep(request, profile, bool(verdict.outcome)) if profiles else BASE
+    if is_loaded:
+        outcome = PARTIAL if version.info.is_partial else SERVED
+        metrics.count_load(outcome, "", time.monotonic() - started, registry.memory_bytes())
+        if profiles:
+            profiles.trim(set(registry.ready_ids()))
+    return version, profile
 
 
 def _media_in(inputs: Any) -> list[str]:
@@ -89,10 +108,20 @@ def _media_in(inputs: Any) -> list[str]:
     ]
 
 
-def _workers_of(engine: V0Engine) -> Workers:
-    executor: Any = engine.model_executor  # of a different class in most of these releases
+def registry_of(engine: V0Engine) -> Registry | None:
+    def build() -> Registry:
+        room = limits.disk_allowance(engine.parallel_config.world_size)
+        return Registry(_Engine(engine), Limits(engine.lora_config.max_loras, room))
 
-    def broadcast(method: str, *args: object) -> list[object]:
+    return this_process.state_of(engine, build) if engine.lora_config else None
+
+
+class _Engine(Workers):
+    def __init__(self, engine: V0Engine) -> None:
+        self._engine: V0Engine = weakref.proxy(engine)
+
+    def broadcast(self, method: str, *args: object) -> list[Any]:
+        executor: Any = self._engine.model_executor  # of a different class in most of these releases
         # While requests run, the other workers sit in a loop that takes no calls. The driver speaks for them.
         if getattr(executor, "parallel_worker_tasks", None) is None:
             if hasattr(executor, "collective_rpc"):
@@ -101,11 +130,13 @@ def _workers_of(engine: V0Engine) -> Workers:
                 return list(executor._run_workers(method, *args))
         return [getattr(executor.driver_worker, method)(*args)]
 
-    slots = engine.lora_config.max_loras
-    return Workers(this_process.verdicts_of(engine), broadcast, lambda: _running(engine), slots)
+    def adapters_in_use(self) -> Iterator[LoRARequest]:
+        for scheduler in self._engine.scheduler:
+            for queue in (scheduler.running, scheduler.swapped, scheduler.waiting):
+                yield from (group.lora_request for group in queue)
 
+    def is_running(self, engine_id: int) -> bool:
+        return True
 
-def _running(engine: V0Engine) -> Iterator[LoRARequest]:
-    for scheduler in engine.scheduler:
-        for queue in (scheduler.running, scheduler.swapped, scheduler.waiting):
-            yield from (group.lora_request for group in queue)
+    def move_waiting(self, engine_id: int, version: Version) -> None:
+        """These releases cannot reload in place, so no request is meant to move."""

@@ -58,11 +58,6 @@ class Patch:
     adds: Callable[[Changes], None] | None = None  # what the engine gains, beside its wrapped targets
     is_needed: Callable[[], bool] = lambda: True  # for a fault that no symbol shows
 
-    @property
-    def is_live(self) -> bool:
-        """It changes the objects of one worker as that starts, under this name in the worker's journal."""
-        return not (self.targets or self.adds)
-
     def symbols(self) -> list[Symbol]:
         listed = (symbol for symbol in symbols.ALL.values() if self.name in symbol.needed_by)
         return list(dict.fromkeys([*(target.symbol for target in self.targets), *listed]))

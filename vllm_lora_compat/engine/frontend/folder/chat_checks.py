@@ -15,6 +15,7 @@ from vllm_lora_compat.engine.frontend.folder.keyed_executor import KeyedExecutor
 from vllm_lora_compat.engine.frontend.folder.profile import BASE, Profile
 from vllm_lora_compat.engine.frontend.folder.profiles import profiles_of
 from vllm_lora_compat.engine.frontend.folder.refusals import rejection_class
+from vllm_lora_compat.engine.messages import AdapterInfo
 from vllm_lora_compat.refusal import AdapterRefused
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def create_chat(original: Function) -> Function:
         if store and (adapter := await _adapter_of(handler, request)):
             try:
                 profile = await store.find_async(adapter)
-                profile = profile if profile is BASE else store.keep(adapter, profile, is_new=False)
+                profile = profile if profile is BASE else store.keep(adapter, profile, AdapterInfo())
                 await _check_request(profile, handler, request)
             except (AdapterRefused, rejection_class()) as error:
                 return handler.create_error_response(str(error))  # the earliest releases would answer 500

@@ -25,6 +25,7 @@ class Profile:
     """Each part is empty where the base model's applies."""
 
     name: str = ""
+    digest: str = ""  # of the files that it was read from
     tokens: Found = field(default_factory=Found)
     templates: dict[str, Template] = field(default_factory=dict)
     base_shows: set[str] = field(default_factory=set)  # what the base's templates can show
@@ -47,6 +48,10 @@ class Profile:
     def changes_prompts(self) -> bool:
         has_tokenizer = self.tokens.tokenizer is not None
         return bool(has_tokenizer or self.templates or self.system or self.image_arguments)
+
+    @property
+    def is_large(self) -> bool:
+        return bool(self.tokens.tokenizer is not None or self.checks.tokenizer or self.pooling.encoder)
 
     def summary(self) -> str:
         parts = {

@@ -15,7 +15,7 @@ from vllm_lora_compat.engine.frontend.folder.applying import Applying
 from vllm_lora_compat.engine.frontend.folder.profile import Profile
 from vllm_lora_compat.engine.frontend.folder.served import Served
 from vllm_lora_compat.engine.frontend.folder.tokenizers import Tokenizers
-from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.engine.frontend.known import known_to
 from vllm_lora_compat.refusal import Findings
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class Profiles(Applying):
         self.journal, self._config = Journal(), processor.vllm_config
         self._renderer: Any = processor.renderer
         self._deployment = deployment_of(processor.lora_config)
+        self._known = known_to(processor)
         served = Served(self._config.model_config, self._renderer.tokenizer, self._processor)
         has_jinja = folder_symbols.HF_RENDERER.is_class_of(self._renderer) and served.tokenizer is not None
         ends = processor.generation_config_fields.get("eos_token_id")
@@ -45,9 +46,9 @@ class Profiles(Applying):
             ends if isinstance(ends, list) else [ends],
         )
 
-    def _settled(self, request: LoRARequest) -> Profile | None:
-        is_settled = this_process.verdicts_of(self._deployment).settled(request)
-        return self._by_id.get(request.lora_int_id) if is_settled else None
+    def is_in_doubt(self, request: LoRARequest) -> bool:
+        """Its id has had weights, which the workers may or may not still hold."""
+        return request.lora_int_id in self._by_id and not (self._known.get(request) or request.load_inplace)
 
     def _fill(self, profile: Profile, saved: Extras, files: Documents, findings: Findings) -> None:
         super()._fill(profile, saved, files, findings)

@@ -6,11 +6,12 @@ import abc
 import asyncio
 from collections.abc import Collection
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.adapter import extras
+from vllm_lora_compat.adapter import digests, extras
 from vllm_lora_compat.adapter.extras import documents, media
 from vllm_lora_compat.adapter.extras.differences import ONLY_WEIGHTS
 from vllm_lora_compat.adapter.extras.documents import Documents
@@ -20,12 +21,14 @@ from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.frontend.folder.keyed_executor import KeyedExecutor
 from vllm_lora_compat.engine.frontend.folder.profile import ANY, BASE, Profile
 from vllm_lora_compat.engine.frontend.folder.served import Served
+from vllm_lora_compat.engine.messages import AdapterInfo
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRARequest
 
 _MOST_ENDS = 64  # half of the stop tokens that vLLM takes for a request
+_MOST_EVICTED, _MOST_LARGE = 4096, 16  # profiles of adapters that have left the workers' memory
 _readers = KeyedExecutor("lora-compat-folder")
 
 
@@ -34,60 +37,78 @@ class Store(abc.ABC):
         self.served = served
         self._by_id: dict[int, Profile] = {}
         self._paths: dict[int, str] = {}
-        self._reads: dict[str, Future[Profile]] = {}  # in progress, by ticket
+        self._reads: dict[str, Future[Profile]] = {}  # in progress, by key
 
     @abc.abstractmethod
     def _fill(self, profile: Profile, saved: extras.Extras, files: Documents, findings: Findings) -> None:
         """Raises a refusal for what touches every request."""
 
     def find(self, request: LoRARequest | None, again: bool = False) -> Profile:
-        """`again` is for an adapter that the workers are about to be asked for. Raises a refusal."""
+        """`again` reads the folder even if a profile was kept. Raises a refusal."""
         if request is None:
             return BASE
-        known = None if again else self._settled(request)
+        known = None if again else self._kept(request)
         return known or self._read(request) or self._by_id.get(request.lora_int_id, BASE)
 
     async def find_async(self, request: LoRARequest | None, again: bool = False) -> Profile:
         """Calls for one load share a read, and a folder that stalls holds one thread, which is its own."""
         if request is None:
             return BASE
-        if not again and (known := self._settled(request)):
+        if not again and (known := self._kept(request)):
             return known
-        if (read := self._reads.get(ticket := reading.ticket_for(request))) is None:
-            read = self._reads[ticket] = _readers.submit(
+        if (read := self._reads.get(key := reading.load_key(request))) is None:
+            read = self._reads[key] = _readers.submit(
                 reading.path_of(request), lambda: self.find(request, True)
             )
-            read.add_done_callback(lambda _: self._reads.pop(ticket))
+            read.add_done_callback(lambda _: self._reads.pop(key))
         try:
             return await asyncio.shield(asyncio.wrap_future(read))
         except AdapterRefused as refusal:
             raise refusal.copy() from None
 
-    def keep(self, request: LoRARequest, profile: Profile, is_new: bool) -> Profile:
-        """It follows the weights, which the workers keep for an id in use whichever folder is named."""
-        if is_new or request.lora_int_id not in self._by_id:
-            if is_new and profile is BASE and not reading.is_in_memory(request):
-                profile = _unseen(request)
-            self._by_id[request.lora_int_id] = profile
+    def digest_if_new(self, request: LoRARequest, profile: Profile) -> str | None:
+        """Where it has just been read, for the workers to read the same files."""
+        return None if profile is BASE or profile is self._by_id.get(request.lora_int_id) else profile.digest
+
+    def lacks(self, request: LoRARequest, profile: Profile, info: AdapterInfo) -> bool:
+        """Neither this profile nor the one that was kept belongs to the workers' version."""
+        kept = self._by_id.get(request.lora_int_id)
+        return info.extras not in (None, profile.digest, kept and kept.digest)
+
+    def keep(
+        self, request: LoRARequest, profile: Profile, info: AdapterInfo, is_loaded: bool = False
+    ) -> Profile:
+        """Returns the profile of the version that the workers have. Raises a refusal."""
+        kept, is_lacking = self._by_id.get(request.lora_int_id), self.lacks(request, profile, info)
+        if is_lacking and profile is not BASE and profile is not kept:
+            raise digests.changed_since_loaded()
+        if kept and (kept.digest == info.extras or not (info.has_files or is_loaded)):
+            profile = kept
+        elif is_lacking:
+            profile = replace(_unseen(request), digest=info.extras or "")
+            if is_loaded:
+                self._log(request, profile)
+            return profile
+        else:
             self._log(request, profile)
-        self._paths[request.lora_int_id] = reading.path_of(request)
-        return self._by_id[request.lora_int_id]
+        self._by_id.pop(request.lora_int_id, None)  # so that the most recent comes last
+        self._by_id[request.lora_int_id], self._paths[request.lora_int_id] = profile, reading.path_of(request)
+        return profile
 
-    def is_in_doubt(self, request: LoRARequest) -> bool:
-        """Its id has another folder's weights, which the workers may or may not still hold."""
-        return request.lora_int_id in self._by_id and not (self._settled(request) or request.load_inplace)
+    def forget(self, lora_id: int) -> None:
+        self._by_id.pop(lora_id, None)
+        self._paths.pop(lora_id, None)
 
-    def keep_only(self, lora_ids: Collection[int]) -> None:
-        self._by_id = {lora_id: self._by_id[lora_id] for lora_id in lora_ids if lora_id in self._by_id}
-        self._paths = {lora_id: self._paths[lora_id] for lora_id in self._by_id}
+    def trim(self, ready: set[int]) -> None:
+        """The others are read again when they are asked for, and refused if their files have changed."""
+        evicted = [each for each in self._by_id if each not in ready]
+        large = [each for each in evicted if self._by_id[each].is_large]
+        for lora_id in (*evicted[:-_MOST_EVICTED], *large[:-_MOST_LARGE]):
+            self.forget(lora_id)
 
-    def _settled(self, request: LoRARequest) -> Profile | None:
+    def _kept(self, request: LoRARequest) -> Profile | None:
         is_known = self._paths.get(request.lora_int_id) == reading.path_of(request)
-        return (
-            self._by_id.get(request.lora_int_id)
-            if is_known and not symbols.LOAD_INPLACE.of(request)
-            else None
-        )
+        return self._by_id[request.lora_int_id] if is_known and not symbols.LOAD_INPLACE.of(request) else None
 
     def _log(self, request: LoRARequest, profile: Profile) -> None:
         name = printable(request.lora_name)
@@ -106,7 +127,10 @@ class Store(abc.ABC):
         except AdapterRefused:
             return None  # the workers say why, unless they still hold it
         try:
-            return self.read_folder(folder, request.lora_name)
+            with digests.unchanged(folder, digests.extra_files):
+                profile = self.read_folder(folder, request.lora_name)
+                profile.digest = digests.of_extras(folder)
+            return profile
         except AdapterRefused as refusal:
             raise refusal.of(request.lora_name) from None
         except OSError as error:
@@ -129,7 +153,7 @@ class Store(abc.ABC):
 
 
 def _unseen(request: LoRARequest) -> Profile:
-    """The workers have just read a folder that this process cannot."""
+    """The workers have read a folder that this process cannot."""
     remedy = f"Let the API server read that path too. {ONLY_WEIGHTS}"
     refusal = AdapterRefused(Code.NOT_FOUND, "the front end cannot see its folder", remedy)
     profile = Profile(printable(request.lora_name))

@@ -82,7 +82,7 @@ def allot(learnt: Learnt) -> policy.Allotment:
 
 def _swap_parts(exchange: Exchange) -> bool:
     """Every worker is here at once. False if none of them lacked the others' shards."""
-    offers = [exchange.take_offer()] * exchange.workers
+    offers = [exchange.take_own_parts()] * exchange.workers
     torch.distributed.all_gather_object(offers, offers[0], group=symbols.TENSOR_GROUP.get()().cpu_group)
     for offer in offers:
         exchange.given |= offer

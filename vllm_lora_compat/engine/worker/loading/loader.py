@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -68,14 +69,14 @@ def _load(
 ) -> LoRAModel:
     findings, deployment, weights = Findings(), state.layers.live.deployment, state.served.base
     assert isinstance(weights, base_weights.EngineWeights)
-    adapter = reading.read_request(request, findings, deployment.trusts)
+    adapter, digests = reading.read_request(request, findings, deployment.trusts)
     folder_check.check_in_worker(deployment, request, weights.checkpoint.config_folder, findings)
     if adapter.uses_base and this_process.has_lost("base-files"):
         raise unreadable("the plugin cannot tell which files this engine loaded them from")
     served, load = as_served_to(request, adapter, state.served), loads.current()
     if load and load.is_asleep:
         served = base_weights.without_the_device(served)
-    plan = _judge(request, adapter, served, state.room, findings)
+    plan = _judge(request, adapter, served, state.room, findings, digests)
     is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
     if (refusal := findings.refusal()) and not is_partial:
         raise refusal
@@ -84,11 +85,10 @@ def _load(
     uses_base = adapter.uses_base or any(is_in_head(module.name) for module in adapter.modules)
     adapter.modules.clear()  # so that each saved tensor is freed once it has been converted
     lora = worker_manager._lora_model_cls(request.lora_int_id, 1, {})
-    loaded = lora_model.build(state, plan, lora)
-    loaded.stamp, loaded.is_partial = adapter.stamp, refusal is not None
-    loaded.uses_base = uses_base
+    loaded = lora_model.build(state, plan, lora, is_partial=refusal is not None)
     _add_old_engine_parts(worker_manager, adapter, lora, request, original)
     state.manager._create_merged_loras_inplace(lora)  # its checks, before any request runs
+    loaded.info, loaded.uses_base = reading.with_version(loaded.info, request, digests()), uses_base
     if symbols.TENSOR_RANK.get()() == 0:
         name = printable(request.lora_name)
         notes = "".join(f"; {note}" for note in findings.notes)
@@ -99,12 +99,17 @@ def _load(
 
 
 def _judge(
-    request: LoRARequest, adapter: Adapter, served: ServedModel, room: Room, findings: Findings
+    request: LoRARequest,
+    adapter: Adapter,
+    served: ServedModel,
+    room: Room,
+    findings: Findings,
+    digests: Callable[[], object],
 ) -> Plan:
     if (load := loads.current()) is None:
         return policy.judge(adapter, served, room, findings, Derivations(request.lora_name))
     work = loads.Work(load)
-    with work.asking_others("" if reading.is_in_memory(request) else adapter.stamp):
+    with work.asking_others(digests):
         return policy.judge(adapter, served, room, findings, work)
 
 

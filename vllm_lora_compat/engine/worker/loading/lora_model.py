@@ -9,9 +9,11 @@ from torch import Tensor
 
 from vllm_lora_compat.adapter.changes import LowRank
 from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.messages import AdapterInfo
 from vllm_lora_compat.engine.worker.attach.slot_layers import Writable
 from vllm_lora_compat.engine.worker.model.obstacles import unsupported
-from vllm_lora_compat.engine.worker.state import Loaded, WorkerState
+from vllm_lora_compat.engine.worker.state import WorkerState
+from vllm_lora_compat.engine.worker.store.loaded import Loaded, set_part
 from vllm_lora_compat.plan.convert import overflow
 from vllm_lora_compat.plan.convert.planner import Plan
 from vllm_lora_compat.plan.description import Kind, Region
@@ -23,25 +25,32 @@ if TYPE_CHECKING:
 _ENCODED = (Region.TOWER, Region.CONNECTOR, Region.CROSS_ATTENTION)
 
 
-def build(state: WorkerState, plan: Plan, lora: LoRAModel) -> Loaded:
+def build(state: WorkerState, plan: Plan, lora: LoRAModel, is_partial: bool) -> Loaded:
     """Adds the plan to the engine's LoRAModel, and empties it on the way so that one copy is alive."""
     model, faults, manager = state.served.description, Findings(), state.manager
-    loaded = Loaded([], plan.vocabulary, plan.answers_with_digit(model), 0)
-    loaded.of_prompts = plan.virtual_tokens, plan.invocation
-    if any(loaded.of_prompts) and not state.follows_prompts:
+    if (plan.virtual_tokens or plan.invocation) and not state.follows_prompts:
         cause = "this platform's model runner cannot serve virtual tokens or activated LoRA"
         raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, WITH_PEFT)
     if plan.invocation and symbols.SPECIALISES.of(manager.lora_config):
         cause = "the graph for a step is chosen as if all of an activated LoRA's tokens had the adapter"
         raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, "Restart without --specialize-active-lora.")
     # Some encoders call the embedding.
-    loaded.changes_encoders = state.routes_encoders and any(
+    changes_encoders = state.routes_encoders and any(
         host.region in _ENCODED or host.kind is Kind.EMBEDDING
         for host in map(model.hosts.__getitem__, plan.changes)
+    )
+    info = AdapterInfo(
+        vocabulary=plan.vocabulary,
+        answers_with_digit=plan.answers_with_digit(model),
+        changes_encoders=changes_encoders,
+        virtual_tokens=plan.virtual_tokens,
+        invocation=plan.invocation,
+        is_partial=is_partial,
     )
     attached: set[int] = set()
     may_pin = symbols.MAY_PIN.of(symbols.PLATFORM.get())
     pins = state.layers.builder.layout.device.type == "cuda" and may_pin and may_pin()
+    loaded = Loaded([], info, is_pinned=bool(pins))
     for host in list(plan.changes):
         for change in plan.changes.pop(host) if model.hosts[host].is_local else ():
             try:
@@ -62,7 +71,7 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel) -> Loaded:
         raise refused
     factors = [(weights.lora_a, weights.lora_b) for weights in lora.loras.values()]
     loaded.size = _bytes([*factors, *(values for _, values in loaded.writes)])
-    state.loaded[lora] = loaded
+    set_part(lora, loaded)
     return loaded
 
 

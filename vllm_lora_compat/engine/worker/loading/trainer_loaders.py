@@ -13,7 +13,8 @@ from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.worker.attach.engine_layers import is_transposed
 from vllm_lora_compat.engine.worker.loading import lora_model
-from vllm_lora_compat.engine.worker.state import Loaded, WorkerState
+from vllm_lora_compat.engine.worker.state import WorkerState
+from vllm_lora_compat.engine.worker.store.loaded import Loaded
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.plan.capacity import policy
 from vllm_lora_compat.plan.description import Kind
@@ -56,9 +57,7 @@ def adopt(state: WorkerState, lora: LoRAModel, name: str) -> Loaded:
         )
     for warning in findings.left_out():
         logger.warning("Adapter '%s': %s", printable(name), warning)
-    loaded = lora_model.build(state, plan, lora)
-    loaded.is_partial = refusal is not None
-    return loaded
+    return lora_model.build(state, plan, lora, is_partial=refusal is not None)
 
 
 def _take_head(state: WorkerState, lora: LoRAModel) -> dict[str, LoRALayerWeights]:

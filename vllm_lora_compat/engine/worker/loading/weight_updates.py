@@ -14,6 +14,7 @@ from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.engine.worker.model import obstacles
 from vllm_lora_compat.engine.worker.model.base_weights import EngineWeights
 from vllm_lora_compat.engine.worker.state import WorkerState, state_of
+from vllm_lora_compat.engine.worker.store.loaded import part_of
 from vllm_lora_compat.layers.slots import SlotLayer
 from vllm_lora_compat.plan.description import Kind
 from vllm_lora_compat.plan.memo import Memo
@@ -77,15 +78,16 @@ def _replaced(state: WorkerState, model_config: ModelConfig | None) -> None:
     if isinstance(state.served.base, EngineWeights):
         state.served.base.follow(model_config)
     state.served.memo, state.base_version = Memo(), state.base_version + 1
-    loras = {lora_id: entry.lora for lora_id, entry in state.shelf.entries.items()}
+    loras = {lora_id: entry.lora for lora_id, entry in state.store.entries.items()}
     loras |= state.manager.list_adapters()
-    derived = [i for i, lora in loras.items() if (loaded := state.part_of(lora)) and loaded.uses_base]
+    derived = [i for i, lora in loras.items() if (loaded := part_of(lora)) and loaded.uses_base]
     if derived and state.layers.live.deployment.features.keeps_slots_equal:
         _give_up_equal_slots(state, derived)
     for lora_id in derived:
-        state.shelf.entries.pop(lora_id, None)
+        if entry := state.store.entries.get(lora_id):
+            entry.in_memory = entry.spill = None
         state.manager.remove_adapter(lora_id)
-    this_process.forget_verdicts()
+    this_process.workers_changed()
     if derived:
         logger.info("The base weights were replaced, so %d adapters will be loaded again.", len(derived))
 

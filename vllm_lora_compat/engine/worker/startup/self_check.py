@@ -57,7 +57,7 @@ def load_model(original: Function) -> Function:
 
 
 def _warm_up(state: WorkerState, runner: Any, usual: Function, *args: object, **kwargs: object) -> object:
-    if state.is_warm or state.loaded:  # the slots are no longer free to write in
+    if state.is_warm or state.store.entries:  # the slots are no longer free to write in
         return usual(*args, **kwargs)
     state.is_warm = True
     if state.layers.builder.layout.device.type == "cuda":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.worker.state import state_of
+from vllm_lora_compat.engine.worker.store.loaded import part_of
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRAModelManager
@@ -16,7 +17,7 @@ def activate_adapter(original: Function) -> Function:
         is_new = original(manager, lora_id)
         if is_new and (state := state_of(manager)):
             lora = manager.list_adapters()[lora_id]
-            state.fill_slot(manager.lora_index_to_id.index(lora_id), state.part_of(lora))
+            state.fill_slot(manager.lora_index_to_id.index(lora_id), part_of(lora))
             manager._last_mapping = None  # old releases keep the indices when only the slots have moved
         return is_new
 
@@ -27,7 +28,7 @@ def merge_once(original: Function) -> Function:
     """An adapter that was held across an eviction is added again, and may have no factors at all."""
 
     def merge(manager: LoRAModelManager, lora_model: LoRAModel) -> object:
-        if (state := state_of(manager)) and (loaded := state.part_of(lora_model)):
+        if state_of(manager) and (loaded := part_of(lora_model)):
             if loaded.is_merged or not lora_model.loras:
                 return None
             loaded.is_merged = True

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 import torch
 
 from vllm_lora_compat.adapter import limits
-from vllm_lora_compat.adapter.saved import changed_while_read
+from vllm_lora_compat.adapter.digests import changed_while_read
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
-from vllm_lora_compat.engine.messages import Derived, Refusal
+from vllm_lora_compat.engine.messages import Refusal, ShardResults
 from vllm_lora_compat.engine.worker.store.turns import Turns
 from vllm_lora_compat.plan.convert.deriving import Derivations, Exchange, Name, Task
 from vllm_lora_compat.plan.memo import Memo
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRARequest
 
 REPORT_SECONDS = 10
-_ABANDONED_SECONDS = 600
 # A step gives up the interpreter at each operator, and by default waits 5 ms to get it back.
 _SWITCH_SECONDS = 1e-4
 _deriving = threading.Lock()  # one weight at a time, which bounds the temporaries
@@ -37,36 +36,36 @@ _current: ContextVar[Load | None] = ContextVar("load", default=None)
 
 
 class _Interrupted(Exception):
-    """The load was cancelled, or has an offer for the other workers."""
+    """The load was cancelled, or has results for the other workers."""
 
 
 @dataclass(eq=False)
 class Load:
     request: LoRARequest
-    base_version: int
+    read: Callable[[], LoRAModel]
+    base_version: int = 0
     may_share: bool = False
     is_asleep: bool = False
     # At most one of these three is set, once an attempt has ended.
     lora: LoRAModel | None = None
     refusal: Refusal | None = None
-    offer: Derived | None = None
-    is_new: bool = True  # False where the weights were already held
+    own_results: ShardResults | None = None  # for the other workers
+    was_in_memory: bool = False
     is_cancelled: bool = False
-    gifts: Derived = field(default_factory=dict)
+    shard_results: ShardResults = field(default_factory=dict)  # of all workers
     shared: set[Name] = field(default_factory=set)
     exchange: Exchange | None = None
-    stamp: str | None = None  # of the files, when this worker first worked on its shards for the others
+    digests: object = None  # of the files, when this worker first worked on its shards for the others
     progress: str = "waiting for its turn"
     running: futures.Future[None] | None = None
     started: float = field(default_factory=time.monotonic)
-    asked: float = field(default_factory=time.monotonic)
     _reports: int = 0
 
-    def attempt(self, read: Callable[[LoRARequest], LoRAModel]) -> None:
+    def attempt(self) -> None:
         """Never raises: an executor that meets an error leaves the other workers' replies unread."""
         token, self.progress = _current.set(self), "reading and checking"
         try:
-            self.lora = read(self.request)
+            self.lora = self.read()
         except _Interrupted:
             pass
         except AdapterRefused as refusal:
@@ -98,28 +97,30 @@ class Work(Derivations):
         if load.may_share and load.exchange is None:
             load.exchange = Exchange(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()())
         if load.exchange:
-            load.exchange.given |= {name: values[0] for name, (_, values) in load.gifts.items()}
+            load.exchange.given |= {name: values[0] for name, (_, values) in load.shard_results.items()}
         super().__init__(load.request.lora_name, load.exchange)
         self._load = load
 
     @contextmanager
-    def asking_others(self, stamp: str) -> Iterator[None]:
+    def asking_others(self, digests: Callable[[], object]) -> Iterator[None]:
         """What was planned without the other workers' parts is void, whether it is a plan or a refusal."""
         load = self._load
-        if load.stamp not in (None, stamp):
+        if load.digests and load.digests != digests():
             raise changed_while_read()
         try:
             yield
         except (AdapterRefused, _Interrupted):
-            self._offer_parts(stamp)
+            self._give_parts(digests)
             raise
-        self._offer_parts(stamp)
+        self._give_parts(digests)
 
-    def _offer_parts(self, stamp: str) -> None:
+    def _give_parts(self, digests: Callable[[], object]) -> None:
         load = self._load
-        if parts := load.exchange and load.exchange.take_offer():
-            load.offer = (load.offer or {}) | {name: (b"", (part,)) for name, part in parts.items()}
-            load.stamp = stamp
+        if parts := load.exchange and load.exchange.take_own_parts():
+            load.own_results = (load.own_results or {}) | {
+                name: (b"", (part,)) for name, part in parts.items()
+            }
+            load.digests = digests()
             raise _Interrupted
 
     def run(self, tasks: Iterable[Task], memo: Memo) -> None:
@@ -137,11 +138,13 @@ class Work(Derivations):
         self._load.shared |= versions.keys()
         own = self._paced(new[symbols.TENSOR_RANK.get()() :: workers])
         results = {task.name: self.run_one(task, memo) for task in own}
-        self._load.offer = {name: (versions[name], values) for name, values in results.items() if values}
+        self._load.own_results = {
+            name: (versions[name], values) for name, values in results.items() if values
+        }
         raise _Interrupted
 
     def _as_given(self, task: Task) -> Task:
-        version, values = self._load.gifts.get(task.name, (None, ()))
+        version, values = self._load.shard_results.get(task.name, (None, ()))
         is_given = values and task.version and task.version() == version
         return replace(task, derive=lambda: values) if is_given else task
 
@@ -163,37 +166,30 @@ def _alone(derive: Callable[[], tuple[torch.Tensor, ...]]) -> tuple[torch.Tensor
 
 
 class Loads:
-    """By ticket. Only the engine's own thread calls these methods."""
+    """Only the engine's own thread calls these methods."""
 
     def __init__(self) -> None:
-        self.by_ticket: dict[str, Load] = {}
+        self.by_id: dict[str, Load] = {}
         self.turns = Turns()
 
-    def start(self, load: Load, read: Callable[[LoRARequest], LoRAModel], device: torch.device) -> None:
+    def start(self, load: Load, device: torch.device) -> None:
         def begin() -> Callable[[], None]:
             stream = _stream_after_steps(device)
 
             def run() -> None:
                 with _short_turns(), _on(stream):
-                    load.attempt(read)
+                    load.attempt()
 
             return run
 
         load.running = self.turns.submit(reading.path_of(load.request), begin)
 
-    def drop(self, ticket: str) -> Load | None:
-        if load := self.by_ticket.pop(ticket, None):
+    def drop(self, load_id: str) -> Load | None:
+        if load := self.by_id.pop(load_id, None):
             load.is_cancelled = True
             if load.running:
                 load.running.cancel()
         return load
-
-    def drop_outdated(self, lora_id: int = 0) -> None:
-        """What was being read under this id is older than what has just happened to it."""
-        for ticket, load in list(self.by_ticket.items()):
-            is_older = load.request.lora_int_id == lora_id and not symbols.LOAD_INPLACE.of(load.request)
-            if is_older or time.monotonic() - load.asked > _ABANDONED_SECONDS:
-                self.drop(ticket)
 
 
 def _stream_after_steps(device: torch.device) -> torch.cuda.Stream | None:

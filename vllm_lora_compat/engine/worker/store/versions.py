@@ -1,4 +1,4 @@
-"""The current weights of each adapter that a worker holds. docs/internals.md has their states.
+"""The weights of each adapter version that a worker holds. The core's registry says what to keep, and where.
 
 The engine evicts adapters as it likes and loads them again inside the model step, where any
 error is fatal. Taking them from here instead cannot fail.
@@ -6,73 +6,91 @@ error is fatal. Taking them from here instead cannot fail.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.messages import Demand
+from vllm_lora_compat.engine.messages import AdapterInfo, Stored, StoreReport, StoreUpdate
+from vllm_lora_compat.engine.worker.store.loaded import part_of, size_of
+from vllm_lora_compat.engine.worker.store.spill import Spill
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRARequest
-
-# Host memory for adapters that wait outside the engine's own cache. Beyond it they are parked.
-MAX_WAITING_BYTES = 4 << 30
 
 
 @dataclass
 class Entry:
     path: str
-    lora: LoRAModel | None  # None once it is parked
+    info: AdapterInfo
+    in_memory: LoRAModel | None
+    spill: Spill | None = None
+    can_spill: bool = True
     is_fresh: bool = False  # just loaded, so the same tensors in a request need not be read again
-    is_removed: bool = False  # it is kept only for the requests that were already waiting
+    is_replaced: bool = False  # it is kept only for unfinished requests
+
+    @property
+    def lora(self) -> LoRAModel | None:
+        """None where it has to be read from its folder again."""
+        return self.in_memory or (self.spill.lora if self.spill else None)
 
 
-@dataclass
-class Shelf:
-    entries: dict[int, Entry] = field(default_factory=dict)  # oldest first
-    is_in_step: bool = False
-    has_dummies: bool = False  # the engine is about to clear its cache, after a dummy step
-
-    def held(self, request: LoRARequest) -> LoRAModel | None:
-        entry = self.entries.get(request.lora_int_id)
-        return (
-            entry.lora if entry and not entry.is_removed and entry.path == reading.path_of(request) else None
-        )
-
-    def is_removed(self, lora_id: int) -> bool:
-        return lora_id in self.entries and self.entries[lora_id].is_removed
+class Store:
+    def __init__(self) -> None:
+        self.entries: dict[int, Entry] = {}
+        self.is_in_step = False
+        self.has_dummies = False  # the engine is about to clear its cache, after a dummy step
+        self._changed: dict[int, AdapterInfo | None] = {}
+        self._writer = ThreadPoolExecutor(1, "lora-compat-spill")
 
     def take(self, request: LoRARequest) -> LoRAModel | None:
-        """A step gets the id's newest weights, whichever folder its request names."""
+        """A step gets the id's weights, whichever folder its request names."""
         if (entry := self.entries.get(request.lora_int_id)) is None:
             return None
         was_fresh, entry.is_fresh = entry.is_fresh, False
-        if self.is_in_step:
-            return entry.lora
         may_differ = symbols.LOAD_INPLACE.of(request) or (reading.is_in_memory(request) and not was_fresh)
-        return None if may_differ else self.held(request)
+        is_meant = not (may_differ or entry.is_replaced) and entry.path == reading.path_of(request)
+        return entry.lora if self.is_in_step or is_meant else None
 
-    def put(self, request: LoRARequest, lora: LoRAModel, is_fresh: bool = False) -> None:
-        self.entries.pop(request.lora_int_id, None)
-        self.entries[request.lora_int_id] = Entry(reading.path_of(request), lora, is_fresh)
+    def put(self, lora: LoRAModel, path: str, is_fresh: bool = False) -> None:
+        loaded, old = part_of(lora), self.entries.get(lora.id)
+        info = loaded.info if loaded else AdapterInfo()
+        spill = old.spill if old and old.info.digest == info.digest else None
+        self.entries[lora.id] = Entry(path, info, lora, spill, info.has_files, is_fresh)
+        self._changed.pop(lora.id, None)
 
-    def drop_unloaded(self, demand: Demand) -> set[int]:
-        """Returns their ids."""
-        if entry := self.entries.get(demand.removed):
-            entry.is_removed = True
-        gone = {*demand.released, *filter(self.is_removed, self.entries)} - demand.busy
-        self.entries = {lora_id: entry for lora_id, entry in self.entries.items() if lora_id not in gone}
-        return gone
+    def follow_trainer(self, lora_id: int, lora: LoRAModel | None = None, path: str = "") -> None:
+        """It has added these weights, or removed the id's, without going through the core."""
+        if lora:
+            self.put(lora, path)
+            self._changed[lora_id] = self.entries[lora_id].info
+        else:
+            self.entries.pop(lora_id, None)
+            self._changed[lora_id] = None
 
-    def trim(
-        self, cached: Collection[int], demand: Demand, spare: int, size: Callable[[LoRAModel | None], int]
-    ) -> None:
-        kept = {*cached, *demand.soon, *list(self.entries)[-spare:]}
-        self.entries = {i: entry for i, entry in self.entries.items() if i in kept or i in demand.busy}
-        waiting = 0
+    def update(self, update: StoreUpdate) -> None:
         for lora_id, entry in self.entries.items():
-            waiting += size(entry.lora) if lora_id not in cached else 0
-            if waiting > MAX_WAITING_BYTES and lora_id not in kept:
-                entry.lora = None
+            entry.is_replaced |= lora_id in update.replaced
+            if lora_id in update.to_disk and entry.in_memory and not entry.spill:
+                entry.spill = Spill(entry.in_memory, self._writer)
+            if lora_id in update.out_of_memory:
+                entry.in_memory = None
+            if lora_id in update.off_disk:
+                entry.spill = None
+        for lora_id in update.forgotten:
+            self.entries.pop(lora_id, None)
+
+    def report(self, cached: Mapping[int, LoRAModel]) -> StoreReport:
+        stored = {}
+        for lora_id, entry in self.entries.items():
+            if entry.spill and entry.spill.has_failed:  # the registry then drops it, or keeps it in memory
+                entry.in_memory, entry.spill, entry.can_spill = entry.lora, None, False
+            if part_of(lora := cached.get(lora_id)):  # a step may have taken it from the disk
+                entry.in_memory = lora
+            if entry.lora:
+                places = lora_id in cached, entry.in_memory is not None, entry.spill is not None
+                stored[lora_id] = Stored(size_of(entry.lora), *places, entry.can_spill)
+        changed, self._changed = self._changed, {}
+        return StoreReport(stored, changed)

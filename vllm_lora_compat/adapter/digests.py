@@ -1,0 +1,131 @@
+"""Names a version of an adapter by its files' bytes, so that equal copies get one name anywhere."""
+
+import contextlib
+import functools
+import hashlib
+import stat
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from vllm_lora_compat.adapter import files, limits
+from vllm_lora_compat.refusal import AdapterRefused, Code
+
+# All that may change how a request is rendered or answered. A trainer's logs and state are not among them.
+_EXTRAS = (
+    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "generation_config.json", "args.json"),
+    *("config.json", "*processor_config.json", "modules.json", "*sentence_*.json", "[0-9]*_*/*"),
+)
+_MOST_FILES, _EXTRA_BYTES = 256, 256 << 20  # beyond what is ever applied
+_CHUNK_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Digests:
+    whole: str  # of the weights, the config and the extras
+    extras: str  # of the rest of the folder alone, which a front end reads. "" if there is none.
+
+
+def changed_while_read() -> AdapterRefused:
+    cause = "its files changed while they were being read"
+    return AdapterRefused(Code.BAD_FILE, cause, "Load it again once they are fully written.")
+
+
+def changed_since_loaded() -> AdapterRefused:
+    cause = "the server had to read its folder again, and the files are no longer those that were loaded"
+    return AdapterRefused(Code.BAD_FILE, cause, "Reload it, or unload and load it, to serve the new files.")
+
+
+@contextlib.contextmanager
+def unchanged(folder: Path, *listings: Callable[[Path], list[Path]]) -> Iterator[None]:
+    """Refuses what was read in this block, if one of the listed files was written to meanwhile."""
+
+    def states() -> list[object]:
+        found: list[object] = []
+        for path in (path for listing in listings for path in listing(folder)):
+            with contextlib.suppress(OSError):
+                # Object-store mounts may change a file's other fields while it stays the same.
+                found.append((path, (status := path.stat()).st_size, status.st_mtime_ns))
+        return found
+
+    before = states()
+    yield
+    if states() != before:
+        raise changed_while_read()
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """With the config. A pickle beside the same tensors in safetensors is never read."""
+    paths = _regular(folder / name for name in files.names_of_weights())
+    return [path for path in paths if path.suffix != ".bin" or path.with_suffix(".safetensors") not in paths]
+
+
+def extra_files(folder: Path) -> list[Path]:
+    found = (path for pattern in _EXTRAS for path in folder.glob(pattern) if path.name[0] != ".")
+    return _regular(sorted(set(islice(found, _MOST_FILES))))
+
+
+def of_extras(folder: Path) -> str:
+    parts = [(str(path.relative_to(folder)), of_extra(path)) for path in extra_files(folder)]
+    return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else ""
+
+
+def of_extra(path: Path) -> str:
+    try:
+        status = path.stat()
+        return _of_extra(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+    except OSError:  # whoever needs the file says what is wrong with it
+        return "unreadable"
+
+
+@functools.lru_cache(maxsize=64)
+def _of_extra(path: Path, _state: object) -> str:
+    return _of_file(path, _EXTRA_BYTES)
+
+
+def of_folder(folder: Path, is_wanted: Callable[[], bool] = lambda: True) -> Digests:
+    with unchanged(folder, weight_files, extra_files):
+        weights = [(p.name, _of_file(p, limits.host_allowance(), is_wanted)) for p in weight_files(folder)]
+        extras = of_extras(folder)
+    return Digests(hashlib.sha256(repr((weights, extras)).encode()).hexdigest(), extras)
+
+
+@contextlib.contextmanager
+def beside_reading(folder: Path) -> Iterator[Future[Digests]]:
+    """Hashing takes about as long as reading, so a thread does it while this block reads the same bytes."""
+    found, has_failed = Future[Digests](), threading.Event()
+
+    def work() -> None:
+        try:
+            found.set_result(of_folder(folder, lambda: not has_failed.is_set()))
+        except Exception as error:  # raised again in whoever asks for the result
+            found.set_exception(error)
+
+    with unchanged(folder, weight_files, extra_files):
+        threading.Thread(target=work, name="lora-compat-digest", daemon=True).start()
+        try:
+            yield found
+        except BaseException:
+            has_failed.set()
+            raise
+
+
+def _of_file(path: Path, limit: int, is_wanted: Callable[[], bool] = lambda: True) -> str:
+    state = hashlib.sha256()
+    with path.open("rb") as file:
+        while is_wanted() and file.tell() < limit and (chunk := file.read(_CHUNK_BYTES)):
+            state.update(chunk)
+    return state.hexdigest()
+
+
+def _regular(paths: Iterable[Path]) -> list[Path]:
+    """Opening a pipe would wait for ever."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            found += [path] * stat.S_ISREG(path.stat().st_mode)
+    return found

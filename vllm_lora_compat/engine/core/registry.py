@@ -1,0 +1,327 @@
+"""The one owner of every adapter's state. It is plain Python, and reaches vLLM only through `Engine`.
+
+docs/internals.md has the states. A version is ready while it is the current one of its id, and
+unloading from then until its last request has finished.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from vllm_lora_compat.adapter.digests import changed_since_loaded, changed_while_read
+from vllm_lora_compat.engine.core import eviction
+from vllm_lora_compat.engine.core.salts import Salts
+from vllm_lora_compat.engine.messages import (
+    AdapterInfo,
+    LoadRequest,
+    Prepared,
+    Stored,
+    StoreReport,
+    StoreUpdate,
+)
+from vllm_lora_compat.refusal import AdapterRefused
+
+_ABANDONED_SECONDS = 600
+_LARGEST_ID = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a caller names as its adapter."""
+
+    lora_id: int
+    name: str
+    path: str
+    is_reload: bool = False
+    extras: str | None = None  # their digest, where the front end has just read them
+    request: object = None  # for the workers, since it may hold the tensors
+
+
+@dataclass(frozen=True)
+class Version:
+    lora_id: int
+    # vLLM holds one set of weights for an id. So this is another id while an earlier version still runs.
+    engine_id: int
+    name: str
+    path: str
+    info: AdapterInfo
+    salt: str  # for vLLM's caches, where other weights have gone by its name or id
+
+
+class Engine(Protocol):
+    def prepare(self, request: object, path: str, load: LoadRequest) -> Sequence[Prepared]:
+        """Each worker's answer."""
+
+    def update(self, update: StoreUpdate) -> Sequence[StoreReport]:
+        """Each worker's answer."""
+
+    def in_use(self) -> list[int]:
+        """The engine ids of unfinished requests, once each and in the order of service."""
+
+    def is_running(self, engine_id: int) -> bool:
+        """One of its requests has begun, and no trainer has paused the engine to update it."""
+
+    def move_waiting(self, engine_id: int, version: Version) -> None:
+        """Gives this version to the requests that have not begun."""
+
+
+@dataclass
+class _Load:
+    source: Source
+    version: Version | None  # the one that is brought back, unless a new one is read
+    stored_as: int
+    load_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    asked: float = 0
+
+
+class Registry:
+    def __init__(self, engine: Engine, limits: eviction.Limits) -> None:
+        self._engine, self._limits, self._salts = engine, limits, Salts()
+        self._versions: dict[int, Version] = {}  # by engine id, the least recently asked for first
+        self._current: dict[int, int] = {}  # engine ids, by the callers' ids
+        self._unloaded: set[int] = set()  # callers' ids, which a request that is on its way may still name
+        self._earlier_paths: dict[int, set[int]] = {}  # hashes, as a trainer adds a path at every step
+        self._loads: dict[str, _Load] = {}
+        self._stored: dict[int, Stored] = {}  # what every worker has
+        self._missing: set[int] = set()  # versions that some worker lacks
+        self._spare_ids = itertools.count(_LARGEST_ID, -1)
+        self._is_outdated = False
+
+    def admit(self, source: Source, key: str, waits: bool = True) -> tuple[Version, bool] | None:
+        """The version, and whether this call loaded it. None while it loads. Raises the refusal.
+
+        Calls with one key ask after one load.
+        """
+        version = self._find(source)
+        if version and self._in_memory(version.engine_id):
+            self.cancel(key)
+            return version, False
+        return self._load(source, key, version, waits)
+
+    def version_for(self, source: Source) -> Version:
+        """For a request as it arrives. Its adapter may have been dropped since it was admitted."""
+        if (version := self._find(source)) and version.engine_id not in self._missing:
+            return version
+        loaded = self._load(source, uuid.uuid4().hex, version, waits=True)
+        assert loaded is not None
+        return loaded[0]
+
+    def cancel(self, key: str) -> None:
+        if load := self._loads.pop(key, None):
+            self._update(StoreUpdate({load.load_id: 0}))
+
+    def unload(self, lora_id: int) -> None:
+        """Its memory is taken back at the next load."""
+        self._unloaded |= {lora_id} & self._current.keys()
+
+    def remove(self, lora_id: int) -> int | None:
+        """Returns the id that vLLM should remove, or None if unfinished requests need its weights."""
+        self._refresh()
+        engine_id = self._current.get(lora_id, lora_id)
+        for key, load in list(self._loads.items()):
+            if load.source.lora_id == lora_id and not load.source.is_reload:  # it may have read older files
+                self.cancel(key)
+        if (version := self._versions.get(engine_id)) is None:
+            return engine_id
+        if version.lora_id != lora_id:
+            return None
+        self._retire(lora_id)
+        self._is_outdated = True
+        if engine_id not in self._engine.in_use():
+            return engine_id
+        self._update(StoreUpdate(replaced=frozenset([engine_id])))
+        return None
+
+    def missing_soon(self) -> list[int]:
+        """The engine ids that the next steps may need, and that a worker lacks."""
+        self._refresh()
+        soon = self._engine.in_use()[: self._limits.soon] if self._missing else ()
+        return [engine_id for engine_id in soon if engine_id in self._missing]
+
+    def read_again(self, engine_id: int, request: object) -> None:
+        """For unfinished requests. Raises the refusal."""
+        version = self._versions[engine_id]
+        source = Source(version.lora_id, version.name, version.path, request=request)
+        self._load(source, uuid.uuid4().hex, version, waits=True, is_bound=True)
+
+    def workers_changed(self) -> None:
+        """Something else has called them, and may have added, removed or dropped weights."""
+        self._is_outdated = True
+
+    def ready_ids(self) -> list[int]:
+        versions = (self._versions[each] for each in self._stored if self._in_memory(each))
+        return [version.lora_id for version in versions if self._is_current(version)]
+
+    def engine_id_of(self, lora_id: int) -> int:
+        return self._current.get(lora_id, lora_id)
+
+    def ids_of(self, engine_ids: set[int]) -> set[int]:
+        """As their callers know them."""
+        known = (self._versions[each] for each in engine_ids & self._versions.keys())
+        return (engine_ids - self._versions.keys()) | {
+            each.lora_id for each in known if self._is_current(each)
+        }
+
+    def memory_bytes(self) -> int:
+        return sum(each.size for each in self._stored.values() if each.in_memory)
+
+    def _find(self, source: Source) -> Version | None:
+        self._refresh()
+        if source.is_reload or source.lora_id not in self._current:
+            return None
+        version = self._versions[self._current[source.lora_id]]
+        # A request that was made before a reload still names the old folder.
+        if source.path != version.path and hash(source.path) not in self._earlier_paths.get(
+            source.lora_id, ()
+        ):
+            # As in vLLM, an id that is cached or in use keeps its weights, whichever folder is named.
+            self._update()
+            stored = self._stored.get(version.engine_id)
+            is_held = (stored and stored.is_cached) or version.engine_id in self._engine.in_use()
+            if not (is_held and self._is_current(version)):
+                return None
+        self._versions[version.engine_id] = self._versions.pop(version.engine_id)
+        return self._versions[version.engine_id]
+
+    def _load(
+        self, source: Source, key: str, version: Version | None, waits: bool, is_bound: bool = False
+    ) -> tuple[Version, bool] | None:
+        if key in self._loads and self._loads[key].version != version:  # another load has ended since
+            self.cancel(key)
+        if key not in self._loads:
+            self._make_room(source.lora_id)
+            self._loads[key] = _Load(source, version, self._stored_as(source, version))
+        load = self._loads[key]
+        load.asked, path = time.monotonic(), version.path if version else source.path
+        replies = self._engine.prepare(source.request, path, LoadRequest(load.load_id, load.stored_as, waits))
+        try:
+            info = _agreed(replies, load)
+        except AdapterRefused as refusal:
+            self.cancel(key)
+            raise refusal.of(source.name) from None
+        if info is None:
+            return None
+        del self._loads[key]
+        if version and (is_bound or info.digest == version.info.digest):
+            self._update(StoreUpdate({load.load_id: version.engine_id}))
+        else:
+            version = self._commit(load, info)
+        return version, not all(reply.was_in_memory for reply in replies)
+
+    def _stored_as(self, source: Source, version: Version | None) -> int:
+        if version:
+            return 0 if version.engine_id in self._missing else version.engine_id
+        is_unknown = not (source.lora_id in self._versions or source.lora_id in self._current)
+        return source.lora_id if is_unknown and not source.is_reload else 0  # a trainer may have added it
+
+    def _commit(self, load: _Load, info: AdapterInfo) -> Version:
+        source, in_use = load.source, self._engine.in_use()
+        old = self._versions.get(self._current.get(source.lora_id, 0))
+        is_same = old and old.info.digest == info.digest
+        has_waiting = old and old.engine_id in in_use and info.takes_prompts_of(old.info)
+        if old and (is_same or (has_waiting and not self._engine.is_running(old.engine_id))):
+            engine_id = old.engine_id
+        else:
+            holder = self._versions.get(source.lora_id)
+            is_taken = holder and (holder.engine_id in in_use or holder.lora_id != source.lora_id)
+            engine_id = next(self._spare_ids) if is_taken else source.lora_id
+        if old and source.is_reload:
+            self._earlier_paths.setdefault(source.lora_id, set()).add(hash(old.path))
+        version = self._make_current(source.lora_id, engine_id, source.name, source.path, info)
+        if old and has_waiting:
+            self._engine.move_waiting(old.engine_id, version)
+        replaced = frozenset([old.engine_id] if old and old.engine_id != engine_id else ())
+        self._update(StoreUpdate({load.load_id: engine_id}, replaced))
+        return version
+
+    def _make_current(self, lora_id: int, engine_id: int, name: str, path: str, info: AdapterInfo) -> Version:
+        version = Version(lora_id, engine_id, name, path, info, self._salts.of(name, lora_id, info.digest))
+        self._versions.pop(engine_id, None)
+        self._versions[engine_id], self._current[lora_id] = version, engine_id
+        self._unloaded.discard(lora_id)
+        return version
+
+    def _retire(self, lora_id: int) -> None:
+        self._current.pop(lora_id, None)
+        self._earlier_paths.pop(lora_id, None)
+        self._unloaded.discard(lora_id)
+
+    def _make_room(self, lora_id: int) -> None:
+        """Before a load, which is refused if it does not fit beside what vLLM has cached."""
+        abandoned = time.monotonic() - _ABANDONED_SECONDS
+        for key in [key for key, load in self._loads.items() if load.asked < abandoned]:
+            self.cancel(key)
+        in_use = set(self._engine.in_use()) if self._unloaded else set()
+        for each in [each for each in self._unloaded - {lora_id} if self._current[each] not in in_use]:
+            self._retire(each)
+        if len(self._versions) > len(self._current):
+            self._update()
+
+    def _refresh(self) -> None:
+        if self._is_outdated:
+            self._update()
+
+    def _update(self, update: StoreUpdate | None = None) -> None:
+        """Tells the workers, hears what they hold, and then has them evict what is too much."""
+        in_use = self._engine.in_use()
+        unknown = self._send(update or StoreUpdate(), in_use)
+        retired = (each for each, version in self._versions.items() if not self._is_current(version))
+        forgotten = frozenset([*retired, *unknown]) - set(in_use)
+        self._versions = {each: version for each, version in self._versions.items() if each not in forgotten}
+        stored = {each: self._stored[each] for each in self._versions if each in self._stored}
+        if (
+            evictions := replace(eviction.plan(stored, in_use, self._limits), forgotten=forgotten)
+        ) != _NOTHING:
+            self._send(evictions, in_use)
+        self._is_outdated = False
+
+    def _send(self, update: StoreUpdate, in_use: list[int]) -> set[int]:
+        """Returns what a trainer gave the workers, if vLLM evicted it before any request named it."""
+        reports = self._engine.update(replace(update, in_use=frozenset(in_use)))
+        for engine_id, info in reports[0].changed.items():
+            self._follow_trainer(engine_id, info)
+        everywhere = self._versions.keys() & set.intersection(*(set(each.stored) for each in reports))
+        self._stored = {each: eviction.joined([r.stored[each] for r in reports]) for each in everywhere}
+        self._missing = self._versions.keys() - everywhere
+        return {
+            each for each, stored in reports[0].stored.items() if not stored.is_cached
+        } - self._versions.keys()
+
+    def _follow_trainer(self, engine_id: int, info: AdapterInfo | None) -> None:
+        if (version := self._versions.get(engine_id)) and version.lora_id == engine_id and info:
+            self._make_current(engine_id, engine_id, version.name, version.path, info)
+        elif engine_id in self._current:  # whichever id that version has in the workers
+            self._retire(engine_id)
+
+    def _is_current(self, version: Version) -> bool:
+        return self._current.get(version.lora_id) == version.engine_id
+
+    def _in_memory(self, engine_id: int) -> bool:
+        return engine_id in self._stored and self._stored[engine_id].in_memory
+
+
+_NOTHING = StoreUpdate()
+
+
+def _agreed(replies: Sequence[Prepared], load: _Load) -> AdapterInfo | None:
+    """None until every worker has answered. Raises a refusal unless all of them have one version."""
+    if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
+        raise refusal.error(load.source.name)
+    if len(infos := [reply.info for reply in replies if reply.info]) < len(replies):
+        return None
+    # The last stage of a pipeline has the head, and the first has the encoders.
+    info = replace(infos[-1], changes_encoders=any(each.changes_encoders for each in infos))
+    if not info.has_files:
+        return replace(info, digest=infos[0].digest)
+    if len({each.digest for each in infos}) > 1:
+        raise changed_while_read()
+    if load.version and load.version.info.has_files and info.digest != load.version.info.digest:
+        raise changed_since_loaded()
+    if not (load.version or replies[0].was_in_memory) and load.source.extras not in (None, info.extras):
+        raise changed_while_read()
+    return info
