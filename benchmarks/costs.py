@@ -44,7 +44,7 @@ class Meter(TorchDispatchMode):
 
 
 @dataclass
-class Site:
+class TargetModule:
     stack: type[Stack]
     layers: list[SlotLayer]
     x: Tensor
@@ -66,28 +66,28 @@ class Site:
 
 def measure() -> Iterator[tuple[str, str]]:
     for shape, workers in WORKERS.items():
-        for name, sites in _deployments(SHAPES[shape], workers):
-            meters = [(site.run(), site.times) for site in sites]
+        for name, targets in _deployments(SHAPES[shape], workers):
+            meters = [(target.run(), target.times) for target in targets]
             operators = sum(meter.operators * times for meter, times in meters)
             read = sum(meter.read * times for meter, times in meters) / 1e6
-            reserved = sum(site.reserved * site.times for site in sites) / 2**20
+            reserved = sum(target.reserved * target.times for target in targets) / 2**20
             yield (
-                f"{shape} on {workers}: {name} ({sum(site.times for site in sites)})",
+                f"{shape} on {workers}: {name} ({sum(target.times for target in targets)})",
                 f"{operators} operators, {read:.0f} MB read, {reserved:.0f} MiB reserved",
             )
 
 
-def _deployments(config: dict[str, int], workers: int) -> Iterator[tuple[str, list[Site]]]:
+def _deployments(config: dict[str, int], workers: int) -> Iterator[tuple[str, list[TargetModule]]]:
     tokens, width, depth = config["vocab_size"], config["hidden_size"], config["num_hidden_layers"]
     share, ids = Share(0, workers), _rows(dtype=torch.long)
     reduce = None if share == WHOLE else torch.clone
     gather = None if share == WHOLE else lambda part: share.in_order(part.repeat(1, workers))
 
-    def head(*layers: SlotLayer) -> list[Site]:
-        return [Site(SkippingStack, list(layers), _rows(width), _rows(tokens))]
+    def head(*layers: SlotLayer) -> list[TargetModule]:
+        return [TargetModule(SkippingStack, list(layers), _rows(width), _rows(tokens))]
 
-    def embedding(*layers: SlotLayer) -> list[Site]:
-        return [Site(Stack, list(layers), ids, _rows(width))]
+    def embedding(*layers: SlotLayer) -> list[TargetModule]:
+        return [TargetModule(Stack, list(layers), ids, _rows(width))]
 
     yield (
         "open, the head",
@@ -110,9 +110,12 @@ def _deployments(config: dict[str, int], workers: int) -> Iterator[tuple[str, li
     yield "tables, one saved head", head(saved)
     keys = 2 * config["num_key_value_heads"] * width // config["num_attention_heads"]
     outputs = ((width + keys) // workers, width, 2 * config["intermediate_size"] // workers, width)
-    yield "dora", [Site(Stack, [ChannelScaleShift(LAYOUT, n)], _rows(1), _rows(n), depth) for n in outputs]
+    yield (
+        "dora",
+        [TargetModule(Stack, [ChannelScaleShift(LAYOUT, n)], _rows(1), _rows(n), depth) for n in outputs],
+    )
     norm = NormWeights(LAYOUT, width, NormForm(1e-5, centred=False, offset=0))
-    yield "norms", [Site(Stack, [norm], _rows(width), _rows(width), 2 * depth + 1)]
+    yield "norms", [TargetModule(Stack, [norm], _rows(width), _rows(width), 2 * depth + 1)]
 
 
 def _rows(*width: int, dtype: torch.dtype = LAYOUT.dtype) -> Tensor:

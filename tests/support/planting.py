@@ -78,7 +78,7 @@ def leave_the_cache_unmarked():
 
 
 def fail_when_checked():
-    from vllm_lora_compat.engine.worker.startup.dummy_step import Rehearsal
+    from vllm_lora_compat.engine.worker.startup.dummy_step import DummyStep
 
     def step(*_):
         if any(seen):
@@ -86,7 +86,7 @@ def fail_when_checked():
         seen.append(True)
         return {}
 
-    seen, Rehearsal.step = [], step
+    seen, DummyStep.run = [], step
 
 
 def derive_behind_a_gate():

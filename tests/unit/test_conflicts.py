@@ -8,7 +8,7 @@ import torch
 from vllm_lora_compat.engine.deployment import Deployment
 from vllm_lora_compat.engine.features import features_of
 from vllm_lora_compat.engine.worker.model import conflicts
-from vllm_lora_compat.plan.description import Host, Kind, ModelDescription
+from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModule
 
 KINDS = {"embed": Kind.EMBEDDING, "q": Kind.LINEAR, "norm": Kind.NORM, "mlp.experts": Kind.EXPERTS}
 
@@ -24,10 +24,10 @@ def refused(passes=None, **flags):
     )
     model = ModelDescription("any", torch.float32)
     for name, kind in KINDS.items():
-        model.add(Host(name, kind, (4, 4)))
+        model.add(ServedModule(name, kind, (4, 4)))
     deployment = Deployment(features=features_of(config))
     conflicts.mark(SimpleNamespace(deployment=deployment, description=model, modules=dict.fromkeys(KINDS)))
-    return {name: host.obstacle.remedy for name, host in model.hosts.items() if host.obstacle}
+    return {name: module.obstacle.remedy for name, module in model.modules.items() if module.obstacle}
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 from tests.unit.test_planning import ATTENTION, EXPERTS, QKV, base_tensor, describe, factors, plan
 from vllm_lora_compat.plan.capacity.room import Room, fit_to_room
-from vllm_lora_compat.plan.description import Host, Kind
+from vllm_lora_compat.plan.description import Kind, ServedModule
 from vllm_lora_compat.refusal import Findings
 
 ROWS = {"q_proj": 128, "k_proj": 64, "v_proj": 64}
@@ -14,9 +14,9 @@ TABLE = "model.embed_tokens.weight"
 
 def unfused():
     model = describe()
-    del model.hosts[QKV], model.sites[QKV]
+    del model.modules[QKV], model.targets[QKV]
     for name, rows in ROWS.items():
-        model.add(Host(ATTENTION + name, Kind.LINEAR, (rows, 128), has_bias=True))
+        model.add(ServedModule(ATTENTION + name, Kind.LINEAR, (rows, 128), has_bias=True))
     return model
 
 
@@ -72,7 +72,7 @@ def test_what_does_not_fit_is_not_counted():
 
 def test_a_table_is_counted_by_the_stage_that_runs_it():
     model = describe()
-    model.hosts["lm_head"].is_local = False
+    model.modules["lm_head"].is_local = False
     assert plan(factors("lm_head", 400), model).summary(model) == (
         "no change to this worker's modules; 1 saved module runs on another pipeline stage"
     )

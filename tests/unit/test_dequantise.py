@@ -21,8 +21,8 @@ def read(folder, stored, config, file="config.json"):
         json.dumps({"quantization_config": config} if file == "config.json" else config)
     )
     checkpoint = Checkpoint(Files(folder), model)
-    assert checkpoint.is_quantised(model.sites[name])
-    return checkpoint.read(model.sites[name], "weight")
+    assert checkpoint.is_quantised(model.targets[name])
+    return checkpoint.read(model.targets[name], "weight")
 
 
 def assert_restores(found, expected, weight=WEIGHT):

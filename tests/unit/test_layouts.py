@@ -16,7 +16,7 @@ from tests.unit.test_planning import EXPERTS, describe, factors, plan, product
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.cli.check.outline import Base, outline
 from vllm_lora_compat.engine.compat.releases import NEWEST
-from vllm_lora_compat.plan.description import Host, Kind
+from vllm_lora_compat.plan.description import Kind, ServedModule
 from vllm_lora_compat.refusal import AdapterRefused
 
 MIXER = "model.layers.0.mixer."
@@ -166,7 +166,9 @@ def test_check_sees_experts_without_a_gate(latent, width):
         "nemotron_h", **SMALL, n_routed_experts=3, moe_intermediate_size=48, moe_latent_size=latent
     )
     model = outlined(config)
-    assert {host.shape for host in model.hosts.values() if host.kind is Kind.EXPERTS} == {(3, 48, width)}
+    assert {module.shape for module in model.modules.values() if module.kind is Kind.EXPERTS} == {
+        (3, 48, width)
+    }
     assert not model.gated_experts
 
 
@@ -188,9 +190,9 @@ def test_check_asks_for_no_more_rank_than_the_engine_does():
 
 def with_layers(**layers):
     model = describe()
-    model.add(Host(f"{MIXER}out_proj", Kind.LINEAR, (128, 24 if "in_proj" in layers else 32)))
+    model.add(ServedModule(f"{MIXER}out_proj", Kind.LINEAR, (128, 24 if "in_proj" in layers else 32)))
     for name, slices in layers.items():
-        model.add(Host(MIXER + name, Kind.LINEAR, (sum(slices), 128), slices))
+        model.add(ServedModule(MIXER + name, Kind.LINEAR, (sum(slices), 128), slices))
     return model
 
 

@@ -11,7 +11,7 @@ from vllm_lora_compat.engine.worker.model.conflicts import beside_experts
 from vllm_lora_compat.engine.worker.model.norms import form_of
 from vllm_lora_compat.engine.worker.model.transformers_names import other_names
 from vllm_lora_compat.plan.base_weights.row_order import order_of
-from vllm_lora_compat.plan.description import Host, Kind
+from vllm_lora_compat.plan.description import Kind, ServedModule
 from vllm_lora_compat.refusal import AdapterRefused
 
 SAVED = torch.randn(12, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -81,7 +81,7 @@ def test_a_model_that_transformers_lacks_has_no_other_names():
 
 def test_sequence_parallelism_concerns_the_layers_beside_experts_and_the_norms():
     model = describe()
-    router = model.add(Host("model.layers.0.mlp.gate", Kind.LINEAR, (3, 128)))
-    assert beside_experts(model) == [router, model.hosts["model.norm"]]
-    del model.hosts[EXPERTS]
+    router = model.add(ServedModule("model.layers.0.mlp.gate", Kind.LINEAR, (3, 128)))
+    assert beside_experts(model) == [router, model.modules["model.norm"]]
+    del model.modules[EXPERTS]
     assert beside_experts(model) == []

@@ -46,7 +46,7 @@ def in_this_process(monkeypatch):
 def planned(adapter, room=None, is_quantised=False, **description):
     base, findings = outline.read_base(adapter.base.path, False), Findings()
     served = outline.outline(base, Version("0.35.0"), "generate", torch.float32, int, base.folder)
-    served.needs_only_shapes, served.base.is_quantised = False, lambda _site: is_quantised
+    served.needs_only_shapes, served.base.is_quantised = False, lambda _target: is_quantised
     vars(served.description).update(description)
     read = read_folder(adapter.path, clean_key, findings)
     merging.merge(read, served, findings, Derivations(), room)

@@ -19,7 +19,7 @@ from vllm_lora_compat.adapter.saved import read_memory
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.plan.base_weights.checkpoint import Checkpoint, Files
 from vllm_lora_compat.plan.convert.planner import make_plan
-from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, ServedModel, Site
+from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModel, ServedModule, TargetModule
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 ATTENTION = "model.layers.0.self_attn."
@@ -28,14 +28,14 @@ QKV, EXPERTS = ATTENTION + "qkv_proj", "model.layers.0.mlp.experts"
 
 def describe(slices=(128, 64, 64), expert_shape=(3, 48, 128), expert_slices=3):
     model = ModelDescription("qwen2", torch.float32, vocabulary=400, absent={"model.layers.1": ""})
-    qkv = model.add(Host(QKV, Kind.LINEAR, (256, 128), slices, has_bias=True))
+    qkv = model.add(ServedModule(QKV, Kind.LINEAR, (256, 128), slices, has_bias=True))
     for name, start, rows in (("q_proj", 0, 128), ("k_proj", 128, 64), ("v_proj", 192, 64)):
-        model.sites[ATTENTION + name] = Site(ATTENTION + name, qkv, start, rows)
-    model.add(Host("model.embed_tokens", Kind.EMBEDDING, (400, 128), is_token_table=True))
-    model.add(Host("lm_head", Kind.HEAD, (400, 128), is_token_table=True))
-    model.add(Host("model.norm", Kind.NORM, (128,)))
-    model.add(Host("model.patches", Kind.OTHER, (8, 3, 2, 2)))
-    model.add(Host(EXPERTS, Kind.EXPERTS, expert_shape, (0,) * expert_slices))
+        model.targets[ATTENTION + name] = TargetModule(ATTENTION + name, qkv, start, rows)
+    model.add(ServedModule("model.embed_tokens", Kind.EMBEDDING, (400, 128), is_token_table=True))
+    model.add(ServedModule("lm_head", Kind.HEAD, (400, 128), is_token_table=True))
+    model.add(ServedModule("model.norm", Kind.NORM, (128,)))
+    model.add(ServedModule("model.patches", Kind.OTHER, (8, 3, 2, 2)))
+    model.add(ServedModule(EXPERTS, Kind.EXPERTS, expert_shape, (0,) * expert_slices))
     return model
 
 
@@ -65,15 +65,15 @@ def base_tensor(key):
 
 
 @pytest.mark.parametrize(
-    ("host", "make"),
+    ("module", "make"),
     [
         (EXPERTS, lambda: factors(f"{EXPERTS}.0.up_proj", 48)),
         ("model.patches", lambda: factors("model.patches", 8, 12)),
     ],
 )
-def test_a_refusal_that_the_model_keeps_does_not_keep_the_adapter(host, make):
+def test_a_refusal_that_the_model_keeps_does_not_keep_the_adapter(module, make):
     model, tensors = describe(), make()
-    model.hosts[host].obstacle = AdapterRefused(Code.TOWER, "is out of reach", "")
+    model.modules[module].obstacle = AdapterRefused(Code.TOWER, "is out of reach", "")
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors.values()]
     with pytest.raises(AdapterRefused, match="is out of reach"):
         plan(tensors, model)
@@ -103,7 +103,7 @@ def test_separate_members_of_one_slice_add_up_their_ranks():
 
 def test_a_member_of_unstated_size_is_placed_by_its_tensor():
     model = describe()
-    model.sites[ATTENTION + "kv"] = Site(ATTENTION + "kv", model.hosts[QKV], -1)
+    model.targets[ATTENTION + "kv"] = TargetModule(ATTENTION + "kv", model.modules[QKV], -1)
     tensors = factors(ATTENTION + "kv", 128)
     (change,) = plan(tensors, model).changes[QKV]
     expected = torch.cat([torch.zeros(128, 128), product(tensors, ATTENTION + "kv")])
@@ -112,7 +112,7 @@ def test_a_member_of_unstated_size_is_placed_by_its_tensor():
 
 def test_a_member_that_the_engine_holds_twice_changes_both_places():
     model, name = describe(), ATTENTION + "k_proj"
-    model.sites[name] = Site(name, model.hosts[QKV], 128, 64, repeats=(192,))
+    model.targets[name] = TargetModule(name, model.modules[QKV], 128, 64, repeats=(192,))
     tensors = factors(name, 64)
     for part in plan(tensors, model).changes[QKV][0].slices[1:]:
         torch.testing.assert_close(part.product(), product(tensors, name))
@@ -183,7 +183,7 @@ def test_refusals(tensors, message):
 
 def test_two_modules_that_fit_are_never_guessed_between():
     model = describe()
-    model.add(Host("language_model.model.norm", Kind.NORM, (128,)))
+    model.add(ServedModule("language_model.model.norm", Kind.NORM, (128,)))
     with pytest.raises(AdapterRefused, match=r"ambiguous.*model\.norm, language_model\.model\.norm"):
         plan({"norm.weight": torch.ones(128)}, model)
 
@@ -215,7 +215,7 @@ def test_quantised_weights_are_read_and_fused(method):
     model, weights = describe(), load_file(restored.path / "model.safetensors")
     expected = torch.cat([weights[f"{ATTENTION}{name}_proj.weight"] for name in "qkv"])
     torch.testing.assert_close(
-        Checkpoint(Files(packed.path), model).read(model.sites[QKV], "weight"), expected
+        Checkpoint(Files(packed.path), model).read(model.targets[QKV], "weight"), expected
     )
 
 
@@ -294,7 +294,7 @@ def test_the_base_model_is_blamed_only_for_depth_and_shapes(module, outputs, is_
 def test_a_layer_that_is_known_to_be_reordered_is_refused_where_that_cannot_be_measured():
     model, name = describe(), "vision_encoder.transformer.layers.0.attention.q_proj"
     model.model_type = "pixtral"
-    model.add(Host(name, Kind.LINEAR, (128, 128)))
+    model.add(ServedModule(name, Kind.LINEAR, (128, 128)))
     with pytest.raises(AdapterRefused, match="rows in another order"):
         plan(factors(name.replace("vision_encoder", "model.vision_tower"), 128), model)
     assert list(plan(factors(name, 128), model).changes) == [name]  # under the engine's own name

@@ -166,15 +166,15 @@ def test_one_prompt_gives_enough_probes_and_repeating_it_no_more(kind):
 
 
 def test_a_console_script_runs_without_its_file_and_not_from_the_working_folder(tmp_path, monkeypatch):
-    site, work = tmp_path / "site", tmp_path / "work"
-    (metadata := site / "toy-1.dist-info").mkdir(parents=True)
+    target, work = tmp_path / "site", tmp_path / "work"
+    (metadata := target / "toy-1.dist-info").mkdir(parents=True)
     (metadata / "METADATA").write_text("Name: toy\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text("[console_scripts]\ntoy = toy:main\n")
-    (site / "toy.py").write_text("import sys\ndef main():\n    print(*sys.argv)\n    return 3\n")
+    (target / "toy.py").write_text("import sys\ndef main():\n    print(*sys.argv)\n    return 3\n")
     work.mkdir()
     (work / "toy.py").write_text("raise ImportError")
-    monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.syspath_prepend(target)
+    monkeypatch.setenv("PYTHONPATH", str(target))
     result = subprocess.run([*script_command("toy"), "serve", "-x"], cwd=work, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (3, "toy serve -x\n")
     with pytest.raises(Stop, match="--url"):

@@ -96,19 +96,22 @@ def _land(state: WorkerState | None, path: str, tree: Tree) -> dict[int, list[st
     findings = Findings()
     adapter = reading.read_path(path, findings)
     placement = place(Job(adapter.config, state.served, findings), adapter)
-    by_host = {
-        host: [name for _, saved in found for name in saved.parts or [saved.name]]
-        for host, found in placement.modules.items()
+    by_module = {
+        served_module: [name for _, saved in found for name in saved.parts or [saved.name]]
+        for served_module, found in placement.modules.items()
     }
-    by_host |= {host: [each.saved.name for each in found] for host, found in placement.experts.items()}
+    by_module |= {
+        served_module: [each.saved.name for each in found]
+        for served_module, found in placement.experts.items()
+    }
     inner = model_of(state.manager)
     modules = dict(inner.named_modules(remove_duplicate=False))
     # A classifier that answers with a digit has no module of its own.
     processor = next((module for name, module in modules.items() if name.endswith("logits_processor")), inner)
     landed: dict[int, list[str]] = defaultdict(list)
-    for host, names in by_host.items():
-        landed[id(modules.get(host, processor))] += names
-    placed = {name for names in by_host.values() for name in names}
+    for served_module, names in by_module.items():
+        landed[id(modules.get(served_module, processor))] += names
+    placed = {name for names in by_module.values() for name in names}
     tree.nowhere = list_names(
         _merged([saved.name for saved in adapter.modules if saved.name not in placed]), None
     )

@@ -67,7 +67,7 @@ def create_lora_modules(original: Function) -> Function:
 
 def _begin(learnt: room.Learnt, probe: Probe | None) -> None:
     try:
-        audit = _Audit(learnt.served, _rehearse(learnt, probe), Journal(), learnt.live.deployment)
+        audit = _Audit(learnt.served, _room_without_memory(learnt, probe), Journal(), learnt.live.deployment)
     except Exception:  # as above
         logger.exception(_CANNOT_READ)
         return
@@ -75,18 +75,18 @@ def _begin(learnt: room.Learnt, probe: Probe | None) -> None:
     this_process.worker_journals.add(audit.journal)
 
 
-def _rehearse(learnt: room.Learnt, probe: Probe | None) -> Room:
+def _room_without_memory(learnt: room.Learnt, probe: Probe | None) -> Room:
     """Builds what exact mode would, without memory, and takes it off again."""
     live, journal = learnt.live, Journal()
-    for table in (host for host in live.description.hosts.values() if host.is_token_table):
+    for table in (module for module in live.description.modules.values() if module.is_token_table):
         table.shape = (max(table.shape[0], live.deployment.wanted_vocabulary), *table.shape[1:])
         live.description.add(table, *live.paths.get(table.name, ()))
     try:
         allotment = room.allot(learnt)
         layers = room.find_layers(live, allotment, journal, torch.device("meta"), _would_be_wrapped(learnt))
-        for host, layer in layers.of_engine.items():
+        for module, layer in layers.of_engine.items():
             if layer.rank == allotment.limits.rank:
-                layers.of_engine[host] = replace(layer, rank=allotment.rank)
+                layers.of_engine[module] = replace(layer, rank=allotment.rank)
         if probe:
             room.measure(probe, layers, allotment, journal)
         return policy.make_room(allotment, live.description, layers)
@@ -101,9 +101,9 @@ def _would_be_wrapped(learnt: room.Learnt) -> set[str]:
     towers = (Region.TOWER, Region.CONNECTOR) if live.routing.imagines_towers else ()
     return {
         name
-        for name, host in live.description.hosts.items()
-        if host.kind is Kind.LINEAR
-        and (host.region in towers or name.rpartition(".")[2] in learnt.declared)
+        for name, module in live.description.modules.items()
+        if module.kind is Kind.LINEAR
+        and (module.region in towers or name.rpartition(".")[2] in learnt.declared)
         and symbols.LINEAR.is_class_of(live.modules[name])
         and wrapping.is_target(live, name)
     }
@@ -116,7 +116,7 @@ def load_adapter(original: Function) -> Function:
         if not isinstance(audit, _Audit) or symbols.TENSOR_RANK.get()() != 0:
             return original(worker_manager, lora_request)
         subject = f"Audit of adapter '{printable(lora_request.lora_name)}':"
-        logger.info("%s exact mode would %s", subject, _verdict(audit, lora_request))
+        logger.info("%s exact mode would %s", subject, _outcome(audit, lora_request))
         try:
             lora = original(worker_manager, lora_request)
         except Exception:
@@ -133,7 +133,7 @@ def _is_elsewhere(audit: _Audit, name: str) -> bool:
     return any(f"{name}.".startswith(f"{absent}.") for absent in audit.served.description.absent)
 
 
-def _verdict(audit: _Audit, request: LoRARequest) -> str:
+def _outcome(audit: _Audit, request: LoRARequest) -> str:
     findings = Findings()
     try:
         adapter, _ = reading.read_request(request, findings, audit.deployment.trusts)

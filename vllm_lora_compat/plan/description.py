@@ -40,7 +40,7 @@ class Region(Enum):
 
 
 @dataclass
-class Host:
+class ServedModule:
     """One module of the served model. Shapes are whole, never a worker's shard."""
 
     name: str
@@ -55,40 +55,40 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Site:
-    """What trainers call a module: a host, or some output rows of a fused one."""
+class TargetModule:
+    """A module as trainers name it: a served one, or some output rows of a fused one."""
 
     name: str
-    host: Host
+    module: ServedModule
     start: int = 0
     rows: int | None = None  # None where only the saved tensor tells; `start` is then 0, or -1 for the end
-    repeats: tuple[int, ...] = ()  # where else the host holds the same rows, as when keys double as values
+    repeats: tuple[int, ...] = ()  # where else the module holds the same rows, as when keys double as values
 
-    def sized(self, rows: int) -> "Site":
-        if self.rows is not None or not 0 < rows <= self.host.shape[0]:
+    def sized(self, rows: int) -> "TargetModule":
+        if self.rows is not None or not 0 < rows <= self.module.shape[0]:
             return self
-        start = self.host.shape[0] - rows if self.start else 0
-        edges = {0, *accumulate(self.host.slices)}
+        start = self.module.shape[0] - rows if self.start else 0
+        edges = {0, *accumulate(self.module.slices)}
         return replace(self, start=start, rows=rows) if {start, start + rows} <= edges else self
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.rows or self.host.shape[0], *self.host.shape[1:])
+        return (self.rows or self.module.shape[0], *self.module.shape[1:])
 
 
 class BaseWeights(Protocol):
-    def read(self, site: Site, parameter: Parameter) -> Tensor:
+    def read(self, target: TargetModule, parameter: Parameter) -> Tensor:
         """On the CPU, dequantised, as [out, in]. Raises a refusal when it cannot be read."""
 
-    def is_quantised(self, site: Site) -> bool: ...
+    def is_quantised(self, target: TargetModule) -> bool: ...
 
 
 @dataclass
 class ModelDescription:
     model_type: str
     dtype: torch.dtype
-    hosts: dict[str, Host] = field(default_factory=dict)
-    sites: dict[str, Site] = field(default_factory=dict)
+    modules: dict[str, ServedModule] = field(default_factory=dict)
+    targets: dict[str, TargetModule] = field(default_factory=dict)
     # Modules that this worker does not run: why not, or "" when another pipeline stage does.
     absent: dict[str, str] = field(default_factory=dict)
     engine_name: Callable[[str], str] = str  # the model's own mapper
@@ -106,14 +106,17 @@ class ModelDescription:
     label_tokens: tuple[str, ...] = ()  # where the classifier was cut from these tokens' rows of the head
     pooling_advice: str = "Serve it with --runner pooling --convert classify."
 
-    def add(self, host: Host, *aliases: str) -> Host:
-        self.hosts[host.name] = host
-        for name in (host.name, *aliases):
-            self.sites[name] = Site(host.name, host, 0, host.shape[0])
-        return host
+    def add(self, module: ServedModule, *aliases: str) -> ServedModule:
+        self.modules[module.name] = module
+        for name in (module.name, *aliases):
+            self.targets[name] = TargetModule(module.name, module, 0, module.shape[0])
+        return module
 
-    def table(self, kind: Kind) -> Host | None:
-        return next((host for host in self.hosts.values() if host.kind is kind and host.is_token_table), None)
+    def table(self, kind: Kind) -> ServedModule | None:
+        return next(
+            (module for module in self.modules.values() if module.kind is kind and module.is_token_table),
+            None,
+        )
 
 
 @dataclass
@@ -123,11 +126,11 @@ class ServedModel:
     tokens: Callable[[], Mapping[str, int] | None]  # the served tokenizer's vocabulary, if there is one
     reads_adapter_tokenizer: bool = False  # old engines tokenise with the adapter's own
     memo: Memo = field(default_factory=Memo)
-    # For each of the engine's rows of a site, the checkpoint's. None if that cannot be measured.
+    # For each of the engine's rows of a target, the checkpoint's. None if that cannot be measured.
     # Raises a refusal where the engine changed the weight in another way as it loaded it.
-    row_order: Callable[[Site], Tensor | None] = lambda _site: None
+    row_order: Callable[[TargetModule], Tensor | None] = lambda _target: None
     # The engine's own copy of a linear layer's weight, where that is whole and equals the checkpoint's.
-    live_weight: Callable[[Site], Tensor | None] = lambda _site: None
+    live_weight: Callable[[TargetModule], Tensor | None] = lambda _target: None
     # This worker's part of a sharded one, where `base` has no checkpoint to read.
-    live_piece: Callable[[Site, Parameter], Piece | None] = lambda _site, _parameter: None
+    live_piece: Callable[[TargetModule, Parameter], Piece | None] = lambda _target, _parameter: None
     needs_only_shapes: bool = False  # so one merged layer may stand for all that are like it

@@ -19,7 +19,7 @@ from vllm_lora_compat.engine.worker.model import obstacles
 from vllm_lora_compat.mappers.fused import MEMBERS
 from vllm_lora_compat.plan.capacity import policy
 from vllm_lora_compat.plan.capacity.room import RANKS, Room, is_engines_own
-from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Region, ServedModel, ServedModule
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 _HIGHEST_RANK = {Range(last="0.5.4"): 64, Range(last="0.7.3"): 256}
@@ -59,9 +59,9 @@ class StartUp:
     def make_room(self, served: ServedModel) -> Room:
         server, model = self._server, served.description
         if not (server.enable_tower_connector_lora or self._outlook.wants_towers):
-            for host in model.hosts.values():
-                if host.region in (Region.TOWER, Region.CONNECTOR):
-                    host.obstacle = host.obstacle or obstacles.TOWERS_OFF
+            for module in model.modules.values():
+                if module.region in (Region.TOWER, Region.CONNECTOR):
+                    module.obstacle = module.obstacle or obstacles.TOWERS_OFF
         limits = policy.Limits(
             server.max_lora_rank,
             ranks_of(self._release),
@@ -109,21 +109,23 @@ class _Likeness:
     @property
     def ranks(self) -> dict[str, int]:
         by_kind = {Kind.LINEAR: self.rank, Kind.EXPERTS: self.server.max_expert_lora_rank or self.rank}
-        wrapped = (host for host in self.model.hosts.values() if is_engines_own(host) and not host.obstacle)
-        return {host.name: by_kind[host.kind] for host in wrapped if self.is_target(host)}
+        wrapped = (
+            module for module in self.model.modules.values() if is_engines_own(module) and not module.obstacle
+        )
+        return {module.name: by_kind[module.kind] for module in wrapped if self.is_target(module)}
 
-    def is_target(self, host: Host) -> bool:
+    def is_target(self, module: ServedModule) -> bool:
         """vLLM wraps a fused layer whole, for its own name or, in later releases, for that of any member."""
-        parent, _, leaf = host.name.rpartition(".")
+        parent, _, leaf = module.name.rpartition(".")
         layer = next((fused for fused, members in MEMBERS.items() if leaf in members), leaf)
         names = {layer}
         if self.release in _TARGETS_MAY_NAME_MEMBERS:
-            names |= {host.name, f"{parent}.{layer}", *MEMBERS.get(layer, ())}
+            names |= {module.name, f"{parent}.{layer}", *MEMBERS.get(layer, ())}
         return not self.server.lora_target_modules or not names.isdisjoint(self.server.lora_target_modules)
 
-    def takes_only_the_engines(self, host: Host) -> bool:
-        return host.kind is Kind.EXPERTS
+    def takes_only_the_engines(self, module: ServedModule) -> bool:
+        return module.kind is Kind.EXPERTS
 
-    def build(self, host: Host, feature: Feature, size: int) -> None:
-        if host.kind in (Kind.HEAD, Kind.DIGITS) and self.server.enable_batch_sharded_sampling:
+    def build(self, module: ServedModule, feature: Feature, size: int) -> None:
+        if module.kind in (Kind.HEAD, Kind.DIGITS) and self.server.enable_batch_sharded_sampling:
             raise obstacles.SHARDED_SAMPLING.copy()

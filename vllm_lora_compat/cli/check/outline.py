@@ -26,13 +26,13 @@ from vllm_lora_compat.mappers.towers import is_in_tower
 from vllm_lora_compat.plan.base_weights.checkpoint import Checkpoint, Files
 from vllm_lora_compat.plan.description import (
     MAX_DIGIT_LABELS,
-    Host,
     Kind,
     ModelDescription,
     Parameter,
     Region,
     ServedModel,
-    Site,
+    ServedModule,
+    TargetModule,
 )
 from vllm_lora_compat.refusal import AdapterRefused
 
@@ -51,18 +51,18 @@ class LocalWeights:
         self._checkpoint, self._is_quantised = Checkpoint(Files(folder), description), is_quantised
         self._tokens, self.were_guessed = description.vocabulary, False
 
-    def read(self, site: Site, parameter: Parameter) -> Tensor:
+    def read(self, target: TargetModule, parameter: Parameter) -> Tensor:
         try:
-            return self._checkpoint.read(site, parameter)
+            return self._checkpoint.read(target, parameter)
         except AdapterRefused:
             self.were_guessed = True
-            shape = (self._tokens, *site.shape[1:]) if site.host.is_token_table else site.shape
-            if site.host.kind is Kind.LINEAR and parameter == "weight":  # of full rank, in little memory
+            shape = (self._tokens, *target.shape[1:]) if target.module.is_token_table else target.shape
+            if target.module.kind is Kind.LINEAR and parameter == "weight":  # of full rank, in little memory
                 return (noise(sum(shape)) / 50).as_strided(shape, (1, 1))
             return torch.full((), 0.123).expand(shape if parameter == "weight" else shape[:1])
 
-    def is_quantised(self, site: Site) -> bool:
-        return self._is_quantised and site.host.kind is Kind.LINEAR
+    def is_quantised(self, target: TargetModule) -> bool:
+        return self._is_quantised and target.module.kind is Kind.LINEAR
 
 
 @dataclass(frozen=True)
@@ -92,28 +92,36 @@ def outline(
     model = ModelDescription(config.model_type, dtype, vocabulary=text.vocab_size, is_tied=bool(is_tied))
     inside: tuple[str, ...] = ()
     empty = _empty_model(base, task)
-    model.other_names = other_names(lambda: empty, lambda: model.sites)
+    model.other_names = other_names(lambda: empty, lambda: model.targets)
     model.linear_names, model.embedding_scale = linear_names(lambda: empty), embedding_scale(lambda: empty)
     has_patch = (
         release in releases.Range(releases.FIRST_WITH_PROMPTS) and "prompt-changes" not in settings.disabled()
     )
     model.prompt_obstacle = obstacles.prompt_obstacle(has_patch, task == "generate")
     for name, module in empty.named_modules(remove_duplicate=False):
-        if not name.startswith(inside) and (host := _host(name, module, release, text.hidden_size)):
-            if host.is_token_table:
-                host.shape = (tokens(model.vocabulary), host.shape[1])
-            if host.kind is Kind.EXPERTS:
-                model.gated_experts = sum(map(Tensor.numel, _weights(module))) != 2 * math.prod(host.shape)
-            model.add(host)
-            inside = (f"{name}.",) if host.kind is Kind.EXPERTS else inside
-    for name, host in model.hosts.items():  # the engine keeps factors for each of its parts
-        if name.endswith(".in_proj_qkv") and (
-            output := model.hosts.get(name.replace("in_proj_qkv", "out_proj"))
+        if not name.startswith(inside) and (
+            served_module := _module(name, module, release, text.hidden_size)
         ):
-            host.slices = qkv_rows(host.shape[0], output.shape[1])
+            if served_module.is_token_table:
+                served_module.shape = (tokens(model.vocabulary), served_module.shape[1])
+            if served_module.kind is Kind.EXPERTS:
+                model.gated_experts = sum(map(Tensor.numel, _weights(module))) != 2 * math.prod(
+                    served_module.shape
+                )
+            model.add(served_module)
+            inside = (f"{name}.",) if served_module.kind is Kind.EXPERTS else inside
+    for name, served_module in model.modules.items():  # the engine keeps factors for each of its parts
+        if name.endswith(".in_proj_qkv") and (
+            output := model.modules.get(name.replace("in_proj_qkv", "out_proj"))
+        ):
+            served_module.slices = qkv_rows(served_module.shape[0], output.shape[1])
     if (head := model.table(Kind.HEAD)) and task == "generate":
-        model.add(Host("score", Kind.DIGITS, (MAX_DIGIT_LABELS, head.shape[1])))
-    heads = [host for host in model.hosts.values() if host.kind is Kind.LINEAR and is_in_head(host.name)]
+        model.add(ServedModule("score", Kind.DIGITS, (MAX_DIGIT_LABELS, head.shape[1])))
+    heads = [
+        served_module
+        for served_module in model.modules.values()
+        if served_module.kind is Kind.LINEAR and is_in_head(served_module.name)
+    ]
     if heads and release in releases.Range("0.10"):
         heads[-1].kind = Kind.CLASSIFIER
 
@@ -156,7 +164,7 @@ def _builders(base: Base, task: str) -> Iterator[Callable[[PretrainedConfig], nn
     yield functools.partial(getattr(transformers, auto).from_config, trust_remote_code=base.trust_remote_code)
 
 
-def _host(name: str, module: nn.Module, release: Version, hidden: int) -> Host | None:
+def _module(name: str, module: nn.Module, release: Version, hidden: int) -> ServedModule | None:
     leaf, weight = name.rpartition(".")[2], module._parameters.get("weight")
     if leaf == "experts":
         return _experts(name, module, release, hidden)
@@ -171,37 +179,39 @@ def _host(name: str, module: nn.Module, release: Version, hidden: int) -> Host |
         kind = Kind.EMBEDDING
     else:
         kind = Kind.NORM if len(shape) == 1 and "norm" in type(module).__name__.lower() else Kind.OTHER
-    host = Host(name, kind, shape, has_bias=getattr(module, "bias", None) is not None)
-    host.is_token_table = kind is Kind.HEAD or (kind is Kind.EMBEDDING and leaf in embeddings.INPUT_NAMES)
+    served_module = ServedModule(name, kind, shape, has_bias=getattr(module, "bias", None) is not None)
+    served_module.is_token_table = kind is Kind.HEAD or (
+        kind is Kind.EMBEDDING and leaf in embeddings.INPUT_NAMES
+    )
     if (
         leaf == "kv_b_proj"
         and release in releases.Range("0.7.1")
         and not settings.is_nonzero("VLLM_MLA_DISABLE")
     ):
-        host.obstacle = obstacles.ABSORBED
+        served_module.obstacle = obstacles.ABSORBED
     if is_in_head(name) or ".pooler." in f".{name}":
-        host.region = Region.POOLER if release in releases.Range("0.10") else Region.LANGUAGE
+        served_module.region = Region.POOLER if release in releases.Range("0.10") else Region.LANGUAGE
     elif is_in_tower(name):
-        host.region, host.is_token_table = (
+        served_module.region, served_module.is_token_table = (
             Region.CONNECTOR if _CONNECTOR.search(name) else Region.TOWER,
             False,
         )
         if release not in releases.Range(releases.FIRST_WITH_TOWERS):
-            host.obstacle = obstacles.NO_TOWERS
-    return host
+            served_module.obstacle = obstacles.NO_TOWERS
+    return served_module
 
 
 def _weights(module: nn.Module) -> list[Tensor]:
     return [each for name, each in module.named_parameters() if each.ndim > 1 and "bias" not in name]
 
 
-def _experts(name: str, module: nn.Module, release: Version, hidden: int) -> Host:
+def _experts(name: str, module: nn.Module, release: Version, hidden: int) -> ServedModule:
     first, down = _weights(module)[0], min(_weights(module), key=Tensor.numel)
     hidden = hidden if hidden in first.shape[-2:] else first.shape[-1]  # some work on a narrower latent
     experts = len(down) if down.ndim == 3 else len(list(module.children()))  # one stack, or a module for each
-    host = Host(
+    served_module = ServedModule(
         name, Kind.EXPERTS, (experts, down.shape[-1] * down.shape[-2] // hidden, hidden), slices=(0,) * 3
     )
     if release not in releases.Range(releases.FIRST_WITH_EXPERTS):
-        host.obstacle = obstacles.NO_EXPERTS
-    return host
+        served_module.obstacle = obstacles.NO_EXPERTS
+    return served_module

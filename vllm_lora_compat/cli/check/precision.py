@@ -87,12 +87,12 @@ def check_range(plan: Plan, model: ModelDescription, lora_dtype: torch.dtype | N
     """Refuses what would overflow as a worker copies it. `lora_dtype` is for vLLM's own layers."""
     faults = Findings()
     for name, changes in plan.changes.items():
-        host = model.hosts[name]
-        scale = model.embedding_scale() if host.kind is Kind.EMBEDDING and host.is_token_table else None
+        module = model.modules[name]
+        scale = model.embedding_scale() if module.kind is Kind.EMBEDDING and module.is_token_table else None
         for change in changes:
-            is_engines = isinstance(change, LowRank) and is_engines_own(host)
+            is_engines = isinstance(change, LowRank) and is_engines_own(module)
             dtype = lora_dtype if is_engines and lora_dtype else model.dtype
-            is_wide = host.region is Region.POOLER or host.kind is Kind.DIGITS
+            is_wide = module.region is Region.POOLER or module.kind is Kind.DIGITS
             try:
                 overflow.check(change, torch.float32 if is_wide else dtype, scale or 1.0)
             except AdapterRefused as refusal:

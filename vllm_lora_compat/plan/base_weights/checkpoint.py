@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vllm_lora_compat.plan.base_weights.dequantise import dequantise, is_quantised
-from vllm_lora_compat.plan.description import Kind, ModelDescription, Parameter, Site
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Parameter, TargetModule
 from vllm_lora_compat.plan.resolve.names import Found, Resolver
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, printable
 
@@ -59,29 +59,29 @@ class Checkpoint:
     def config_folder(self) -> Path:
         return self._files.config_folder or self._files.folder
 
-    def read(self, site: Site, parameter: Parameter) -> Tensor:
-        start, end = site.start, site.start + site.shape[0]
+    def read(self, target: TargetModule, parameter: Parameter) -> Tensor:
+        start, end = target.start, target.start + target.shape[0]
         parts = []
-        for piece, stored in self._pieces(site):
+        for piece, stored in self._pieces(target):
             tensor = self._load(piece, stored, parameter)
-            if site.host.is_token_table:
-                return tensor  # it has fewer rows than the host where tokens were added
+            if target.module.is_token_table:
+                return tensor  # it has fewer rows than the module where tokens were added
             piece = piece.sized(len(tensor))
             if piece.start <= start < piece.start + len(tensor):
                 parts.append(tensor[start - piece.start : end - piece.start])
                 start += len(parts[-1])
             if start == end:
                 whole = parts[0] if len(parts) == 1 else torch.cat(parts)
-                if parameter == "bias" or whole.shape == site.shape:
+                if parameter == "bias" or whole.shape == target.shape:
                     return whole
                 break
         raise unreadable("the checkpoint does not hold this module in a layout that is known")
 
-    def some_rows(self, site: Site, rows: list[int]) -> Tensor | None:
-        """Of a weight that is stored plainly under the site's own name, without reading the others."""
-        for piece, stored in self._pieces(site):
-            is_plain = not (is_quantised(stored) or self._resolver.is_transposed(site))
-            if piece.name == site.name and is_plain and "weight" in stored:
+    def some_rows(self, target: TargetModule, rows: list[int]) -> Tensor | None:
+        """Of a weight that is stored plainly under the target's own name, without reading the others."""
+        for piece, stored in self._pieces(target):
+            is_plain = not (is_quantised(stored) or self._resolver.is_transposed(target))
+            if piece.name == target.name and is_plain and "weight" in stored:
                 with contextlib.suppress(IndexError):  # it has fewer rows
                     return stored["weight"](rows)
         return None
@@ -89,20 +89,20 @@ class Checkpoint:
     def module_names(self) -> Collection[str]:
         return self._modules.keys()
 
-    def is_quantised(self, site: Site) -> bool:
-        return any(is_quantised(stored) for _, stored in self._pieces(site))
+    def is_quantised(self, target: TargetModule) -> bool:
+        return any(is_quantised(stored) for _, stored in self._pieces(target))
 
-    def _pieces(self, site: Site) -> list[tuple[Site, Stored]]:
-        """What the checkpoint holds of the site's host, in row order: it may fuse more, or less."""
-        pieces = self._by_host.get(site.host.name, [])
+    def _pieces(self, target: TargetModule) -> list[tuple[TargetModule, Stored]]:
+        """What the checkpoint holds of the target's module, in row order: it may fuse more, or less."""
+        pieces = self._by_module.get(target.module.name, [])
         embedding = self._model.table(Kind.EMBEDDING)
-        if site.host.kind is Kind.HEAD and self._model.is_tied and embedding:
+        if target.module.kind is Kind.HEAD and self._model.is_tied and embedding:
             own = pieces[0][1] if pieces else {}
-            shared = [(piece, {**own, **stored}) for piece, stored in self._by_host.get(embedding.name, [])]
+            shared = [(piece, {**own, **stored}) for piece, stored in self._by_module.get(embedding.name, [])]
             pieces = shared or pieces
-        return [entry for entry in pieces if entry[0].name == site.name] or pieces
+        return [entry for entry in pieces if entry[0].name == target.name] or pieces
 
-    def _load(self, site: Site, stored: Stored, parameter: Parameter) -> Tensor:
+    def _load(self, target: TargetModule, stored: Stored, parameter: Parameter) -> Tensor:
         try:
             if parameter == "weight" and is_quantised(stored):
                 return dequantise({name: load() for name, load in stored.items()}, self._quantisation)
@@ -113,7 +113,7 @@ class Checkpoint:
             raise ReadFailed(error) from None
         except Exception as error:  # an unknown format
             raise unreadable(f"reading them failed ({printable(error)})") from None
-        return tensor.t() if tensor.ndim == 2 and self._resolver.is_transposed(site) else tensor
+        return tensor.t() if tensor.ndim == 2 and self._resolver.is_transposed(target) else tensor
 
     @cached_property
     def _resolver(self) -> Resolver:
@@ -147,18 +147,18 @@ class Checkpoint:
         return modules
 
     @cached_property
-    def _by_host(self) -> dict[str, list[tuple[Site, Stored]]]:
-        by_host: dict[str, list[tuple[Site, Stored]]] = {}
+    def _by_module(self) -> dict[str, list[tuple[TargetModule, Stored]]]:
+        by_module: dict[str, list[tuple[TargetModule, Stored]]] = {}
         for module, stored in self._modules.items():
             try:
                 found = self._resolver.resolve(module)
             except AdapterRefused:
                 continue
             if isinstance(found, Found):
-                by_host.setdefault(found.site.host.name, []).append((found.site, stored))
-        for pieces in by_host.values():
+                by_module.setdefault(found.target.module.name, []).append((found.target, stored))
+        for pieces in by_module.values():
             pieces.sort(key=lambda entry: (entry[0].start < 0, entry[0].start))
-        return by_host
+        return by_module
 
 
 def _tensors(files: Files) -> Iterator[tuple[str, Reader]]:

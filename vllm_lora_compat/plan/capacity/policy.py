@@ -36,7 +36,7 @@ from vllm_lora_compat.plan.capacity.room import (
 from vllm_lora_compat.plan.convert.deriving import Derivations, Exchange
 from vllm_lora_compat.plan.convert.planner import Needs, Plan, make_plan, sketch
 from vllm_lora_compat.plan.convert.vocabulary import table_length
-from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region, ServedModel
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Region, ServedModel, ServedModule
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 Reader = Callable[[str, Findings], Adapter]  # from a folder or a Hub id
@@ -158,12 +158,12 @@ def allot(
     allotment = Allotment(limits, rank, needs, unmet=unmet)
     if mask := _mask_of(model):
         needs[mask] = 1
-    for host in (host for host in model.hosts.values() if host.kind is Kind.CLASSIFIER):
-        key = (host.name, Feature.WEIGHT)
+    for module in (module for module in model.modules.values() if module.kind is Kind.CLASSIFIER):
+        key = (module.name, Feature.WEIGHT)
         if limits.labels:
             needs[key] = limits.labels
-        elif key in needs and host.region is not Region.POOLER:
-            allotment.labels = needs[key] = max(needs[key], host.shape[0])
+        elif key in needs and module.region is not Region.POOLER:
+            allotment.labels = needs[key] = max(needs[key], module.shape[0])
     return allotment
 
 
@@ -174,39 +174,39 @@ def _mask_of(model: ModelDescription) -> tuple[str, Feature] | None:
 
 
 class Layers(Protocol):
-    """What an engine, or a likeness of one, can put on the model."""
+    """What an engine, or an outline of one, can put on the model."""
 
     @property
     def ranks(self) -> Mapping[str, int]:
-        """Of the engine's own LoRA layers, by host."""
+        """Of the engine's own LoRA layers, by module."""
 
-    def is_target(self, host: Host) -> bool: ...
+    def is_target(self, module: ServedModule) -> bool: ...
 
-    def takes_only_the_engines(self, host: Host) -> bool:
+    def takes_only_the_engines(self, module: ServedModule) -> bool:
         """No slot layer could stand in for the engine's layer, so no reservation would help."""
 
-    def build(self, host: Host, feature: Feature, size: int) -> None:
+    def build(self, module: ServedModule, feature: Feature, size: int) -> None:
         """Puts a slot layer on, or raises the refusal that says why not."""
 
 
 def make_room(allotment: Allotment, model: ModelDescription, layers: Layers) -> Room:
     limits, needs = allotment.limits, dict(allotment.needs)
-    sizes = {(host, Feature.LOW_RANK): rank for host, rank in layers.ranks.items()}
+    sizes = {(module, Feature.LOW_RANK): rank for module, rank in layers.ranks.items()}
     room = Room(
         sizes, {}, allotment.rank, limits.allowed_ranks, bool(limits.labels), bool(limits.expert_rank)
     )
-    for host in (host for host in model.hosts.values() if host.is_local and not host.obstacle):
-        if not layers.is_target(host):
-            room.obstacles[host.name, Feature.LOW_RANK] = _NOT_A_TARGET
-        elif layers.takes_only_the_engines(host):
-            needs.setdefault((host.name, Feature.LOW_RANK), 1)
+    for module in (module for module in model.modules.values() if module.is_local and not module.obstacle):
+        if not layers.is_target(module):
+            room.obstacles[module.name, Feature.LOW_RANK] = _NOT_A_TARGET
+        elif layers.takes_only_the_engines(module):
+            needs.setdefault((module.name, Feature.LOW_RANK), 1)
         for feature in _ORDER:
-            key = (host.name, feature)
+            key = (module.name, feature)
             if key not in needs or key in sizes or key in room.obstacles:
                 continue
             size = min(needs[key], room.rank) if feature is Feature.LOW_RANK else needs[key]
             try:
-                layers.build(host, feature, size)
+                layers.build(module, feature, size)
                 sizes[key] = size
             except AdapterRefused as obstacle:
                 room.obstacles[key] = obstacle.copy()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature, ScaleShift
 from vllm_lora_compat.plan.convert.planner import Needs, Plan
-from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Host, Kind, ModelDescription, Region
+from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Kind, ModelDescription, Region, ServedModule
 from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, Findings
 
 TOKEN_ROWS = 256
@@ -19,63 +19,63 @@ RANK_FOR_ALL = 64
 Sizes = dict[Feature, int]
 
 
-def _embedding_lora(host: Host, rank: int) -> Sizes:
-    return {Feature.LOW_RANK: rank} if host.is_token_table else {}
+def _embedding_lora(module: ServedModule, rank: int) -> Sizes:
+    return {Feature.LOW_RANK: rank} if module.is_token_table else {}
 
 
-def _table_rows(limit: int) -> Callable[[Host, int], Sizes]:
-    def reserve(host: Host, _rank: int) -> Sizes:
-        shrinking = {Feature.VOCABULARY: 1} if host.kind is Kind.HEAD else {}
-        return {Feature.ROWS: min(limit, host.shape[0]), **shrinking} if host.is_token_table else {}
+def _table_rows(limit: int) -> Callable[[ServedModule, int], Sizes]:
+    def reserve(module: ServedModule, _rank: int) -> Sizes:
+        shrinking = {Feature.VOCABULARY: 1} if module.kind is Kind.HEAD else {}
+        return {Feature.ROWS: min(limit, module.shape[0]), **shrinking} if module.is_token_table else {}
 
     return reserve
 
 
-def _whole(host: Host, rank: int) -> Sizes:
-    if host.kind is Kind.LINEAR:
-        return {Feature.ROWS: host.shape[0], Feature.LOW_RANK: rank, Feature.SCALE_SHIFT: 1}
-    return _norms(host, rank)
+def _whole(module: ServedModule, rank: int) -> Sizes:
+    if module.kind is Kind.LINEAR:
+        return {Feature.ROWS: module.shape[0], Feature.LOW_RANK: rank, Feature.SCALE_SHIFT: 1}
+    return _norms(module, rank)
 
 
-def _classifier(host: Host, rank: int) -> Sizes:
-    if host.kind is Kind.DIGITS:
+def _classifier(module: ServedModule, rank: int) -> Sizes:
+    if module.kind is Kind.DIGITS:
         return {Feature.WEIGHT: MAX_DIGIT_LABELS}
-    if host.kind is Kind.CLASSIFIER:
-        return {Feature.WEIGHT: max(LABELS, host.shape[0])}
-    return _whole(host, rank) if host.region is Region.POOLER else {}
+    if module.kind is Kind.CLASSIFIER:
+        return {Feature.WEIGHT: max(LABELS, module.shape[0])}
+    return _whole(module, rank) if module.region is Region.POOLER else {}
 
 
-def _dora(host: Host, _rank: int) -> Sizes:
-    return {Feature.SCALE_SHIFT: 1} if host.kind is Kind.LINEAR or host.is_token_table else {}
+def _dora(module: ServedModule, _rank: int) -> Sizes:
+    return {Feature.SCALE_SHIFT: 1} if module.kind is Kind.LINEAR or module.is_token_table else {}
 
 
-def _ia3(host: Host, _rank: int) -> Sizes:
-    if host.kind is not Kind.LINEAR:
+def _ia3(module: ServedModule, _rank: int) -> Sizes:
+    if module.kind is not Kind.LINEAR:
         return {}
-    return {Feature.SCALE_SHIFT: 1} | ({} if len(host.slices) > 1 else {Feature.INPUT_SCALE: 1})
+    return {Feature.SCALE_SHIFT: 1} | ({} if len(module.slices) > 1 else {Feature.INPUT_SCALE: 1})
 
 
-def _bias(host: Host, rank: int) -> Sizes:
-    if host.kind in (Kind.LINEAR, Kind.HEAD):
+def _bias(module: ServedModule, rank: int) -> Sizes:
+    if module.kind in (Kind.LINEAR, Kind.HEAD):
         return {Feature.SCALE_SHIFT: 1}
-    return _norms(host, rank) if host.has_bias else {}
+    return _norms(module, rank) if module.has_bias else {}
 
 
-def _norms(host: Host, _rank: int) -> Sizes:
-    return {Feature.WEIGHT: 1} if host.kind is Kind.NORM else {}
+def _norms(module: ServedModule, _rank: int) -> Sizes:
+    return {Feature.WEIGHT: 1} if module.kind is Kind.NORM else {}
 
 
-def _tower(host: Host, rank: int) -> Sizes:
-    in_tower = host.region in (Region.TOWER, Region.CONNECTOR)
-    return {Feature.LOW_RANK: rank} if in_tower and host.kind is Kind.LINEAR else {}
+def _tower(module: ServedModule, rank: int) -> Sizes:
+    in_tower = module.region in (Region.TOWER, Region.CONNECTOR)
+    return {Feature.LOW_RANK: rank} if in_tower and module.kind is Kind.LINEAR else {}
 
 
-def _projector(host: Host, rank: int) -> Sizes:
-    return _whole(host, rank) if host.region is Region.CONNECTOR else {}
+def _projector(module: ServedModule, rank: int) -> Sizes:
+    return _whole(module, rank) if module.region is Region.CONNECTOR else {}
 
 
 # The names that VLLM_LORA_COMPAT_RESERVE takes, cheapest first.
-RESERVATIONS: dict[str, Callable[[Host, int], Sizes]] = {
+RESERVATIONS: dict[str, Callable[[ServedModule, int], Sizes]] = {
     "embedding-lora": _embedding_lora,
     "token-rows": _table_rows(TOKEN_ROWS),
     "classifier": _classifier,
@@ -94,9 +94,9 @@ NEED_TOWER_ROUTING = frozenset({"tower", "projector"})
 
 def reserved(names: Iterable[str], model: ModelDescription, rank: int) -> Needs:
     return largest(
-        {(host.name, feature): size for feature, size in RESERVATIONS[name](host, rank).items()}
+        {(module.name, feature): size for feature, size in RESERVATIONS[name](module, rank).items()}
         for name in names
-        for host in model.hosts.values()
+        for module in model.modules.values()
     )
 
 
@@ -108,24 +108,24 @@ def largest(all_needs: Iterable[Needs]) -> Needs:
     return merged
 
 
-def is_engines_own(host: Host) -> bool:
-    return host.kind in (Kind.LINEAR, Kind.EXPERTS) and host.region is not Region.POOLER
+def is_engines_own(module: ServedModule) -> bool:
+    return module.kind in (Kind.LINEAR, Kind.EXPERTS) and module.region is not Region.POOLER
 
 
 def extra_bytes(needs: Needs, model: ModelDescription, element: int) -> int:
     """For each slot, beyond what vLLM's own LoRA layers take."""
     total = 0
     for (name, feature), size in needs.items():
-        host = model.hosts[name]
-        outputs = host.shape[-1] if host.kind is Kind.EMBEDDING else host.shape[0]
+        module = model.modules[name]
+        outputs = module.shape[-1] if module.kind is Kind.EMBEDDING else module.shape[0]
         if feature is Feature.LOW_RANK:
-            total += 0 if is_engines_own(host) else size * sum(host.shape)
+            total += 0 if is_engines_own(module) else size * sum(module.shape)
         elif feature is Feature.INPUT_SCALE:
-            total += 2 * host.shape[1]
-        elif feature is Feature.SCALE_SHIFT or host.kind is Kind.NORM:
+            total += 2 * module.shape[1]
+        elif feature is Feature.SCALE_SHIFT or module.kind is Kind.NORM:
             total += 2 * outputs
         elif feature is not Feature.VOCABULARY:
-            total += size * math.prod(host.shape[1:])
+            total += size * math.prod(module.shape[1:])
     return total * element
 
 
@@ -154,11 +154,11 @@ def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findi
     lacking: Needs = {}
     blocked = {}
     for (name, feature), size in plan.needs().items():
-        host = model.hosts[name]
-        obstacle = host.obstacle or room.obstacles.get((name, feature))
+        module = model.modules[name]
+        obstacle = module.obstacle or room.obstacles.get((name, feature))
         if obstacle and obstacle.code is not Code.NO_ROOM:
             blocked[name] = obstacle
-        elif host.is_local and size > room.sizes.get((name, feature), 0):
+        elif module.is_local and size > room.sizes.get((name, feature), 0):
             lacking[name, feature] = size
     for name, obstacle in blocked.items():
         findings.fault(name, obstacle)
@@ -188,22 +188,22 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
         )
     steps = [f"--max-lora-rank {rank}"] if rank > room.rank else []
     of_experts = max(
-        (size for (name, _), size in lacking.items() if model.hosts[name].kind is Kind.EXPERTS), default=0
+        (size for (name, _), size in lacking.items() if model.modules[name].kind is Kind.EXPERTS), default=0
     )
     names: dict[str, None] = {}
     for (name, feature), size in lacking.items():
-        host = model.hosts[name]
+        module = model.modules[name]
         if feature is Feature.LOW_RANK and (available := room.sizes.get((name, feature))):
-            if room.has_expert_limit and host.kind is Kind.EXPERTS:
+            if room.has_expert_limit and module.kind is Kind.EXPERTS:
                 steps.append(f"--max-expert-lora-rank {of_experts}")
-            if available == room.rank or host.kind is Kind.EXPERTS:
+            if available == room.rank or module.kind is Kind.EXPERTS:
                 continue
-        if host.kind is Kind.CLASSIFIER and feature is Feature.WEIGHT and room.has_label_limit:
+        if module.kind is Kind.CLASSIFIER and feature is Feature.WEIGHT and room.has_label_limit:
             steps.append(f"--max-lora-cls-labels {size}")
             continue
-        covering = (n for n, reserve in RESERVATIONS.items() if reserve(host, rank).get(feature, 0) >= size)
+        covering = (n for n, reserve in RESERVATIONS.items() if reserve(module, rank).get(feature, 0) >= size)
         names[next((n for n in covering if is_dora or n != "dora"), ADAPTER_PATH)] = None
-        if host.obstacle:  # a tower that is not switched on
+        if module.obstacle:  # a tower that is not switched on
             names["tower"] = None
     if "ia3" in names:  # which has room for scales on outputs too
         names.pop("dora", None)

@@ -18,9 +18,9 @@ def fold(job: Job, placement: Placement) -> None:
     head = model.table(Kind.HEAD)
     if not (model.label_tokens and head and head.name in placement.modules):
         return
-    ((site, saved),) = placement.modules.pop(head.name)
-    classifier = [host for host in model.hosts.values() if is_in_head(host.name)][-1]
-    changes = table_changes(job, site, saved)
+    ((target, saved),) = placement.modules.pop(head.name)
+    classifier = [module for module in model.modules.values() if is_in_head(module.name)][-1]
+    changes = table_changes(job, target, saved)
     if not changes or classifier.name in placement.modules:  # it was trained with a classifier of its own
         return
     known = job.served.tokens() or {}
@@ -28,7 +28,7 @@ def fold(job: Job, placement: Placement) -> None:
         cause = "changes the rows that this server's classifier was cut from, but their tokens are not known"
         raise AdapterRefused(Code.CLASSIFIER, cause, f"Serve it with the tokenizer. Or: {MERGE}.")
     ids = torch.tensor([known[token] for token in model.label_tokens])
-    weight, bias = job.served.base.read(site, "weight")[ids].float(), torch.zeros(len(ids))
+    weight, bias = job.served.base.read(target, "weight")[ids].float(), torch.zeros(len(ids))
     for change in changes:
         if isinstance(change, ReplacedRows):
             label, row = (ids[:, None] == change.ids).nonzero().t()
@@ -41,4 +41,4 @@ def fold(job: Job, placement: Placement) -> None:
     if classifier.shape[0] < len(ids):  # one score: the second token's against the first's
         weight, bias = weight.diff(dim=0), bias.diff()
     whole = SavedModule(classifier.name, copied_weight=weight, bias=bias)
-    placement.modules[classifier.name] = [(model.sites[classifier.name], whole)]
+    placement.modules[classifier.name] = [(model.targets[classifier.name], whole)]

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from vllm_lora_compat.plan.base_weights.checkpoint import unreadable
-from vllm_lora_compat.plan.description import Site
+from vllm_lora_compat.plan.description import TargetModule
 from vllm_lora_compat.plan.memo import Memo, Values
 from vllm_lora_compat.refusal import AdapterRefused
 
-Name = tuple[str, str]  # of the result, and of its site
+Name = tuple[str, str]  # of the result, and of its target
 
 
 @dataclass(frozen=True)
 class Task:
     what: str
-    site: Site
+    target: TargetModule
     derive: Callable[[], Values]
     # Of all that the result depends on, beside the base model. None if it is not worth keeping.
     version: Callable[[], bytes] | None = None
@@ -25,7 +25,7 @@ class Task:
 
     @property
     def name(self) -> Name:
-        return self.what, self.site.name
+        return self.what, self.target.name
 
 
 @dataclass
@@ -87,9 +87,9 @@ class Derivations:
     def advance(self, done: int, total: int) -> None:
         """Between base weights, where a load can report its progress or be cancelled."""
 
-    def take_due(self, dropped_hosts: Container[str] = ()) -> list[Task]:
+    def take_due(self, dropped_modules: Container[str] = ()) -> list[Task]:
         due, self._due = self._due, {}
-        return [task for task in due.values() if task.site.host.name not in dropped_hosts]
+        return [task for task in due.values() if task.target.module.name not in dropped_modules]
 
     def run(self, tasks: Iterable[Task], memo: Memo) -> None:
         for task in tasks:

@@ -17,7 +17,7 @@ from vllm_lora_compat.mappers.experts import INTERLEAVED, PROJECTIONS, REORDERED
 from vllm_lora_compat.plan.convert.counting import Source
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.variants import checked_scale
-from vllm_lora_compat.plan.description import Host, Kind, Site
+from vllm_lora_compat.plan.description import Kind, ServedModule, TargetModule
 from vllm_lora_compat.plan.resolve.names import OTHER_NAMES, WRONG_BASE
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
@@ -62,16 +62,16 @@ def as_expert_module(saved: SavedModule) -> ExpertModule | None:
     return ExpertModule(saved, found[1], int(found[2]) if found[2] else None, PROJECTIONS.get(found[3], ""))
 
 
-def is_experts(site: Site) -> Site:
-    if site.host.kind is not Kind.EXPERTS:
+def is_experts(target: TargetModule) -> TargetModule:
+    if target.module.kind is not Kind.EXPERTS:
         raise AdapterRefused(Code.NO_SUCH_MODULE, "not a block of experts in the served model", OTHER_NAMES)
-    return site
+    return target
 
 
-def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
-    if host.obstacle:
-        raise host.obstacle.copy()
-    saved, (experts, inner, hidden) = module.saved, host.shape
+def check_expert(job: Job, served_module: ServedModule, module: ExpertModule) -> None:
+    if served_module.obstacle:
+        raise served_module.obstacle.copy()
+    saved, (experts, inner, hidden) = module.saved, served_module.shape
     if saved.a is None or saved.is_embedding or saved.has_more_than_factors or saved.has_spare_inputs:
         raise AdapterRefused(
             Code.UNSUPPORTED_LAYER, "experts take plain low-rank factors only", MERGE_OR_PARTIAL
@@ -82,9 +82,11 @@ def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
         cause = "the axes of its factors are in a layout that is not known"
         raise AdapterRefused(Code.WRONG_SHAPE, cause, OTHER_FORMAT)
     if module.has_expert_axis:
-        fits = _fits_with_axis(job, host, module)
+        fits = _fits_with_axis(job, served_module, module)
     elif module.expert is None:
-        fits = len(saved.a) % experts == 0 and any(_stacked_name(job, host, module, s) for s in (False, True))
+        fits = len(saved.a) % experts == 0 and any(
+            _stacked_name(job, served_module, module, s) for s in (False, True)
+        )
     elif module.expert >= experts:
         raise AdapterRefused(Code.NO_SUCH_MODULE, f"the served model has {experts} experts", WRONG_BASE)
     else:
@@ -96,8 +98,8 @@ def check_expert(job: Job, host: Host, module: ExpertModule) -> None:
         raise AdapterRefused(Code.WRONG_SHAPE, cause, WRONG_BASE)
 
 
-def _fits_with_axis(job: Job, host: Host, module: ExpertModule) -> bool:
-    (experts, inner, hidden), (a, b), model = host.shape, module.factors, job.served.description
+def _fits_with_axis(job: Job, served_module: ServedModule, module: ExpertModule) -> bool:
+    (experts, inner, hidden), (a, b), model = served_module.shape, module.factors, job.served.description
     name = _meant(job, module)
     if name == FUSED and model.model_type.startswith(REORDERED_BY[module.projection]):
         cause = "trainers order this model's gate and up rows in two ways, and the files do not say which"
@@ -118,9 +120,9 @@ def _meant(job: Job, module: ExpertModule) -> str:
     return FUSED if is_fused else module.projection
 
 
-def has_swapped_axes(job: Job, modules: Iterable[tuple[Host, ExpertModule]]) -> bool:
+def has_swapped_axes(job: Job, modules: Iterable[tuple[ServedModule, ExpertModule]]) -> bool:
     """Up to 0.18, PEFT took a stacked weight's input axis for its output. One adapter has one order."""
-    stacked = [(host, module) for host, module in modules if not module.projection]
+    stacked = [(served_module, module) for served_module, module in modules if not module.projection]
     orders = [s for s in (False, True) if all(_stacked_name(job, *entry, s) for entry in stacked)]
     if len(orders) == 1:
         return orders[0]
@@ -130,11 +132,13 @@ def has_swapped_axes(job: Job, modules: Iterable[tuple[Host, ExpertModule]]) -> 
     raise AdapterRefused(Code.AMBIGUOUS, cause, "Merge it with the PEFT release that trained it.")
 
 
-def expert_changes(job: Job, host: Host, modules: list[ExpertModule], swapped: bool) -> list[Change]:
-    experts, inner, hidden = host.shape
+def expert_changes(
+    job: Job, served_module: ServedModule, modules: list[ExpertModule], swapped: bool
+) -> list[Change]:
+    experts, inner, hidden = served_module.shape
     found: dict[str, dict[int | None, Factors]] = {"gate": {}, "up": {}, "down": {}}
     for module in modules:
-        for projection, factors in _projections(job, host, module, swapped).items():
+        for projection, factors in _projections(job, served_module, module, swapped).items():
             if found[projection].keys() & {module.expert, None} or (
                 module.expert is None and found[projection]
             ):
@@ -145,29 +149,31 @@ def expert_changes(job: Job, host: Host, modules: list[ExpertModule], swapped: b
     gate, up = (_stack(found[name], experts, hidden, inner) for name in ("gate", "up"))
     down = _stack(found["down"], experts, inner, hidden)
     if not job.served.description.gated_experts:
-        return [LowRank((up, down) if len(host.slices) == 2 else (up, down, up))]
-    return [LowRank((_fuse(job, gate, up), down) if len(host.slices) == 2 else (gate, down, up))]
+        return [LowRank((up, down) if len(served_module.slices) == 2 else (up, down, up))]
+    return [LowRank((_fuse(job, gate, up), down) if len(served_module.slices) == 2 else (gate, down, up))]
 
 
-def _stacked_name(job: Job, host: Host, module: ExpertModule, swapped: bool) -> str | None:
+def _stacked_name(job: Job, served_module: ServedModule, module: ExpertModule, swapped: bool) -> str | None:
     """The parameter that stacked factors belong to. Their keys do not say; their shapes do."""
-    _, inner, hidden = host.shape
+    _, inner, hidden = served_module.shape
     first = (
         {(hidden, 2 * inner): FUSED} if job.served.description.gated_experts else {(hidden, inner): "up_proj"}
     )
     return {**first, (inner, hidden): "down_proj"}.get(module.widths[::-1] if swapped else module.widths)
 
 
-def _projections(job: Job, host: Host, module: ExpertModule, swapped: bool) -> dict[str, Factors]:
+def _projections(
+    job: Job, served_module: ServedModule, module: ExpertModule, swapped: bool
+) -> dict[str, Factors]:
     a, b = module.factors
     if module.expert is not None:
         return {module.projection: Factors(a, b, checked_scale(job, module.saved.name, len(a)))}
-    experts = host.shape[0]
+    experts = served_module.shape[0]
     if module.has_expert_axis:
         name, scale = _meant(job, module), _scale_of_stack(job, module.saved, a.shape[1])
         a, b = (factor.expand(experts, -1, -1).contiguous() for factor in (a, b))
     else:
-        name = str(_stacked_name(job, host, module, swapped))
+        name = str(_stacked_name(job, served_module, module, swapped))
         scale = checked_scale(job, f"{module.block}.{name}", len(a) // experts)
         a, b = a.unflatten(0, (experts, -1)), _by_expert(job, b, experts)
         a, b = (b.mT, a.mT) if swapped else (a, b)

@@ -9,7 +9,7 @@ from vllm_lora_compat.adapter.formats.split_projections import Split, splits_in
 from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.variants import checked_scale
-from vllm_lora_compat.plan.description import Site
+from vllm_lora_compat.plan.description import TargetModule
 from vllm_lora_compat.plan.resolve.names import WRONG_BASE, Absent, Found, Resolver
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
@@ -24,7 +24,7 @@ def with_splits_joined(job: Job, resolver: Resolver, modules: list[SavedModule])
             wholes.append(replace(split.parts[0], name=split.name))  # it is only counted
         elif whole and isinstance(output, Found):
             try:
-                wholes.append(_joined(job, split, whole.site, output.site))
+                wholes.append(_joined(job, split, whole.target, output.target))
                 job.findings.note("joined factors that were saved for the parts of one layer", split.name)
             except AdapterRefused as refusal:
                 job.findings.fault(split.name, refusal)
@@ -34,7 +34,7 @@ def with_splits_joined(job: Job, resolver: Resolver, modules: list[SavedModule])
     return [module for module in modules if module.name not in parts] + wholes
 
 
-def _joined(job: Job, split: Split, whole: Site, output: Site) -> SavedModule:
+def _joined(job: Job, split: Split, whole: TargetModule, output: TargetModule) -> SavedModule:
     pairs = [(p.name, p.a, p.b) for p in split.parts if p.a is not None and p.b is not None]
     whole = whole if split.has_more_rows else whole.sized(sum(len(b) for _, _, b in pairs))
     rows, inputs = whole.shape[0], whole.shape[-1]

@@ -20,12 +20,12 @@ from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.variants import Update, update_of
-from vllm_lora_compat.plan.description import Host, Site
+from vllm_lora_compat.plan.description import ServedModule, TargetModule
 
 
 @dataclass(frozen=True)
 class Member:
-    """What one saved module does to its rows of a host."""
+    """What one saved module does to its rows of a module."""
 
     start: int
     rows: int
@@ -44,21 +44,23 @@ class Member:
         return [feature for feature, part in parts.items() if part]
 
 
-def members_of(job: Job, site: Site, saved: SavedModule) -> list[Member]:
+def members_of(job: Job, target: TargetModule, saved: SavedModule) -> list[Member]:
     # A head that the checkpoint lacks is random in the engine, so it is never compared.
-    weight = saved.weight if is_in_head(site.name) else job.if_changed(site, "weight", saved.weight)
+    weight = saved.weight if is_in_head(target.name) else job.if_changed(target, "weight", saved.weight)
     scale = saved.input_scale if saved.input_scale is not None and (saved.input_scale != 1).any() else None
-    if scale is not None and weight is None and site.shape != site.host.shape:
-        weight = job.served.base.read(site, "weight")  # the other parts of a fused layer share the inputs
-    update = update_of(job, site, saved) if weight is None else Update()
-    replaced, scale = (None, scale) if weight is None else (folded(job, site, saved, weight), None)
-    return [Member(start, site.shape[0], update, replaced, scale) for start in (site.start, *site.repeats)]
+    if scale is not None and weight is None and target.shape != target.module.shape:
+        weight = job.served.base.read(target, "weight")  # the other parts of a fused layer share the inputs
+    update = update_of(job, target, saved) if weight is None else Update()
+    replaced, scale = (None, scale) if weight is None else (folded(job, target, saved, weight), None)
+    return [
+        Member(start, target.shape[0], update, replaced, scale) for start in (target.start, *target.repeats)
+    ]
 
 
-def folded(job: Job, site: Site, saved: SavedModule, weight: Tensor) -> tuple[Tensor, Tensor]:
+def folded(job: Job, target: TargetModule, saved: SavedModule, weight: Tensor) -> tuple[Tensor, Tensor]:
     """One weight and bias that do all that the saved module does."""
-    bias = job.base_bias(site, len(weight)) if saved.bias is None else saved.bias.float()
-    update = update_of(job, site, saved, bias)
+    bias = job.base_bias(target, len(weight)) if saved.bias is None else saved.bias.float()
+    update = update_of(job, target, saved, bias)
     if saved.input_scale is not None:
         weight = weight.float() * saved.input_scale
     if update.factors:
@@ -68,14 +70,14 @@ def folded(job: Job, site: Site, saved: SavedModule, weight: Tensor) -> tuple[Te
     return weight, bias
 
 
-def combine(host: Host, members: list[Member]) -> list[Change]:
+def combine(module: ServedModule, members: list[Member]) -> list[Change]:
     changes: list[Change] = []
     if any(member.update.factors for member in members):
-        widths = host.slices or host.shape[:1]
+        widths = module.slices or module.shape[:1]
         edges = zip(accumulate(widths, initial=0), widths, strict=False)
-        changes.append(LowRank(tuple(_slice(host, members, start, width) for start, width in edges)))
+        changes.append(LowRank(tuple(_slice(module, members, start, width) for start, width in edges)))
     if any(member.update.scale_shift for member in members):
-        whole = ScaleShift(torch.ones(host.shape[0]), torch.zeros(host.shape[0]))
+        whole = ScaleShift(torch.ones(module.shape[0]), torch.zeros(module.shape[0]))
         for member in members:
             if part := member.update.scale_shift:
                 whole.scale[member.start : member.start + member.rows] = part.scale
@@ -88,7 +90,7 @@ def combine(host: Host, members: list[Member]) -> list[Change]:
     return changes
 
 
-def _slice(host: Host, members: list[Member], start: int, width: int) -> Factors:
+def _slice(module: ServedModule, members: list[Member], start: int, width: int) -> Factors:
     """The factors for one of the engine's slices. Members that share a slice add up their ranks."""
     parts = []
     for member in members:
@@ -101,7 +103,7 @@ def _slice(host: Host, members: list[Member], start: int, width: int) -> Factors
                 b = pad(b, (0, 0, low - start, start + width - high))
             parts.append(Factors(a, b, factors.scale))
     if not parts:  # old engines cannot shard a fused layer with a slice left out
-        return Factors(torch.zeros(1, host.shape[1]), torch.zeros(width, 1))
+        return Factors(torch.zeros(1, module.shape[1]), torch.zeros(width, 1))
     if len(parts) == 1:
         return parts[0]
     return Factors(torch.cat([part.a.float() for part in parts]), torch.cat([p.scaled_b() for p in parts], 1))

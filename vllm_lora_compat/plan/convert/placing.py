@@ -11,7 +11,7 @@ from vllm_lora_compat.plan.convert import experts
 from vllm_lora_compat.plan.convert.experts import ExpertModule
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.joining import with_splits_joined
-from vllm_lora_compat.plan.description import Kind, Site
+from vllm_lora_compat.plan.description import Kind, TargetModule
 from vllm_lora_compat.plan.resolve import shapes
 from vllm_lora_compat.plan.resolve.names import Absent, Found, Resolver
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Repair
@@ -19,9 +19,9 @@ from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code, Rep
 
 @dataclass
 class Placement:
-    """By the name of the host."""
+    """By the name of the module."""
 
-    modules: dict[str, list[tuple[Site, SavedModule]]] = field(default_factory=dict)
+    modules: dict[str, list[tuple[TargetModule, SavedModule]]] = field(default_factory=dict)
     experts: dict[str, list[ExpertModule]] = field(default_factory=dict)
     elsewhere: int = 0  # modules that this worker does not run
     on_other_stages: int = 0  # those of them that another worker runs
@@ -31,7 +31,7 @@ def place(job: Job, adapter: Adapter) -> Placement:
     resolver = Resolver(job.served.description)
     placer = _Placer(job, resolver)
     modules = with_splits_joined(job, resolver, adapter.modules)
-    if adapter.value_head and any(h.kind is Kind.CLASSIFIER for h in job.served.description.hosts.values()):
+    if adapter.value_head and any(h.kind is Kind.CLASSIFIER for h in job.served.description.modules.values()):
         modules.append(adapter.value_head)
     elif adapter.value_head:
         job.findings.warnings.append("its value head is not used, because this server does not classify")
@@ -62,7 +62,7 @@ class _Placer:
         expert = experts.as_expert_module(saved)
         if expert is None:
             found = self._resolver.resolve(
-                saved.name, lambda site: shapes.fit(self._oriented(saved, site), site)
+                saved.name, lambda target: shapes.fit(self._oriented(saved, target), target)
             )
         elif (known := self._blocks.get(expert.block)) is not None:
             found = known
@@ -75,31 +75,31 @@ class _Placer:
             else:
                 self.placement.on_other_stages += 1
             return
-        site = found.site
+        target = found.target
         if found.mapper:
             self._job.findings.repair(Repair.MAPPER, found.mapper)
         if expert:
-            experts.check_expert(self._job, site.host, expert)
-            self.placement.experts.setdefault(site.host.name, []).append(expert)
+            experts.check_expert(self._job, target.module, expert)
+            self.placement.experts.setdefault(target.module.name, []).append(expert)
             return
-        members = self.placement.modules.setdefault(site.host.name, [])
+        members = self.placement.modules.setdefault(target.module.name, [])
         for other, rival in members:
-            if other.start < site.start + site.shape[0] and site.start < other.start + other.shape[0]:
+            if other.start < target.start + target.shape[0] and target.start < other.start + other.shape[0]:
                 cause = f"lands on the same module as {rival.name}"
                 raise AdapterRefused(Code.AMBIGUOUS, cause, "Keep one of the two.")
-        members.append((site, self._in_engine_order(self._oriented(saved, site), site)))
+        members.append((target, self._in_engine_order(self._oriented(saved, target), target)))
 
-    def _oriented(self, saved: SavedModule, site: Site) -> SavedModule:
+    def _oriented(self, saved: SavedModule, target: TargetModule) -> SavedModule:
         if saved.has_spare_inputs and saved.a is not None:
-            saved = replace(saved, a=saved.a[:, : site.shape[-1]])
-        return shapes.as_out_by_in(saved) if self._resolver.is_transposed(site) else saved
+            saved = replace(saved, a=saved.a[:, : target.shape[-1]])
+        return shapes.as_out_by_in(saved) if self._resolver.is_transposed(target) else saved
 
-    def _in_engine_order(self, saved: SavedModule, site: Site) -> SavedModule:
-        if site.host.kind not in (Kind.LINEAR, Kind.NORM) or site.host.obstacle or saved.is_untrained:
+    def _in_engine_order(self, saved: SavedModule, target: TargetModule) -> SavedModule:
+        if target.module.kind not in (Kind.LINEAR, Kind.NORM) or target.module.obstacle or saved.is_untrained:
             return saved
         if (is_reordered := self._resolver.is_reordered(saved.name)) is False:
             return saved
-        order = self._job.served.row_order(site)
+        order = self._job.served.row_order(target)
         if order is None and is_reordered:
             cause = "the engine keeps this layer's rows in another order, which could not be measured"
             remedy = f"Serve the base model from transformers' files, unquantised. Or: {MERGE_OR_PARTIAL}"

@@ -21,12 +21,12 @@ from vllm_lora_compat.plan.convert.counting import Source
 from vllm_lora_compat.plan.convert.deriving import Derivations
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.placing import Placement, place
-from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModel, Site
+from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModel, TargetModule
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
-Needs = dict[tuple[str, Feature], int]  # by host and feature: a rank, a number of rows or of labels
+Needs = dict[tuple[str, Feature], int]  # by module and feature: a rank, a number of rows or of labels
 
-_CONVERTERS: dict[Kind, Callable[[Job, Site, SavedModule], list[Change]]] = {
+_CONVERTERS: dict[Kind, Callable[[Job, TargetModule, SavedModule], list[Change]]] = {
     Kind.EMBEDDING: tables.table_changes,
     Kind.HEAD: tables.table_changes,
     Kind.NORM: whole.norm_changes,
@@ -39,32 +39,36 @@ _CONVERTERS: dict[Kind, Callable[[Job, Site, SavedModule], list[Change]]] = {
 @dataclass
 class Plan:
     vocabulary: int
-    changes: dict[str, list[Change]] = field(default_factory=dict)  # by host
+    changes: dict[str, list[Change]] = field(default_factory=dict)  # by module
     elsewhere: int = 0
     on_other_stages: int = 0
-    sources: dict[str, list[Source]] = field(default_factory=dict)  # by host
+    sources: dict[str, list[Source]] = field(default_factory=dict)  # by module
     virtual_tokens: int = 0
     invocation: tuple[int, ...] = ()
 
     def needs(self) -> Needs:
         return {
-            (host, change.feature): change.size for host, found in self.changes.items() for change in found
+            (module, change.feature): change.size
+            for module, found in self.changes.items()
+            for change in found
         }
 
     def answers_with_digit(self, model: ModelDescription) -> bool:
-        return any(model.hosts[host].kind is Kind.DIGITS for host in self.changes)
+        return any(model.modules[module].kind is Kind.DIGITS for module in self.changes)
 
     def summary(self, model: ModelDescription) -> str:
-        """Counts saved modules. Those of a host that was taken out of `changes` are named by its fault."""
-        left = [(model.hosts[name], source) for name in self.changes for source in self.sources.get(name, ())]
-        parts = counting.by_feature(source for host, source in left if host.is_local)
+        """Counts saved modules. Those of a module that was taken out of `changes` are named by its fault."""
+        left = [
+            (model.modules[name], source) for name in self.changes for source in self.sources.get(name, ())
+        ]
+        parts = counting.by_feature(source for module, source in left if module.is_local)
         if any(feature is Feature.VOCABULARY for _, feature in self.needs()):
             parts.append(f"{Feature.VOCABULARY.value} ({self.vocabulary} tokens)")
         parts += [f"{self.virtual_tokens} virtual tokens"] * bool(self.virtual_tokens)
         parts += ["from its invocation on"] * bool(self.invocation and parts)
         unchanged = sum(not source.features for found in self.sources.values() for source in found)
         away = self.on_other_stages + sum(
-            bool(source.features) and not host.is_local for host, source in left
+            bool(source.features) and not module.is_local for module, source in left
         )
         applied = ", ".join(parts) or "no change to this worker's modules"
         return "; ".join([applied, *counting.not_applied(unchanged, away)])
@@ -82,9 +86,9 @@ def make_plan(
     while True:
         found = Findings()
         plan = sketch(adapter, served, found, derivations)
-        hosts = set(plan.changes)
+        modules = set(plan.changes)
         fit(plan, found)
-        due = derivations.take_due(hosts - plan.changes.keys())
+        due = derivations.take_due(modules - plan.changes.keys())
         if not due or (settings.mode() != "partial" and (findings.refusal() or found.refusal())):
             findings.add(found)
             return plan
@@ -100,31 +104,33 @@ def sketch(
     """
     job, model = Job(adapter.config, served, findings, derivations or Derivations()), served.description
     placement = place(job, adapter)
-    added_by_tie = {h.name for h in model.hosts.values() if h.is_token_table} - placement.modules.keys()
+    added_by_tie = {h.name for h in model.modules.values() if h.is_token_table} - placement.modules.keys()
     plan = Plan(_settle_tables(job, placement), {}, placement.elsewhere, placement.on_other_stages)
     cut_head.fold(job, placement)
     is_resized = plan.vocabulary != model.vocabulary
     for name, members in placement.modules.items():
-        host, sources = model.hosts[name], plan.sources.setdefault(name, [])
-        if host.kind is Kind.LINEAR:
+        served_module, sources = model.modules[name], plan.sources.setdefault(name, [])
+        if served_module.kind is Kind.LINEAR:
             fitted = []
-            for site, saved in members:
+            for target, saved in members:
                 with _recording(findings, saved.name):
-                    fitted += linear.members_of(job, site, saved)
-                    sources.append(Source(host.kind.value, fitted[-1].features))
-            plan.changes[name] = linear.combine(host, fitted)
-        for site, saved in members if host.kind is not Kind.LINEAR else ():
+                    fitted += linear.members_of(job, target, saved)
+                    sources.append(Source(served_module.kind.value, fitted[-1].features))
+            plan.changes[name] = linear.combine(served_module, fitted)
+        for target, saved in members if served_module.kind is not Kind.LINEAR else ():
             with _recording(findings, saved.name):
-                plan.changes[name] = _CONVERTERS[host.kind](job, site, saved)
+                plan.changes[name] = _CONVERTERS[served_module.kind](job, target, saved)
                 features = [change.feature for change in plan.changes[name]]
                 # A table that is only shorter does change something.
-                if name not in added_by_tie and (features or not (host.is_token_table and is_resized)):
-                    sources.append(Source(host.kind.value, features))
-    blocks = [(model.hosts[name], module) for name, found in placement.experts.items() for module in found]
+                if name not in added_by_tie and (
+                    features or not (served_module.is_token_table and is_resized)
+                ):
+                    sources.append(Source(served_module.kind.value, features))
+    blocks = [(model.modules[name], module) for name, found in placement.experts.items() for module in found]
     swapped = experts.has_swapped_axes(job, blocks)
     for name, modules in placement.experts.items():
         with _recording(findings, modules[0].block):
-            plan.changes[name] = experts.expert_changes(job, model.hosts[name], modules, swapped)
+            plan.changes[name] = experts.expert_changes(job, model.modules[name], modules, swapped)
             plan.sources[name] = [module.as_source() for module in modules]
     if is_resized and (head := model.table(Kind.HEAD)):
         plan.changes.setdefault(head.name, []).append(Vocabulary(plan.vocabulary))
@@ -144,28 +150,28 @@ def _activate(plan: Plan, job: Job) -> None:
         raise model.prompt_obstacle.copy()
     for name in list(plan.changes):
         with _recording(job.findings, name):
-            prompts.check_activated(model.hosts[name], changes := plan.changes.pop(name))
+            prompts.check_activated(model.modules[name], changes := plan.changes.pop(name))
             plan.changes[name] = changes
 
 
 def _settle_tables(job: Job, placement: Placement) -> int:
     """Follows the tie between the embedding and the head, and returns the adapter's vocabulary."""
     model = job.served.description
-    hosts = [host for kind in (Kind.EMBEDDING, Kind.HEAD) if (host := model.table(kind))]
-    if not any(host.name in placement.modules for host in hosts):
+    modules = [module for kind in (Kind.EMBEDDING, Kind.HEAD) if (module := model.table(kind))]
+    if not any(module.name in placement.modules for module in modules):
         return model.vocabulary
-    saved = [next((s for _, s in placement.modules.get(h.name, [])), SavedModule(h.name)) for h in hosts]
+    saved = [next((s for _, s in placement.modules.get(h.name, [])), SavedModule(h.name)) for h in modules]
     if model.is_tied and len(saved) == 2:
         saved = list(tables.share_tied(job, *saved))
-    for host, table in zip(hosts, saved, strict=True):
-        placement.modules[host.name] = [(model.sites[host.name], table)]
-    return vocabulary.vocabulary_of(job.served, saved, hosts[0].shape[0])
+    for module, table in zip(modules, saved, strict=True):
+        placement.modules[module.name] = [(model.targets[module.name], table)]
+    return vocabulary.vocabulary_of(job.served, saved, modules[0].shape[0])
 
 
 def _trained_tokens(plan: Plan, model: ModelDescription) -> Iterator[int]:
     for name, changes in plan.changes.items():
         for change in changes:
-            if model.hosts[name].is_token_table and isinstance(change, ReplacedRows):
+            if model.modules[name].is_token_table and isinstance(change, ReplacedRows):
                 yield from change.ids.tolist()
 
 

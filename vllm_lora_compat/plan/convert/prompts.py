@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Change, LowRank, ReplacedRows
-from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Region, ServedModule
 from vllm_lora_compat.plan.resolve.names import WRONG_BASE
 from vllm_lora_compat.refusal import ADAPTER_PATH, WITH_PEFT, AdapterRefused, Code
 
@@ -32,9 +32,9 @@ def virtual_rows(model: ModelDescription, rows: Tensor) -> dict[str, list[Change
     return {embedding.name: [ReplacedRows(model.vocabulary + torch.arange(len(rows)), rows.float() / scale)]}
 
 
-def check_activated(host: Host, changes: list[Change]) -> None:
+def check_activated(module: ServedModule, changes: list[Change]) -> None:
     """PEFT holds back only the factors of linear layers. Anything else would reach the shared blocks."""
-    is_plain = host.kind is Kind.LINEAR and all(isinstance(change, LowRank) for change in changes)
-    if not is_plain or host.region is not Region.LANGUAGE:
+    is_plain = module.kind is Kind.LINEAR and all(isinstance(change, LowRank) for change in changes)
+    if not is_plain or module.region is not Region.LANGUAGE:
         cause = "activated LoRA is served only as plain factors on the language model's linear layers"
         raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, WITH_PEFT)

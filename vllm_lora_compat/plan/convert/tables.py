@@ -12,7 +12,7 @@ from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.plan.convert.deriving import Task
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.variants import update_of
-from vllm_lora_compat.plan.description import Kind, Site
+from vllm_lora_compat.plan.description import Kind, TargetModule
 from vllm_lora_compat.plan.resolve.names import WRONG_BASE
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code
 
@@ -35,14 +35,14 @@ def share_tied(job: Job, embedding: SavedModule, head: SavedModule) -> tuple[Sav
     return embedding, head
 
 
-def table_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
-    tokens, is_head = site.host.shape[0], site.host.kind is Kind.HEAD
+def table_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Change]:
+    tokens, is_head = target.module.shape[0], target.module.kind is Kind.HEAD
     changes: list[Change] = []
-    ids, rows = job.derivations.now(Task("rows", site, lambda: _replaced_rows(job, site, saved)))
+    ids, rows = job.derivations.now(Task("rows", target, lambda: _replaced_rows(job, target, saved)))
     if len(ids):
-        bias = job.base_bias(site, tokens)[ids] if is_head and site.host.has_bias else None
+        bias = job.base_bias(target, tokens)[ids] if is_head and target.module.has_bias else None
         changes.append(ReplacedRows(ids, rows, bias))
-    update = update_of(job, site, saved)
+    update = update_of(job, target, saved)
     if factors := update.factors:
         a, b = (
             (factors.a, _padded(factors.b, tokens))
@@ -60,20 +60,20 @@ def _padded(rows: Tensor, length: int) -> Tensor:
     return rows if len(rows) == length else pad(rows, (0, 0, 0, length - len(rows)))
 
 
-def _replaced_rows(job: Job, site: Site, saved: SavedModule) -> tuple[Tensor, Tensor]:
-    ids, rows = torch.zeros(0, dtype=torch.long), torch.zeros(0, site.shape[1])
+def _replaced_rows(job: Job, target: TargetModule, saved: SavedModule) -> tuple[Tensor, Tensor]:
+    ids, rows = torch.zeros(0, dtype=torch.long), torch.zeros(0, target.shape[1])
     if saved.weight is not None:
-        if piece := job.served.live_piece(site, "weight"):
-            changed = job.changed_in_pieces(site, "weight", piece, saved.weight)
+        if piece := job.served.live_piece(target, "weight"):
+            changed = job.changed_in_pieces(target, "weight", piece, saved.weight)
         else:
-            base = job.served.base.read(site, "weight")[: len(saved.weight)]
+            base = job.served.base.read(target, "weight")[: len(saved.weight)]
             changed = job.changed_rows(saved.weight[: len(base)], base)
         ids = pad(changed, (0, len(saved.weight) - len(changed)), value=True).nonzero().flatten()
         rows = saved.weight if len(ids) == len(saved.weight) else saved.weight[ids]
     if saved.token_rows is not None:
         trained = torch.tensor(saved.token_ids, dtype=torch.long)
         tokens = len(saved.weight) if saved.weight is not None else job.served.description.vocabulary
-        if (trained >= min(tokens, site.shape[0])).any():
+        if (trained >= min(tokens, target.shape[0])).any():
             cause = f"trains token {int(trained.max())}, but no table with that many rows was saved"
             remedy = "Save the adapter again with save_pretrained(..., save_embedding_layers=True)."
             raise AdapterRefused(Code.VOCABULARY, cause, remedy)

@@ -12,7 +12,7 @@ from vllm_lora_compat.plan.base_weights import algebra
 from vllm_lora_compat.plan.base_weights.pieces import Piece
 from vllm_lora_compat.plan.convert.deriving import Task
 from vllm_lora_compat.plan.convert.job import Job
-from vllm_lora_compat.plan.description import Kind, Site
+from vllm_lora_compat.plan.description import Kind, TargetModule
 from vllm_lora_compat.plan.memo import Values, digest
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
@@ -27,19 +27,19 @@ class Update:
     scale_shift: ScaleShift | None = None
 
 
-def update_of(job: Job, site: Site, saved: SavedModule, bias: Tensor | None = None) -> Update:
+def update_of(job: Job, target: TargetModule, saved: SavedModule, bias: Tensor | None = None) -> Update:
     """`bias` is the one that the output will already hold, where that is not the base's."""
-    factors, is_final = _factors(job, site, saved)
+    factors, is_final = _factors(job, target, saved)
     scale = None
     if saved.magnitude is not None and factors is not None:
-        norms = job.derivations.later(_row_norms(job, site, saved, factors)) if is_final else None
+        norms = job.derivations.later(_row_norms(job, target, saved, factors)) if is_final else None
         scale = saved.magnitude.float() / norms[0] if norms else torch.full(saved.magnitude.shape, 2.0)
         if not scale.isfinite().all():
             cause = "DoRA divides by a row of zeros, which gives NaN in PEFT too"
             raise AdapterRefused(Code.NOT_FINITE, cause, "Train it again without DoRA on this module.")
     if factors is not None and not (_any(factors.b) and factors.scale and _any(factors.a)):
         factors = None  # never trained, like a frozen tower's: it needs no room
-    after = _scale_shift(job, site, saved, scale, bias)
+    after = _scale_shift(job, target, saved, scale, bias)
     if (last := saved.output_scale) is not None and (last != 1).any():
         after = ScaleShift(after.scale * last, after.shift * last) if after else ScaleShift(last, last * 0)
     return Update(factors, after)
@@ -60,42 +60,42 @@ def checked_scale(job: Job, name: str, rank: int) -> float:
     return job.config.scale_of(name)
 
 
-def _weight(job: Job, site: Site, saved: SavedModule) -> Tensor:
+def _weight(job: Job, target: TargetModule, saved: SavedModule) -> Tensor:
     """The one that the factors were added to. It may be on the device."""
-    whole = saved.weight if saved.weight is not None else job.served.live_weight(site)
-    whole = job.served.base.read(site, "weight") if whole is None else whole
+    whole = saved.weight if saved.weight is not None else job.served.live_weight(target)
+    whole = job.served.base.read(target, "weight") if whole is None else whole
     if saved.token_rows is not None:
         whole = whole.index_copy(0, torch.tensor(saved.token_ids), saved.token_rows.to(whole.dtype))
     assert saved.a is not None and saved.b is not None
     return whole[: saved.a.shape[1]].t() if saved.is_embedding else whole[: len(saved.b)]
 
 
-def _factors(job: Job, site: Site, saved: SavedModule) -> tuple[Factors | None, bool]:
+def _factors(job: Job, target: TargetModule, saved: SavedModule) -> tuple[Factors | None, bool]:
     """And False while a part of them is made up."""
     if saved.a is None or saved.b is None:
         return None, True
     if saved.is_scaled:
         return Factors(saved.a, saved.b), True
     # A head whose factors are tied to the embedding's has that one's rank, but keeps its own scale.
-    is_tied = job.config.ties_adapters and site.host.kind is Kind.HEAD
+    is_tied = job.config.ties_adapters and target.module.kind is Kind.HEAD
     scale = job.config.scale_of(saved.name) if is_tied else checked_scale(job, saved.name, len(saved.a))
     trained = Factors(saved.a, saved.b, scale)
     method = job.config.residual_init
     # PEFT starts embeddings in the plain way, and a weight saved beside the factors is the residual.
     if not method or saved.is_embedding or saved.weight is not None:
         return trained, True
-    if job.served.base.is_quantised(site):
+    if job.served.base.is_quantised(target):
         cause = f"{method} started from base weights that cannot be recovered from this quantised model"
         raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, CONVERT)
 
     def derive() -> Values:
-        return _INITS[method](_weight(job, site, saved), trained.rank)
+        return _INITS[method](_weight(job, target, saved), trained.rank)
 
     version = bytes if saved.token_rows is None else None
     what = (
-        f"{method} {trained.rank} of {len(trained.b)} rows from {site.start}"  # a head may have been shrunk
+        f"{method} {trained.rank} of {len(trained.b)} rows from {target.start}"  # a head may have been shrunk
     )
-    initial = job.derivations.later(Task(what, site, derive, version, "any adapter"))
+    initial = job.derivations.later(Task(what, target, derive, version, "any adapter"))
     if initial is None:
         one, rank = torch.ones(()), 2 * trained.rank
         return Factors(one.expand(rank, trained.a.shape[1]), one.expand(len(trained.b), rank)), False
@@ -103,32 +103,32 @@ def _factors(job: Job, site: Site, saved: SavedModule) -> tuple[Factors | None, 
     return Factors(torch.cat([trained.a.float(), a]), torch.cat([trained.scaled_b(), -removed], dim=1)), True
 
 
-def _row_norms(job: Job, site: Site, saved: SavedModule, factors: Factors) -> Task:
+def _row_norms(job: Job, target: TargetModule, saved: SavedModule, factors: Factors) -> Task:
     def derive() -> Values:
-        return (algebra.merged_row_norms(_weight(job, site, saved), factors.a.float(), factors.scaled_b()),)
+        return (algebra.merged_row_norms(_weight(job, target, saved), factors.a.float(), factors.scaled_b()),)
 
     def version() -> bytes:
         return digest(factors.a, factors.b) + repr(factors.scale).encode()
 
     is_on_base = saved.weight is None and saved.token_rows is None
-    if is_on_base and (piece := job.served.live_piece(site, "weight")):
+    if is_on_base and (piece := job.served.live_piece(target, "weight")):
         piece = piece.first(factors.a.shape[1]).t() if saved.is_embedding else piece.first(len(factors.b))
-        return Task(f"dora {saved.name}", site, lambda: (_joined_norms(job, site, piece, factors),))
-    return Task(f"dora {saved.name}", site, derive, version if is_on_base else None)
+        return Task(f"dora {saved.name}", target, lambda: (_joined_norms(job, target, piece, factors),))
+    return Task(f"dora {saved.name}", target, derive, version if is_on_base else None)
 
 
-def _joined_norms(job: Job, site: Site, piece: Piece, factors: Factors) -> Tensor:
+def _joined_norms(job: Job, target: TargetModule, piece: Piece, factors: Factors) -> Tensor:
     def squares() -> Tensor:
         a, b = factors.a.float()[:, piece.columns], factors.scaled_b()[piece.rows]
         return algebra.merged_row_norms(piece.values, a, b).square()
 
-    return job.over_workers("dora", site, piece, squares).sqrt()
+    return job.over_workers("dora", target, piece, squares).sqrt()
 
 
 def _scale_shift(
-    job: Job, site: Site, saved: SavedModule, scale: Tensor | None, held: Tensor | None
+    job: Job, target: TargetModule, saved: SavedModule, scale: Tensor | None, held: Tensor | None
 ) -> ScaleShift | None:
-    new_bias = job.if_changed(site, "bias", saved.bias) if held is None else None
+    new_bias = job.if_changed(target, "bias", saved.bias) if held is None else None
     added = None
     if saved.b_bias is not None and saved.b_bias.any():
         added = saved.b_bias.float() * job.config.scale_of(saved.name)
@@ -138,7 +138,7 @@ def _scale_shift(
     rows = len(parts[0])
     shift = torch.zeros(rows) if added is None else added
     if scale is not None or new_bias is not None:
-        held = job.base_bias(site, rows) if held is None else held.float()
+        held = job.base_bias(target, rows) if held is None else held.float()
         # DoRA scales the product with the weight, but not the bias.
         shift = (
             shift + (held if new_bias is None else new_bias.float()) - held * (1 if scale is None else scale)

@@ -6,31 +6,33 @@ from vllm_lora_compat.adapter.changes import Change, ReplacedWeight
 from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.linear import folded
-from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Site
+from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, TargetModule
 from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
 
-def norm_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
-    weight, bias = job.if_changed(site, "weight", saved.weight), job.if_changed(site, "bias", saved.bias)
+def norm_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Change]:
+    weight, bias = job.if_changed(target, "weight", saved.weight), job.if_changed(target, "bias", saved.bias)
     return [] if weight is None and bias is None else [ReplacedWeight(weight, bias)]
 
 
-def other_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
+def other_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Change]:
     extras = (saved.b, saved.b_bias, saved.magnitude, saved.token_rows)
-    if norm_changes(job, site, saved) or any(tensor is not None and tensor.any() for tensor in extras):
+    if norm_changes(job, target, saved) or any(tensor is not None and tensor.any() for tensor in extras):
         cause = "this kind of layer cannot be changed for one adapter"
-        raise (site.host.obstacle or AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)).copy()
+        raise (
+            target.module.obstacle or AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
+        ).copy()
     return []
 
 
-def classifier_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
-    weight = job.served.base.read(site, "weight") if saved.weight is None else saved.weight
+def classifier_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Change]:
+    weight = job.served.base.read(target, "weight") if saved.weight is None else saved.weight
     if saved.weight is not None and saved.bias is None:  # a saved head brings its own bias, or has none
         saved = replace(saved, bias=weight.new_zeros(len(weight)))
-    return [ReplacedWeight(*folded(job, site, saved, weight))]
+    return [ReplacedWeight(*folded(job, target, saved, weight))]
 
 
-def digit_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
+def digit_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Change]:
     """A generating server answers a classifier with the digit of the most likely label."""
     advice = job.served.description.pooling_advice
     if saved.weight is None:
@@ -46,5 +48,5 @@ def digit_changes(job: Job, site: Site, saved: SavedModule) -> list[Change]:
     tokens = job.served.tokens() or {}
     if not all(str(label) in tokens for label in range(labels)):
         raise AdapterRefused(Code.CLASSIFIER, "the served tokenizer has no token for each digit", advice)
-    weight, bias = folded(job, site, saved, saved.weight)
+    weight, bias = folded(job, target, saved, saved.weight)
     return [ReplacedWeight(weight, bias, tuple(tokens[str(label)] for label in range(labels)))]

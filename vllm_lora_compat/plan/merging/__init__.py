@@ -14,7 +14,7 @@ from vllm_lora_compat.adapter.contents import Adapter, SavedModule
 from vllm_lora_compat.adapter.methods.translation import with_changes
 from vllm_lora_compat.plan.capacity.room import reserving
 from vllm_lora_compat.plan.convert.deriving import Derivations
-from vllm_lora_compat.plan.description import Kind, ServedModel, Site
+from vllm_lora_compat.plan.description import Kind, ServedModel, TargetModule
 from vllm_lora_compat.plan.merging.asking import merged_layers
 from vllm_lora_compat.plan.merging.messages import Layer, Order
 from vllm_lora_compat.plan.resolve.names import Absent, Found, Resolver
@@ -34,8 +34,8 @@ def merge(
     layers, saved = _Layers(adapter, served, findings), {each.name: each for each in adapter.modules}
     if (refusal := findings.refusal()) and settings.mode() != "partial":
         raise refusal
-    stands_for = layers.alike() if served.needs_only_shapes else {name: [name] for name in layers.sites}
-    listed = [layers.layer(name, saved.get(name), name in stands_for) for name in layers.sites]
+    stands_for = layers.alike() if served.needs_only_shapes else {name: [name] for name in layers.targets}
+    listed = [layers.layer(name, saved.get(name), name in stands_for) for name in layers.targets]
     order = Order(unmerged, listed, layers.is_whole, served.description.dtype, limits.host_allowance())
     changes: dict[str, dict[str, Tensor]] = {name: {} for name in layers.absent}
     size = done = 0
@@ -44,8 +44,8 @@ def merge(
     )
     with contextlib.closing(results):
         for merged in results if listed else ():
-            host, done = layers.sites[merged.name].host, done + 1
-            lacks_room = room is not None and (host.name, Feature.ROWS) not in room
+            module, done = layers.targets[merged.name].module, done + 1
+            lacks_room = room is not None and (module.name, Feature.ROWS) not in room
             if "copied_weight" in merged.parts and lacks_room and settings.mode() != "partial":
                 cause = f"{adapter.config.method} replaces whole weights, and no room was reserved for them"
                 remedy = f"Restart with {reserving([ADAPTER_PATH])}. Or: {MERGE}."
@@ -80,7 +80,7 @@ class _Layers:
             Resolver(served.description),
         )
         self.absent: list[str] = []
-        self.sites: dict[str, Site] = {}
+        self.targets: dict[str, TargetModule] = {}
         everything = served.description.linear_names()
         # Where no tensor belongs to a layer, PEFT chooses among them all.
         for name in self._saved or everything:
@@ -88,11 +88,11 @@ class _Layers:
                 self._add(name)
             except AdapterRefused as refusal:
                 findings.fault(name, refusal)
-        places = {site.name: place for place, site in enumerate(self._found(everything))}
-        is_listed = len(self.sites) == len(self._saved or everything) > 0
-        self.is_whole = is_listed and all(site.name in places for site in self.sites.values())
+        places = {target.name: place for place, target in enumerate(self._found(everything))}
+        is_listed = len(self.targets) == len(self._saved or everything) > 0
+        self.is_whole = is_listed and all(target.name in places for target in self.targets.values())
         if self.is_whole:
-            self.sites = dict(sorted(self.sites.items(), key=lambda item: places[item[1].name]))
+            self.targets = dict(sorted(self.targets.items(), key=lambda item: places[item[1].name]))
         elif not self._saved:
             cause = "none of its tensors names a layer, and this worker cannot list the model's"
             raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, f"{MERGE}.")
@@ -101,47 +101,49 @@ class _Layers:
         if isinstance(found := self.resolver.resolve(name, _check_linear), Absent):
             self.absent.append(name)
         else:
-            self.sites[name] = found.site
+            self.targets[name] = found.target
 
-    def _found(self, names: list[str]) -> Iterator[Site]:
+    def _found(self, names: list[str]) -> Iterator[TargetModule]:
         resolver = Resolver(self._served.description)
         for name in names:
             with contextlib.suppress(AdapterRefused):
                 if isinstance(found := resolver.resolve(name), Found):
-                    yield found.site
+                    yield found.target
 
     def alike(self) -> dict[str, list[str]]:
         """By the first of each kind."""
         kinds: dict[object, list[str]] = {}
-        for name, site in self.sites.items():
+        for name, target in self.targets.items():
             shapes = tuple(tensor.shape for tensor in self._saved.get(name, {}).values())
-            kinds.setdefault((re.sub(r"\.\d+\.", ".", name), site.shape, shapes), []).append(name)
+            kinds.setdefault((re.sub(r"\.\d+\.", ".", name), target.shape, shapes), []).append(name)
         return {names[0]: names for names in kinds.values()}
 
     def layer(self, name: str, saved: SavedModule | None, is_wanted: bool) -> Layer:
-        site, served = self.sites[name], self._served
-        rows = site.shape[0]
-        if site.host.is_token_table:  # the engine's may have been made longer
+        target, served = self.targets[name], self._served
+        rows = target.shape[0]
+        if target.module.is_token_table:  # the engine's may have been made longer
             rows = (
                 served.description.vocabulary if saved is None or saved.weight is None else len(saved.weight)
             )
-        is_quantised, is_transposed = served.base.is_quantised(site), self.resolver.is_transposed(site)
-        return Layer(name, (rows, site.shape[1]), site.host.has_bias, is_quantised, is_transposed, is_wanted)
+        is_quantised, is_transposed = served.base.is_quantised(target), self.resolver.is_transposed(target)
+        return Layer(
+            name, (rows, target.shape[1]), target.module.has_bias, is_quantised, is_transposed, is_wanted
+        )
 
     def read(self, name: str, saved: SavedModule | None) -> tuple[Tensor, Tensor]:
         """As PEFT had them: in the checkpoint's order, and overwritten by what the adapter saved."""
-        site, base = self.sites[name], self._served.base
-        weight = base.read(site, "weight")
-        bias = base.read(site, "bias") if site.host.has_bias else torch.zeros(len(weight))
-        if site.host.kind is Kind.LINEAR and (order := self._served.row_order(site)) is not None:
+        target, base = self.targets[name], self._served.base
+        weight = base.read(target, "weight")
+        bias = base.read(target, "bias") if target.module.has_bias else torch.zeros(len(weight))
+        if target.module.kind is Kind.LINEAR and (order := self._served.row_order(target)) is not None:
             weight, bias = weight[order.argsort()], bias[order.argsort()]
         if saved and saved.weight is not None:
-            weight = saved.weight.t() if self.resolver.is_transposed(site) else saved.weight
+            weight = saved.weight.t() if self.resolver.is_transposed(target) else saved.weight
         return weight, bias if saved is None or saved.bias is None else saved.bias
 
 
-def _check_linear(site: Site) -> Site:
-    if site.host.kind not in (Kind.LINEAR, Kind.HEAD) or site.rows is None:
+def _check_linear(target: TargetModule) -> TargetModule:
+    if target.module.kind not in (Kind.LINEAR, Kind.HEAD) or target.rows is None:
         cause = "this method is served only on linear layers of a known size"
         raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
-    return site
+    return target

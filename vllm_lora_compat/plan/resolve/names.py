@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vllm_lora_compat.mappers import mappers_for
-from vllm_lora_compat.plan.description import UNUSED_BY_TOWER, ModelDescription, Region, Site
+from vllm_lora_compat.plan.description import UNUSED_BY_TOWER, ModelDescription, Region, TargetModule
 from vllm_lora_compat.refusal import AdapterRefused, Code, list_names
 
 WRONG_BASE = "Check that the server runs the base model that the adapter was trained on."
@@ -21,7 +21,7 @@ _MOST_MISSES = 2000  # after which the slow searches stop, so that a file of str
 
 @dataclass(frozen=True)
 class Found:
-    site: Site
+    target: TargetModule
     mapper: str = ""  # which of our mappers it took, if any
 
 
@@ -35,14 +35,16 @@ class Resolver:
         self._model, self._asks_transformers = model, asks_transformers
         self._mappers, self._misses = mappers_for(model.model_type), 0
 
-    def resolve(self, name: str, fit: Callable[[Site], Site] = lambda site: site) -> Found | Absent:
+    def resolve(
+        self, name: str, fit: Callable[[TargetModule], TargetModule] = lambda target: target
+    ) -> Found | Absent:
         """`fit` raises a refusal for a module of the wrong shape, and the search then goes on."""
         if found := self._search(name, fit):
             return found
         self._misses += 1
         if self._misses <= _MOST_MISSES and (earlier := self._in_earlier_layer(name)):
             # LLaVA takes its features from the tower's last layer but one, and the engine builds no more.
-            if earlier.host.region is Region.TOWER and self._is_in_checkpoint(name):
+            if earlier.module.region is Region.TOWER and self._is_in_checkpoint(name):
                 return Absent(UNUSED_BY_TOWER)
             raise AdapterRefused(
                 Code.NO_SUCH_MODULE, "not in the served model, which has fewer layers", WRONG_BASE
@@ -53,31 +55,31 @@ class Resolver:
         saved = self._model.checkpoint_names()
         return any(candidate in saved for _, candidates in self._tiers(name) for candidate in candidates)
 
-    def _in_earlier_layer(self, name: str) -> Site | None:
+    def _in_earlier_layer(self, name: str) -> TargetModule | None:
         """Such a module, where the model has no layer of this number."""
         number = re.search(r"(?<=\.)\d{1,6}(?=\.)", name)
         # Several, since a hybrid's layers are of several kinds.
         for index in range(min(int(number[0]), _KINDS_OF_LAYER)) if number else ():
             assert number is not None
             earlier = self._search(
-                f"{name[: number.start()]}{index}{name[number.end() :]}", lambda site: site
+                f"{name[: number.start()]}{index}{name[number.end() :]}", lambda target: target
             )
             if isinstance(earlier, Found):
-                layer = f"{earlier.site.name.partition(f'.{index}.')[0]}.{number[0]}"
-                return None if layer in self._layers or self._absent([layer]) else earlier.site
+                layer = f"{earlier.target.name.partition(f'.{index}.')[0]}.{number[0]}"
+                return None if layer in self._layers or self._absent([layer]) else earlier.target
         return None
 
     @cached_property
     def _layers(self) -> set[str]:
-        return {found[0] for name in self._model.sites if (found := re.match(r".*?\.\d+(?=\.)", name))}
+        return {found[0] for name in self._model.targets if (found := re.match(r".*?\.\d+(?=\.)", name))}
 
-    def _search(self, name: str, fit: Callable[[Site], Site]) -> Found | Absent | None:
+    def _search(self, name: str, fit: Callable[[TargetModule], TargetModule]) -> Found | Absent | None:
         misfit = None
         for mapper, candidates in self._tiers(name):
             fitting = {}
-            for site in filter(None, map(self._model.sites.get, candidates)):
+            for target in filter(None, map(self._model.targets.get, candidates)):
                 try:
-                    fitting[site.name] = fit(site)
+                    fitting[target.name] = fit(target)
                 except AdapterRefused as refusal:
                     misfit = misfit or refusal
             if len(fitting) > 1:
@@ -91,8 +93,8 @@ class Resolver:
             raise misfit
         return None
 
-    def is_transposed(self, site: Site) -> bool:
-        return any(m.transposed and re.search(m.transposed, site.name) for m in self._mappers)
+    def is_transposed(self, target: TargetModule) -> bool:
+        return any(m.transposed and re.search(m.transposed, target.name) for m in self._mappers)
 
     def is_reordered(self, name: str) -> bool | None:
         """None where no mapper knows."""

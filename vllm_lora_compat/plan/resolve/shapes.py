@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.mappers.heads import is_in_head
-from vllm_lora_compat.plan.description import Kind, Site
+from vllm_lora_compat.plan.description import Kind, TargetModule
 from vllm_lora_compat.plan.resolve.names import WRONG_BASE
 from vllm_lora_compat.refusal import MERGE, MERGE_OR_PARTIAL, AdapterRefused, Code
 
@@ -39,25 +39,25 @@ def with_rows(saved: SavedModule, order: Tensor) -> SavedModule:
     return replace(saved, **{name: tensor[order] for name, tensor in held.items() if tensor is not None})
 
 
-def fit(saved: SavedModule, site: Site) -> Site:
+def fit(saved: SavedModule, target: TargetModule) -> TargetModule:
     rows = saved_rows(saved)
-    site = site.sized(rows or 0)
-    host, shape = site.host, site.shape
-    if host.kind is Kind.EXPERTS:
+    target = target.sized(rows or 0)
+    module, shape = target.module, target.shape
+    if module.kind is Kind.EXPERTS:
         cause = "whole expert weights cannot be replaced for one adapter"
         raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
     # The number of tokens or labels is the adapter's to choose, and is checked later.
-    if rows and (host.is_token_table or host.kind in CLASSIFIERS):
+    if rows and (module.is_token_table or module.kind in CLASSIFIERS):
         shape = (rows, *shape[1:])
-    if rows and rows != shape[0] and is_in_head(host.name):
+    if rows and rows != shape[0] and is_in_head(module.name):
         cause = (
             f"has {rows} outputs, and this engine cannot vary this head's from the base model's {shape[0]}"
         )
         raise AdapterRefused(
             Code.CLASSIFIER, cause, f"Serve a base model whose head has {rows}. Or: {MERGE}."
         )
-    _check_kind(saved, site)
-    outputs, inputs = shape[::-1][:2] if host.kind is Kind.EMBEDDING else (shape[0], shape[-1])
+    _check_kind(saved, target)
+    outputs, inputs = shape[::-1][:2] if module.kind is Kind.EMBEDDING else (shape[0], shape[-1])
     wanted = {
         "weight": (saved.weight, shape),
         "bias": (saved.bias, shape[:1]),
@@ -66,7 +66,7 @@ def fit(saved: SavedModule, site: Site) -> Site:
         "lora_B.bias": (saved.b_bias, (outputs,)),
         "trainable_tokens_delta": (saved.token_rows, (len(saved.token_ids), shape[-1])),
     }
-    if saved.a is not None and host.kind is not Kind.OTHER:
+    if saved.a is not None and module.kind is not Kind.OTHER:
         wanted["lora_A"] = (saved.a, (len(saved.a), inputs))
         wanted["lora_B"] = (saved.b, (outputs, len(saved.a)))
         wanted["lora_magnitude_vector"] = (saved.magnitude, (outputs,))
@@ -74,11 +74,11 @@ def fit(saved: SavedModule, site: Site) -> Site:
         if tensor is not None and tuple(tensor.shape) != needed:
             cause = f"{label} has shape {list(tensor.shape)}, but the served model needs {list(needed)}"
             raise AdapterRefused(Code.WRONG_SHAPE, cause, WRONG_BASE)
-    return site
+    return target
 
 
-def _check_kind(saved: SavedModule, site: Site) -> None:
-    kind = site.host.kind
+def _check_kind(saved: SavedModule, target: TargetModule) -> None:
+    kind = target.module.kind
     on_inputs, on_outputs = saved.input_scale is not None, saved.output_scale is not None
     if kind not in (Kind.LINEAR, Kind.CLASSIFIER) and (on_inputs or (on_outputs and kind is not Kind.HEAD)):
         cause = f"this kind of layer ({kind.value}) cannot be scaled for one adapter"

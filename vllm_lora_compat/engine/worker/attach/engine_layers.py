@@ -58,37 +58,45 @@ def layer_weights(name: str, pairs: list[tuple[Tensor, Tensor]], is_packed: bool
 
 
 def engine_layers(live: LiveModel, imagined: Collection[str] = ()) -> dict[str, EngineLayer]:
-    """By host. Also corrects each host's slices to those of the wrapper that it really got.
+    """By module. Also corrects each module's slices to those of the wrapper that it really got.
 
     `imagined` are linear layers that count as wrapped, though they are not.
     """
     manager, deployment = live.manager, live.deployment
     found = {}
-    for host in live.description.hosts.values():
-        module: Any = live.modules.get(host.name)
-        paths = map(live.engine_path, live.paths.get(host.name, ()))
+    for served_module in live.description.modules.values():
+        module: Any = live.modules.get(served_module.name)
+        paths = map(live.engine_path, live.paths.get(served_module.name, ()))
         name = next((path for path in paths if path in manager.modules), "")
         wrapper: Any = manager.modules.get(name)
-        if deployment.absorbs(host.name) and not hasattr(wrapper, "apply_mla_absorbed_kv_b_lora"):
+        if deployment.absorbs(served_module.name) and not hasattr(wrapper, "apply_mla_absorbed_kv_b_lora"):
             wrapper = None
         # The engine's layers index by token, which is wrong for pooled rows.
-        is_unusable = host.region is Region.POOLER or host.obstacle
-        if host.name in imagined and not is_unusable:
-            found[host.name] = EngineLayer(name, manager.lora_config.max_lora_rank, len(host.slices) > 1)
+        is_unusable = served_module.region is Region.POOLER or served_module.obstacle
+        if served_module.name in imagined and not is_unusable:
+            found[served_module.name] = EngineLayer(
+                name, manager.lora_config.max_lora_rank, len(served_module.slices) > 1
+            )
         elif wrapper is None or is_unusable:
             continue
-        elif host.kind is Kind.LINEAR:
+        elif served_module.kind is Kind.LINEAR:
             stacks = wrapper.lora_b_stacked
             is_packed = isinstance(stacks, tuple) and len(stacks) > 1
-            host.slices = output_widths(module) if is_packed else host.shape[:1]
-            found[host.name] = EngineLayer(name, manager.lora_config.max_lora_rank, is_packed)
-        elif host.kind is Kind.EXPERTS:
-            host.slices = (0,) * (2 if symbols.LORA_STACKED_EXPERTS.is_class_of(wrapper) else 3)
+            served_module.slices = output_widths(module) if is_packed else served_module.shape[:1]
+            found[served_module.name] = EngineLayer(name, manager.lora_config.max_lora_rank, is_packed)
+        elif served_module.kind is Kind.EXPERTS:
+            served_module.slices = (0,) * (2 if symbols.LORA_STACKED_EXPERTS.is_class_of(wrapper) else 3)
             lists_experts = isinstance(wrapper.w2_lora_a_stacked, Tensor)
             held = (wrapper.w2_lora_a_stacked if lists_experts else wrapper.w2_lora_a_stacked[0]).shape[1]
-            first = live.modules[host.name].moe_config.ep_rank * held if held < host.shape[0] else 0
+            first = (
+                live.modules[served_module.name].moe_config.ep_rank * held
+                if held < served_module.shape[0]
+                else 0
+            )
             rank = symbols.EXPERT_RANK.of(wrapper, manager.lora_config.max_lora_rank)
-            found[host.name] = EngineLayer(name, rank, True, slice(first, first + held), lists_experts)
+            found[served_module.name] = EngineLayer(
+                name, rank, True, slice(first, first + held), lists_experts
+            )
     return found
 
 

@@ -27,7 +27,7 @@ from vllm_lora_compat.engine.worker.model.routing import Routing
 from vllm_lora_compat.plan.capacity import policy
 from vllm_lora_compat.plan.capacity.room import RANKS
 from vllm_lora_compat.plan.convert.deriving import Exchange
-from vllm_lora_compat.plan.description import Host, Kind, ServedModel
+from vllm_lora_compat.plan.description import Kind, ServedModel, ServedModule
 from vllm_lora_compat.refusal import printable
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
     is_on = this_process.exact_mode_has("prompt-changes")
     live.description.prompt_obstacle = prompt_obstacle(is_on, deployment.generates)
     live.description.other_names = transformers_names.other_names(
-        empty, lambda: [*live.description.sites, *weights.module_names()]
+        empty, lambda: [*live.description.targets, *weights.module_names()]
     )
     live.description.checkpoint_names = weights.module_names
     declare.check_declared(live, weights, declared)
@@ -82,11 +82,11 @@ def allot(learnt: Learnt) -> policy.Allotment:
 
 def _swap_parts(exchange: Exchange) -> bool:
     """Every worker is here at once. False if none of them lacked the others' shards."""
-    offers = [exchange.take_own_parts()] * exchange.workers
-    torch.distributed.all_gather_object(offers, offers[0], group=symbols.TENSOR_GROUP.get()().cpu_group)
-    for offer in offers:
-        exchange.given |= offer
-    return any(offers)
+    by_worker = [exchange.take_own_parts()] * exchange.workers
+    torch.distributed.all_gather_object(by_worker, by_worker[0], group=symbols.TENSOR_GROUP.get()().cpu_group)
+    for parts in by_worker:
+        exchange.given |= parts
+    return any(by_worker)
 
 
 @dataclass
@@ -101,22 +101,22 @@ class LiveLayers:
 
     @property
     def ranks(self) -> dict[str, int]:
-        return {host: layer.rank for host, layer in self.of_engine.items()}
+        return {module: layer.rank for module, layer in self.of_engine.items()}
 
-    def is_target(self, host: Host) -> bool:
+    def is_target(self, module: ServedModule) -> bool:
         has_targets = symbols.TARGET_MODULES.of(self.live.manager.lora_config)
-        return not has_targets or wrapping.is_target(self.live, host.name)
+        return not has_targets or wrapping.is_target(self.live, module.name)
 
-    def takes_only_the_engines(self, host: Host) -> bool:
-        return host.kind is Kind.EXPERTS or self.live.deployment.absorbs(host.name)
+    def takes_only_the_engines(self, module: ServedModule) -> bool:
+        return module.kind is Kind.EXPERTS or self.live.deployment.absorbs(module.name)
 
-    def build(self, host: Host, feature: Feature, size: int) -> None:
-        if (host.name, feature) in self.holders:
+    def build(self, module: ServedModule, feature: Feature, size: int) -> None:
+        if (module.name, feature) in self.holders:
             return
         try:
-            self.holders[host.name, feature] = self.builder.build(host, feature, size)
+            self.holders[module.name, feature] = self.builder.build(module, feature, size)
         except UNUSUAL_MODEL as error:
-            logger.exception("No slot layer could be built for %s.", host.name)
+            logger.exception("No slot layer could be built for %s.", module.name)
             raise unsupported(f"no slot layer could be built for it ({printable(error)})") from None
 
     def device_bytes(self) -> int:
@@ -133,8 +133,8 @@ def find_layers(
     imagined: Collection[str] = (),
 ) -> LiveLayers:
     """After the engine has wrapped the model. The slot layers are then built on `device`."""
-    wanted, is_exact = {host for host, _ in allotment.needs}, live.deployment.wishes.is_exact
-    shared_layers.unify(live, lambda host: host in wanted or not is_exact, journal.of("shared-layers"))
+    wanted, is_exact = {module for module, _ in allotment.needs}, live.deployment.wishes.is_exact
+    shared_layers.unify(live, lambda module: module in wanted or not is_exact, journal.of("shared-layers"))
     # Tables cannot be made shorter again, so the head keeps the mask over their added rows.
     head_journal = Journal() if live.deployment.is_grown else journal
     heads = engine_head.prepare(live.manager, head_journal.of("engine-head"))
@@ -147,8 +147,8 @@ def measure(probe: Probe, layers: LiveLayers, allotment: policy.Allotment, journ
     """Once the runner can run. Our layers get the room of those of the engine's that see other rows."""
     live = layers.live
     others = regions.settle(live, probe.observe(live))
-    for host in others & layers.of_engine.keys():
-        allotment.needs[host, Feature.LOW_RANK] = layers.of_engine.pop(host).rank
+    for module in others & layers.of_engine.keys():
+        allotment.needs[module, Feature.LOW_RANK] = layers.of_engine.pop(module).rank
     wrapping.retire(live, others, journal.of("probe"))
     if live.routing.has_own_encoders and (flag := symbols.ROUTES_TOWERS.name_on(live.manager)):
         journal.of("probe").set(live.manager, flag, False)

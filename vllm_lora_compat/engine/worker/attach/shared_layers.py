@@ -31,22 +31,22 @@ def unify(live: LiveModel, is_wanted: Callable[[str], bool], changes: Changes) -
     runners = filter(symbols.EXPERTS_RUNNER.is_class_of, live.model.modules())
     runners = filter(symbols.FUSES_ROUTER.of, runners)
     fused = {id(_base(gate)) for runner in runners for gate in (runner.gate, runner.shared_expert_gate)}
-    for host in live.description.hosts.values():
-        base = live.modules.get(host.name)
+    for module in live.description.modules.values():
+        base = live.modules.get(module.name)
         if id(base) in fused:
-            host.obstacle = unsupported("the model's fused code reads this router's weight directly")
-        is_skipped = host.obstacle or host.region is Region.POOLER or deployment.absorbs(host.name)
-        if host.kind is not Kind.LINEAR or is_skipped or id(base) not in names:
+            module.obstacle = unsupported("the model's fused code reads this router's weight directly")
+        is_skipped = module.obstacle or module.region is Region.POOLER or deployment.absorbs(module.name)
+        if module.kind is not Kind.LINEAR or is_skipped or id(base) not in names:
             continue
-        own, (first, *others) = live.engine_path(host.name), names[id(base)]
+        own, (first, *others) = live.engine_path(module.name), names[id(base)]
         wrapper = registered.get(own, registered[first])
         for name in {first, *others} - {own}:
             del registered[name]
         registered[own] = wrapper
         is_missed = any(attributes[key] is base for attributes, key in places[id(base)])
-        if is_missed and not is_wanted(host.name):
+        if is_missed and not is_wanted(module.name):
             del registered[own]
-            live.left_as_stock.add(host.name)
+            live.left_as_stock.add(module.name)
         else:
             for attributes, key in places[id(base)]:
                 changes.set_item(attributes, key, wrapper)

@@ -29,7 +29,7 @@ from vllm_lora_compat.layers.vocabulary import VocabularyMask
 from vllm_lora_compat.plan.base_weights.checkpoint import unreadable
 from vllm_lora_compat.plan.capacity.room import TOKEN_ROWS
 from vllm_lora_compat.plan.convert.vocabulary import MAX_PADDING
-from vllm_lora_compat.plan.description import Host, Kind, Region
+from vllm_lora_compat.plan.description import Kind, Region, ServedModule
 
 
 class Writable(Protocol):
@@ -62,39 +62,39 @@ class Builder:
             self.manager.lora_slots, live.description.dtype, device, live.routing.updates_in_place
         )
 
-    def build(self, host: Host, feature: Feature, size: int) -> Holder:
-        if host.kind in (Kind.HEAD, Kind.DIGITS):
-            return self._head(host, feature, size)
-        is_known = host.name in self.live.rows_per_token or self.live.routing.expects_probe
+    def build(self, module: ServedModule, feature: Feature, size: int) -> Holder:
+        if module.kind in (Kind.HEAD, Kind.DIGITS):
+            return self._head(module, feature, size)
+        is_known = module.name in self.live.rows_per_token or self.live.routing.expects_probe
         if self.deployment.is_encoder_decoder and not is_known:
             raise unsupported("an encoder-decoder model takes only the engine's own low-rank layers")
-        is_norm = host.kind is Kind.NORM
-        if other_forwards(self.live.model, host.name) - ({"forward_native"} if is_norm else set()):
+        is_norm = module.kind is Kind.NORM
+        if other_forwards(self.live.model, module.name) - ({"forward_native"} if is_norm else set()):
             raise unsupported("the model runs this layer through a method other than its forward")
-        if host.kind is Kind.EMBEDDING:
-            return self._embedding(host, feature, size)
-        if host.kind is Kind.CLASSIFIER:
-            return self._classifier(host, size)
-        if host.kind not in (Kind.LINEAR, Kind.NORM):
+        if module.kind is Kind.EMBEDDING:
+            return self._embedding(module, feature, size)
+        if module.kind is Kind.CLASSIFIER:
+            return self._classifier(module, size)
+        if module.kind not in (Kind.LINEAR, Kind.NORM):
             raise unsupported("the engine has no LoRA layer for this module")
-        if self.deployment.absorbs(host.name) or is_bypassed(self.live.model, host.name, is_norm):
+        if self.deployment.absorbs(module.name) or is_bypassed(self.live.model, module.name, is_norm):
             raise unsupported("the model's fused code reads this layer's weight without calling the layer")
-        return self._norm(host) if is_norm else self._linear(host, feature, size)
+        return self._norm(module) if is_norm else self._linear(module, feature, size)
 
-    def _head(self, host: Host, feature: Feature, size: int) -> Holder:
-        processor = self.live.modules[host.name]
+    def _head(self, module: ServedModule, feature: Feature, size: int) -> Holder:
+        processor = self.live.modules[module.name]
         if self.deployment.shards_sampling:
             raise SHARDED_SAMPLING.copy()
         if processor.logits_as_input:
             raise unsupported("this model computes its logits in its own way")
-        head = self.live.description.table(Kind.HEAD) or host
-        tokens, width = head.shape[0], host.shape[1]
+        head = self.live.description.table(Kind.HEAD) or module
+        tokens, width = head.shape[0], module.shape[1]
         self.live.routing.follow_schedule(self._head_changes)
         is_on_every_worker = symbols.TENSOR_WORKERS.get()() == 1 or symbols.GATHERS_TO_ALL.of(processor)
         stack = HeadStack(self.live.routing.request_slots(), tokens, bool(is_on_every_worker))
-        before = mixins.hook(self.live.outermost(host.name), mixins.Logits, stack, self._head_changes)
+        before = mixins.hook(self.live.outermost(module.name), mixins.Logits, stack, self._head_changes)
         after = before.after
-        if host.kind is Kind.DIGITS:
+        if module.kind is Kind.DIGITS:
             digits = DigitClassifier(replace(self.layout, dtype=torch.float32), size, width)
             after.add(digits)
             return Holder(digits, lambda c: (*_weight_and_bias(c), torch.tensor(c.label_tokens)))
@@ -118,10 +118,10 @@ class Builder:
 
         return Holder(rows, prepare)
 
-    def _linear(self, host: Host, feature: Feature, size: int) -> Holder:
-        base = self.live.modules[host.name]
+    def _linear(self, module: ServedModule, feature: Feature, size: int) -> Holder:
+        base = self.live.modules[module.name]
         shard = shard_of(base)
-        if host.has_bias and getattr(base, "skip_bias_add", False) and feature is not Feature.LOW_RANK:
+        if module.has_bias and getattr(base, "skip_bias_add", False) and feature is not Feature.LOW_RANK:
             raise unsupported("the model adds this layer's bias elsewhere")
         if shard.inputs != slice(None) and not base.input_is_parallel:
             if not shard.needs_sum:
@@ -129,30 +129,30 @@ class Builder:
             shard = replace(shard, inputs=slice(None), needs_sum=False)
         if feature is Feature.LOW_RANK:
             size *= (
-                len(host.slices) or 1
+                len(module.slices) or 1
             )  # side by side, as the parts of a fused layer have factors of their own
-        slots = self.live.routing.token_slots(host.name, host.region)
+        slots = self.live.routing.token_slots(module.name, module.region)
         layout, inputs = (
             replace(self.layout, dtype=self._dtype(base)),
-            len(range(host.shape[1])[shard.inputs]),
+            len(range(module.shape[1])[shard.inputs]),
         )
         if feature is Feature.INPUT_SCALE:
             stack = mixins.hook(
-                self._called(host), mixins.LinearInputs, Stack(slots), self._changes, "lora_compat_inputs"
+                self._called(module), mixins.LinearInputs, Stack(slots), self._changes, "lora_compat_inputs"
             )
             # Not in place: the input may also be the residual.
             stack.add(scales := ChannelScaleShift(replace(layout, in_place=False), inputs))
             return Holder(scales, lambda change: (change.scale[shard.inputs].clone(), torch.zeros(inputs)))
-        stack = mixins.hook(self._called(host), mixins.Linear, Stack(slots), self._changes)
+        stack = mixins.hook(self._called(module), mixins.Linear, Stack(slots), self._changes)
         return _on_outputs(stack, layout, shard, inputs, feature, size)
 
-    def _embedding(self, host: Host, feature: Feature, size: int) -> Holder:
-        base = self.live.modules[host.name]
+    def _embedding(self, module: ServedModule, feature: Feature, size: int) -> Holder:
+        base = self.live.modules[module.name]
         if getattr(base, "tp_size", 1) > 1 and not getattr(base, "reduce_results", True):
             raise unsupported("this embedding leaves its workers' parts to be summed later")
-        stack = Stack(self.live.routing.token_slots(host.name, host.region))
-        stack = mixins.hook(self._wrapped_embedding(host), mixins.Embedding, stack, self._changes)
-        (tokens, width), dtype = host.shape, self.layout.dtype
+        stack = Stack(self.live.routing.token_slots(module.name, module.region))
+        stack = mixins.hook(self._wrapped_embedding(module), mixins.Embedding, stack, self._changes)
+        (tokens, width), dtype = module.shape, self.layout.dtype
         scale = float(torch.as_tensor(getattr(base, "embed_scale", 1.0)).to(dtype))
         if feature is Feature.ROWS:
             # Every worker calls an embedding that the engine shards over them all.
@@ -166,13 +166,13 @@ class Builder:
         stack.add(scale_shift := ChannelScaleShift(self.layout, width))
         return Holder(scale_shift, lambda change: (change.scale, change.shift))
 
-    def _wrapped_embedding(self, host: Host) -> nn.Module:
-        outer = self.live.outermost(host.name)
+    def _wrapped_embedding(self, module: ServedModule) -> nn.Module:
+        outer = self.live.outermost(module.name)
         # A wrapper renames the weight, which trainers load by name. So only a drafter gets one.
-        if outer is not self.live.modules[host.name] or not self.deployment.has_drafter:
+        if outer is not self.live.modules[module.name] or not self.deployment.has_drafter:
             return outer
         wrapper = mixins.wrap(outer)
-        for path in self.live.paths[host.name]:
+        for path in self.live.paths[module.name]:
             parent, _, leaf = path.rpartition(".")
             self._changes.set_item(self.live.model.get_submodule(parent)._modules, leaf, wrapper)
             # The engine's dummy adapters would take the wrapper for one of its own.
@@ -180,15 +180,15 @@ class Builder:
             self._changes.set(self.manager, "supported_lora_modules", others)
         return wrapper
 
-    def _norm(self, host: Host) -> Holder:
-        norm = self.live.modules[host.name]
+    def _norm(self, module: ServedModule) -> Holder:
+        norm = self.live.modules[module.name]
         form = norms.form_of(norm)
-        rows = self.live.rows_per_token.get(host.name) or norms.rows_per_token(self.live, host)
-        is_native = bool(other_forwards(self.live.model, host.name))
+        rows = self.live.rows_per_token.get(module.name) or norms.rows_per_token(self.live, module)
+        is_native = bool(other_forwards(self.live.model, module.name))
         if form is None or rows is None:
             raise unsupported("this kind of norm cannot be replaced for one adapter")
-        layer = NormWeights(replace(self.layout, dtype=norm.weight.dtype), host.shape[0], form, rows)
-        stack = NormStack(self.live.routing.token_slots(host.name, host.region))
+        layer = NormWeights(replace(self.layout, dtype=norm.weight.dtype), module.shape[0], form, rows)
+        stack = NormStack(self.live.routing.token_slots(module.name, module.region))
         mixins.hook(norm, mixins.NativeNorm if is_native else mixins.Norm, stack, self._changes).add(layer)
 
         def prepare(change: ReplacedWeight) -> tuple[Tensor | None, ...]:
@@ -202,28 +202,30 @@ class Builder:
 
         return Holder(layer, prepare)
 
-    def _classifier(self, host: Host, labels: int) -> Holder:
-        module = self._called(host)
-        if host.region is not Region.POOLER:
+    def _classifier(self, served_module: ServedModule, labels: int) -> Holder:
+        module = self._called(served_module)
+        if served_module.region is not Region.POOLER:
             if not (write := getattr(module, "set_module_to_save", None)):
                 raise unsupported("the engine has no way to give this head other labels")
-            return Holder(_EngineHead(write, self._dtype(self.live.modules[host.name])), _weight_and_bias)
-        layout = replace(self.layout, dtype=self._dtype(self.live.modules[host.name]))
-        layer = Classifier(layout, max(labels, host.shape[0]), host.shape[1])
+            return Holder(
+                _EngineHead(write, self._dtype(self.live.modules[served_module.name])), _weight_and_bias
+            )
+        layout = replace(self.layout, dtype=self._dtype(self.live.modules[served_module.name]))
+        layer = Classifier(layout, max(labels, served_module.shape[0]), served_module.shape[1])
         self.live.routing.follow_schedule(self._pooler_changes)
         stack = Stack(self.live.routing.request_slots())
         mixins.hook(module, pooler.PooledClassifier, stack, self._changes).add(layer)
         return Holder(layer, _weight_and_bias)
 
-    def _called(self, host: Host) -> nn.Module:
+    def _called(self, module: ServedModule) -> nn.Module:
         """The module that really runs: a pooler may still hold the layer from before it was wrapped."""
-        outer = self.live.outermost(host.name)
-        if host.region is not Region.POOLER:
+        outer = self.live.outermost(module.name)
+        if module.region is not Region.POOLER:
             return outer
         pooler.follow_requests(
             self.live.model.pooler, self.live.routing.request_slots(), self._pooler_changes
         )
-        base: nn.Module = self.live.modules[host.name]
+        base: nn.Module = self.live.modules[module.name]
         used = self.live.routing.pooler_modules(symbols.POOLING_TASK.of(self.manager))
         return base if base in used and outer not in used else outer
 

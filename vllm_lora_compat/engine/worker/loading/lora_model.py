@@ -36,8 +36,8 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel, is_partial: bool) -> 
         raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, "Restart without --specialize-active-lora.")
     # Some encoders call the embedding.
     changes_encoders = state.routes_encoders and any(
-        host.region in _ENCODED or host.kind is Kind.EMBEDDING
-        for host in map(model.hosts.__getitem__, plan.changes)
+        module.region in _ENCODED or module.kind is Kind.EMBEDDING
+        for module in map(model.modules.__getitem__, plan.changes)
     )
     info = AdapterInfo(
         vocabulary=plan.vocabulary,
@@ -51,22 +51,22 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel, is_partial: bool) -> 
     may_pin = symbols.MAY_PIN.of(symbols.PLATFORM.get())
     pins = state.layers.builder.layout.device.type == "cuda" and may_pin and may_pin()
     loaded = Loaded([], info, is_pinned=bool(pins))
-    for host in list(plan.changes):
-        for change in plan.changes.pop(host) if model.hosts[host].is_local else ():
+    for module in list(plan.changes):
+        for change in plan.changes.pop(module) if model.modules[module].is_local else ():
             try:
-                if isinstance(change, LowRank) and (layer := state.layers.of_engine.get(host)):
+                if isinstance(change, LowRank) and (layer := state.layers.of_engine.get(module)):
                     overflow.check(change, dtype := symbols.LORA_DTYPE.of(manager.lora_config))
                     lora.loras[layer.name] = layer.weights(change, dtype)
                     lora.rank = max(lora.rank, change.size)
                     continue
-                holder = state.layers.holders[host, change.feature]
+                holder = state.layers.holders[module, change.feature]
                 attached = attached or set(map(id, manager.model.modules()))
                 _check_usable(holder.layer, attached)
                 overflow.check(change, holder.layer.dtype, getattr(holder.layer, "scale", 1.0))
                 values = holder.prepare(change)
                 loaded.writes.append((holder.layer, tuple(map(_pinned, values)) if pins else values))
             except AdapterRefused as refusal:
-                faults.fault(host, refusal)
+                faults.fault(module, refusal)
     if refused := faults.refusal():
         raise refused
     factors = [(weights.lora_a, weights.lora_b) for weights in lora.loras.values()]

@@ -40,13 +40,13 @@ def adopt(state: WorkerState, lora: LoRAModel, name: str) -> Loaded:
         ):
             module.b = module.b[:rows]  # old loaders pad it with zeros
     plan = policy.judge(adapter, state.served, state.room, findings)
-    for host in plan.changes.keys() & state.layers.of_engine.keys():
-        layer = state.layers.of_engine[host].name
+    for served_module in plan.changes.keys() & state.layers.of_engine.keys():
+        layer = state.layers.of_engine[served_module].name
         if not lora.loras.keys().isdisjoint([layer, *manager.packed_modules.get(layer, ())]):
             findings.fault(
-                host, AdapterRefused(Code.AMBIGUOUS, "is named in two ways", "Keep one of the two.")
+                served_module, AdapterRefused(Code.AMBIGUOUS, "is named in two ways", "Keep one of the two.")
             )
-            del plan.changes[host]
+            del plan.changes[served_module]
     refusal = findings.refusal()
     if refusal and settings.mode() != "partial":
         raise refusal

@@ -98,6 +98,6 @@ def _give_up_equal_slots(state: WorkerState, leaving: list[int]) -> None:
     for slot, lora_id in enumerate(state.manager.lora_index_to_id):
         for layer in state.manager.modules.values() if lora_id in leaving else ():
             layer.reset_lora(slot)
-    for host in state.served.description.hosts.values():
-        if host.kind is Kind.EXPERTS:
-            host.obstacle = host.obstacle or obstacles.MOVED_SLOTS
+    for module in state.served.description.modules.values():
+        if module.kind is Kind.EXPERTS:
+            module.obstacle = module.obstacle or obstacles.MOVED_SLOTS

@@ -24,7 +24,7 @@ from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.base_weights.checkpoint import Checkpoint, ReadFailed, unreadable
 from vllm_lora_compat.plan.base_weights.pieces import Piece
 from vllm_lora_compat.plan.base_weights.row_order import order_of
-from vllm_lora_compat.plan.description import Host, Kind, Parameter, ServedModel, Site
+from vllm_lora_compat.plan.description import Kind, Parameter, ServedModel, ServedModule, TargetModule
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 if TYPE_CHECKING:
@@ -57,34 +57,36 @@ class EngineWeights:
             gone = unreadable("they were replaced before this layer could be compared with the files")
             self._orders |= dict.fromkeys(self._unread - self._orders.keys(), gone)
 
-    def read(self, site: Site, parameter: Parameter) -> Tensor:
+    def read(self, target: TargetModule, parameter: Parameter) -> Tensor:
         """In the engine's order."""
         try:
-            tensor = self.checkpoint.read(site, parameter)
+            tensor = self.checkpoint.read(target, parameter)
         except AdapterRefused:
             if self.is_asleep:
                 raise
-            host = site.host
-            weight = self.live_tensor(host, "weight")
-            live = self.live_tensor(host, parameter)
-            if live is None or weight is None or weight.shape[1:] != host.shape[1:] or site.rows is None:
+            module = target.module
+            weight = self.live_tensor(module, "weight")
+            live = self.live_tensor(module, parameter)
+            if live is None or weight is None or weight.shape[1:] != module.shape[1:] or target.rows is None:
                 raise
-            if host.kind in (Kind.EMBEDDING, Kind.HEAD) and len(weight) >= host.shape[0]:
-                return live[: self._live.description.vocabulary if host.is_token_table else site.rows].cpu()
-            if len(weight) != host.shape[0]:
+            if module.kind in (Kind.EMBEDDING, Kind.HEAD) and len(weight) >= module.shape[0]:
+                return live[
+                    : self._live.description.vocabulary if module.is_token_table else target.rows
+                ].cpu()
+            if len(weight) != module.shape[0]:
                 raise
-            return live[site.start : site.start + site.rows].cpu()
-        order = self.row_order(site) if site.host.kind is Kind.LINEAR else None
+            return live[target.start : target.start + target.rows].cpu()
+        order = self.row_order(target) if target.module.kind is Kind.LINEAR else None
         return tensor if order is None or torch.equal(order, torch.arange(len(order))) else tensor[order]
 
-    def row_order(self, site: Site) -> Tensor | None:
+    def row_order(self, target: TargetModule) -> Tensor | None:
         """Measured on one layer for all that are like it."""
-        key = _kind_of(site)
+        key = _kind_of(target)
         if key not in self._orders:
-            if self.is_asleep and self.module_names() and site.host.is_local:
+            if self.is_asleep and self.module_names() and target.module.is_local:
                 raise unreadable("the engine is asleep, and has to be woken first")
             try:
-                self._orders[key] = self._measure_order(site)
+                self._orders[key] = self._measure_order(target)
             except ReadFailed:
                 self._unread.add(key)
                 raise
@@ -94,26 +96,26 @@ class EngineWeights:
             raise found.copy()
         return found
 
-    def _measure_order(self, site: Site) -> Tensor | None:
-        host, order = site.host, torch.arange(site.shape[0])
-        weight = self.live_tensor(host, "weight")
-        if weight is None or is_in_head(host.name):  # which the checkpoint may not have
+    def _measure_order(self, target: TargetModule) -> Tensor | None:
+        module, order = target.module, torch.arange(target.shape[0])
+        weight = self.live_tensor(module, "weight")
+        if weight is None or is_in_head(module.name):  # which the checkpoint may not have
             return None
-        shard = shard_of(self._live.weight_owner(host)) if host.kind is Kind.LINEAR else None
-        held = (shard.held if shard else order) - site.start
+        shard = shard_of(self._live.weight_owner(module)) if module.kind is Kind.LINEAR else None
+        held = (shard.held if shard else order) - target.start
         columns = (..., shard.inputs if shard else slice(None))
         places = ((held >= 0) & (held < len(order))).nonzero().flatten()
         if len(weight) != len(held) or not len(places):
             return None
         sample = places[torch.linspace(0, len(places) - 1, _SAMPLE).long()]
-        saved = self.checkpoint.some_rows(site, held[sample].tolist())
+        saved = self.checkpoint.some_rows(target, held[sample].tolist())
         if saved is None or saved[columns].shape != weight[sample].shape:
             return None
         if weight.dtype in (saved.dtype, torch.float32):
-            self._lossless.add(_kind_of(site))
+            self._lossless.add(_kind_of(target))
         if torch.equal(saved[columns].to(weight.dtype), weight[sample].cpu()):
             return order
-        whole = self.checkpoint.read(site, "weight")[columns].to(weight.dtype)
+        whole = self.checkpoint.read(target, "weight")[columns].to(weight.dtype)
         if (found := order_of(weight[places].cpu(), whole, held[places])) is None:
             return None
         if shard and len(shard.outputs) > len(shard.held):
@@ -121,26 +123,30 @@ class EngineWeights:
         order[held[places]] = found
         return order
 
-    def live_weight(self, site: Site) -> Tensor | None:
-        weight = self.live_tensor(site.host, "weight") if site.host.kind is Kind.LINEAR else None
-        if weight is None or weight.shape != site.host.shape or weight.device.type not in ("cpu", "cuda"):
+    def live_weight(self, target: TargetModule) -> Tensor | None:
+        weight = self.live_tensor(target.module, "weight") if target.module.kind is Kind.LINEAR else None
+        if weight is None or weight.shape != target.module.shape or weight.device.type not in ("cpu", "cuda"):
             return None
-        is_same = self.row_order(site) is not None and _kind_of(site) in self._lossless
-        return weight[site.start : site.start + site.shape[0]] if is_same or not self.module_names() else None
+        is_same = self.row_order(target) is not None and _kind_of(target) in self._lossless
+        return (
+            weight[target.start : target.start + target.shape[0]]
+            if is_same or not self.module_names()
+            else None
+        )
 
-    def live_piece(self, site: Site, parameter: Parameter) -> Piece | None:
-        host = site.host
-        if self._deployment.workers == 1 or self.module_names() or site.rows is None:
+    def live_piece(self, target: TargetModule, parameter: Parameter) -> Piece | None:
+        module = target.module
+        if self._deployment.workers == 1 or self.module_names() or target.rows is None:
             return None
-        weight, live = self.live_tensor(host, "weight"), self.live_tensor(host, parameter)
+        weight, live = self.live_tensor(module, "weight"), self.live_tensor(module, parameter)
         if weight is None or live is None:
             return None
-        layer, columns = self._live.weight_owner(host), torch.arange(host.shape[-1])
-        if host.kind is Kind.LINEAR and weight.shape != host.shape:
-            shard, rows = shard_of(layer), site.rows
-            held, columns = shard.held - site.start, columns[shard.inputs]
-        elif (ranges := symbols.TABLE_SHARD.of(layer)) and len(weight) < host.shape[0]:
-            rows = self._live.description.vocabulary if host.is_token_table else site.rows
+        layer, columns = self._live.weight_owner(module), torch.arange(module.shape[-1])
+        if module.kind is Kind.LINEAR and weight.shape != module.shape:
+            shard, rows = shard_of(layer), target.rows
+            held, columns = shard.held - target.start, columns[shard.inputs]
+        elif (ranges := symbols.TABLE_SHARD.of(layer)) and len(weight) < module.shape[0]:
+            rows = self._live.description.vocabulary if module.is_token_table else target.rows
             held = torch.arange(ranges.org_vocab_start_index, ranges.org_vocab_end_index)
             weight = weight[: len(held)]
         else:
@@ -150,22 +156,24 @@ class EngineWeights:
         inside = slice(int((held < 0).sum()), int((held < rows).sum()))
         if parameter == "bias":
             return Piece(live[inside, None], held[inside], torch.arange(1), (rows, 1))
-        return Piece(weight[inside], held[inside], columns, (rows, host.shape[1]))
+        return Piece(weight[inside], held[inside], columns, (rows, module.shape[1]))
 
     def are_tied(self) -> bool:
         """Whether the trainer's embedding and head were one weight. The engine rewrites the config's flag."""
         model = self._live.description
-        tables = [host for kind in (Kind.EMBEDDING, Kind.HEAD) if (host := model.table(kind))]
-        live = [tensor for host in tables if (tensor := self.live_tensor(host, "weight")) is not None]
+        tables = [module for kind in (Kind.EMBEDDING, Kind.HEAD) if (module := model.table(kind))]
+        live = [tensor for module in tables if (tensor := self.live_tensor(module, "weight")) is not None]
         if len(live) == 2 and live[0].data_ptr() == live[1].data_ptr() != 0:
             return True
         if model.is_tied or not self._deployment.was_untied or len(tables) < 2:
             return model.is_tied
         try:
-            return torch.equal(*(self.checkpoint.read(model.sites[host.name], "weight") for host in tables))
+            return torch.equal(
+                *(self.checkpoint.read(model.targets[module.name], "weight") for module in tables)
+            )
         except ReadFailed as failure:
-            for host in tables:  # a change to one may have to reach the other
-                host.obstacle = unread_at_start_up(failure)
+            for module in tables:  # a change to one may have to reach the other
+                module.obstacle = unread_at_start_up(failure)
         except AdapterRefused:
             pass
         return False
@@ -176,26 +184,26 @@ class EngineWeights:
         except AdapterRefused:
             return []
 
-    def is_quantised(self, site: Site) -> bool:
+    def is_quantised(self, target: TargetModule) -> bool:
         try:
-            return self.checkpoint.is_quantised(site)
+            return self.checkpoint.is_quantised(target)
         except AdapterRefused:
-            return self.live_tensor(site.host, "weight") is None
+            return self.live_tensor(target.module, "weight") is None
 
-    def live_tensor(self, host: Host, parameter: Parameter) -> Tensor | None:
-        tensor = getattr(self._live.weight_owner(host), parameter, None) if host.is_local else None
+    def live_tensor(self, module: ServedModule, parameter: Parameter) -> Tensor | None:
+        tensor = getattr(self._live.weight_owner(module), parameter, None) if module.is_local else None
         tensor = own_values(tensor) if isinstance(tensor, Tensor) else None
         if tensor is None or tensor.dtype not in _PLAIN_DTYPES or tensor.is_meta:
             return None
-        return tensor.detach() if parameter == "bias" or tensor.ndim == len(host.shape) else None
+        return tensor.detach() if parameter == "bias" or tensor.ndim == len(module.shape) else None
 
 
 def unread_at_start_up(failure: ReadFailed) -> AdapterRefused:
     return AdapterRefused(failure.code, f"{failure.cause} at start-up", "Restart once the files can be read.")
 
 
-def _kind_of(site: Site) -> Hashable:
-    return re.sub(r"\.\d+\.", ".", site.name), site.shape, site.host.is_local
+def _kind_of(target: TargetModule) -> Hashable:
+    return re.sub(r"\.\d+\.", ".", target.name), target.shape, target.module.is_local
 
 
 def served_model(live: LiveModel, weights: EngineWeights) -> ServedModel:
@@ -227,10 +235,14 @@ def served_model(live: LiveModel, weights: EngineWeights) -> ServedModel:
 
 def measure_orders(served: ServedModel) -> None:
     """At start-up. Later the files may be gone, and the weights asleep or moved by a trainer."""
-    for site in served.description.sites.values():
-        if site.host.kind in (Kind.LINEAR, Kind.NORM) and site.rows is not None and not site.host.obstacle:
+    for target in served.description.targets.values():
+        if (
+            target.module.kind in (Kind.LINEAR, Kind.NORM)
+            and target.rows is not None
+            and not target.module.obstacle
+        ):
             with contextlib.suppress(Exception):  # it comes up again for an adapter that needs this layer
-                served.row_order(site)
+                served.row_order(target)
 
 
 def without_the_device(served: ServedModel) -> ServedModel:

@@ -4,27 +4,32 @@ from collections.abc import Iterator
 
 from vllm_lora_compat.engine.worker.model import obstacles
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
-from vllm_lora_compat.plan.description import Host, Kind, ModelDescription, Region
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Region, ServedModule
 from vllm_lora_compat.refusal import AdapterRefused
 
 
 def mark(live: LiveModel) -> None:
-    for hosts, obstacle in _conflicts(live):
-        for host in hosts:
-            host.obstacle = host.obstacle or obstacle
+    for modules, obstacle in _conflicts(live):
+        for module in modules:
+            module.obstacle = module.obstacle or obstacle
 
 
-def _conflicts(live: LiveModel) -> Iterator[tuple[list[Host], AdapterRefused]]:
+def _conflicts(live: LiveModel) -> Iterator[tuple[list[ServedModule], AdapterRefused]]:
     deployment, model, features = live.deployment, live.description, live.deployment.features
 
-    def of_kind(*kinds: Kind) -> list[Host]:
+    def of_kind(*kinds: Kind) -> list[ServedModule]:
         return [
-            host for host in model.hosts.values() if host.kind in kinds and host.region is Region.LANGUAGE
+            module
+            for module in model.modules.values()
+            if module.kind in kinds and module.region is Region.LANGUAGE
         ]
 
     # Prompts otherwise go through a reference to the layer from before the engine wrapped it.
     if not deployment.absorbs_in_prompts:
-        yield [host for host in model.hosts.values() if deployment.absorbs(host.name)], obstacles.ABSORBED
+        yield (
+            [module for module in model.modules.values() if deployment.absorbs(module.name)],
+            obstacles.ABSORBED,
+        )
     if features.splits_tokens:
         yield beside_experts(model), obstacles.SPLIT_TOKENS
     for flag, kinds in (
@@ -37,17 +42,20 @@ def _conflicts(live: LiveModel) -> Iterator[tuple[list[Host], AdapterRefused]]:
     if features.moves_experts:
         yield of_kind(Kind.EXPERTS), obstacles.moved_by(features.moves_experts)
     if not features.keeps_slots_equal:
-        yield [host for host in of_kind(Kind.EXPERTS) if _is_shared(live, host)], obstacles.SHARED_EXPERTS
+        yield (
+            [module for module in of_kind(Kind.EXPERTS) if _is_shared(live, module)],
+            obstacles.SHARED_EXPERTS,
+        )
 
 
-def _is_shared(live: LiveModel, experts: Host) -> bool:
+def _is_shared(live: LiveModel, experts: ServedModule) -> bool:
     """Data-parallel engines send each other tokens, each with the number of a slot of its own."""
     return getattr(getattr(live.modules[experts.name], "moe_config", None), "dp_size", 1) > 1
 
 
-def beside_experts(model: ModelDescription) -> list[Host]:
+def beside_experts(model: ModelDescription) -> list[ServedModule]:
     """What sequence parallelism may give a chunk of the tokens: routers, shared experts and norms."""
-    hosts = [host for host in model.hosts.values() if host.region is Region.LANGUAGE]
-    blocks = tuple(host.name.rpartition(".")[0] + "." for host in hosts if host.kind is Kind.EXPERTS)
-    in_block = [host for host in hosts if host.kind is Kind.LINEAR and host.name.startswith(blocks)]
-    return [*in_block, *(host for host in hosts if blocks and host.kind is Kind.NORM)]
+    modules = [module for module in model.modules.values() if module.region is Region.LANGUAGE]
+    blocks = tuple(module.name.rpartition(".")[0] + "." for module in modules if module.kind is Kind.EXPERTS)
+    in_block = [module for module in modules if module.kind is Kind.LINEAR and module.name.startswith(blocks)]
+    return [*in_block, *(module for module in modules if blocks and module.kind is Kind.NORM)]

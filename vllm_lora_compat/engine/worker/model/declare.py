@@ -15,7 +15,7 @@ from vllm_lora_compat.engine.worker.model.obstacles import unsupported
 from vllm_lora_compat.engine.worker.model.shards import output_widths, shard_of
 from vllm_lora_compat.mappers.fused import MEMBERS
 from vllm_lora_compat.plan.base_weights.checkpoint import ReadFailed
-from vllm_lora_compat.plan.description import Host, Kind
+from vllm_lora_compat.plan.description import Kind, ServedModule
 from vllm_lora_compat.refusal import AdapterRefused
 
 if TYPE_CHECKING:
@@ -45,38 +45,40 @@ def check_declared(live: LiveModel, weights: EngineWeights, fused: set[str]) -> 
     """Some models reorder a weight as they load it, and the factors would then land on the wrong rows."""
     # The declare-lora patch puts on the instance what a model would have on its class.
     is_all_ours = vars(live.model).get("supports_lora") and not hasattr(type(live.model), "supports_lora")
-    by_leaf: dict[str, list[Host]] = {}
-    for host in live.description.hosts.values():
-        leaf = host.name.rpartition(".")[2]
-        if host.kind is Kind.LINEAR and not host.obstacle and (is_all_ours or leaf in fused):
-            by_leaf.setdefault(leaf, []).append(host)
-    for leaf, hosts in by_leaf.items():
+    by_leaf: dict[str, list[ServedModule]] = {}
+    for module in live.description.modules.values():
+        leaf = module.name.rpartition(".")[2]
+        if module.kind is Kind.LINEAR and not module.obstacle and (is_all_ours or leaf in fused):
+            by_leaf.setdefault(leaf, []).append(module)
+    for leaf, modules in by_leaf.items():
         try:
-            is_same = _matches_checkpoint(live, weights, hosts[0])
+            is_same = _matches_checkpoint(live, weights, modules[0])
         except ReadFailed as failure:
-            for host in hosts:
-                host.obstacle = unread_at_start_up(failure)
+            for module in modules:
+                module.obstacle = unread_at_start_up(failure)
             continue
         if is_same is None:
             is_same = leaf not in fused or leaf in (*MEMBERS, "c_attn")
         if not is_same:
-            _block(hosts, "the engine may order this layer's rows differently from the checkpoint")
-        elif is_bypassed(live.model, hosts[0].name):
-            _block(hosts, "the model's fused code reads this layer's weight without calling the layer")
+            _block(modules, "the engine may order this layer's rows differently from the checkpoint")
+        elif is_bypassed(live.model, modules[0].name):
+            _block(modules, "the model's fused code reads this layer's weight without calling the layer")
 
 
-def _block(hosts: Iterable[Host], cause: str) -> None:
-    for host in hosts:
-        host.obstacle = unsupported(cause)
+def _block(modules: Iterable[ServedModule], cause: str) -> None:
+    for module in modules:
+        module.obstacle = unsupported(cause)
 
 
-def _matches_checkpoint(live: LiveModel, weights: EngineWeights, host: Host) -> bool | None:
-    held = weights.live_tensor(host, "weight")
+def _matches_checkpoint(live: LiveModel, weights: EngineWeights, module: ServedModule) -> bool | None:
+    held = weights.live_tensor(module, "weight")
     if held is None:
         return None
-    shard = shard_of(live.modules[host.name])
+    shard = shard_of(live.modules[module.name])
     try:
-        saved = weights.checkpoint.read(live.description.sites[host.name], "weight")[shard.held, shard.inputs]
+        saved = weights.checkpoint.read(live.description.targets[module.name], "weight")[
+            shard.held, shard.inputs
+        ]
     except ReadFailed:
         raise
     except AdapterRefused:

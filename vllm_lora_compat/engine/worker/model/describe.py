@@ -21,11 +21,11 @@ from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import (
     MAX_DIGIT_LABELS,
     UNUSED_BY_TOWER,
-    Host,
     Kind,
     ModelDescription,
     Region,
-    Site,
+    ServedModule,
+    TargetModule,
 )
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _TOWER_ENDS = ("post_layernorm", "head")
 
 @dataclass
 class LiveModel:
-    """The description, with the module behind each host. The head's is the logits processor."""
+    """The description, with the live module behind each name. The head's is the logits processor."""
 
     manager: LoRAModelManager
     deployment: Deployment
@@ -46,25 +46,25 @@ class LiveModel:
     modules: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, list[str]] = field(default_factory=dict)  # every name that the module goes by
     rows_per_token: dict[str, int] = field(default_factory=dict)  # where the probe has measured them
-    left_as_stock: set[str] = field(default_factory=set)  # hosts whose LoRA wrapper the model goes around
+    left_as_stock: set[str] = field(default_factory=set)  # modules whose LoRA wrapper the model goes around
 
     @functools.cached_property
     def model(self) -> Any:
-        """What the names of hosts are relative to."""
+        """What the names of modules are relative to."""
         return model_of(self.manager)
 
     def engine_path(self, name: str) -> str:
         return prefix_of(self.manager) + name
 
-    def outermost(self, host: str) -> nn.Module:
-        """The engine's LoRA wrapper around a host's module, or the module if it has none."""
-        module: nn.Module = self.model.get_submodule(self.paths[host][0])
+    def outermost(self, served_module: str) -> nn.Module:
+        """The engine's LoRA wrapper around a module, or the module itself if it has none."""
+        module: nn.Module = self.model.get_submodule(self.paths[served_module][0])
         return module
 
-    def weight_owner(self, host: Host) -> object:
+    def weight_owner(self, served_module: ServedModule) -> object:
         """Looked up each time, since a platform may have swapped the module."""
         try:
-            module = self.model.get_submodule(host.name)
+            module = self.model.get_submodule(served_module.name)
         except AttributeError:
             return None
         return getattr(module, "base_layer", module)
@@ -83,7 +83,7 @@ def describe(manager: LoRAModelManager, deployment: Deployment, routing: Routing
         ),
         gated_experts=not symbols.HAS_UNGATED_EXPERTS.of(manager),
     )
-    description.engine_name = _engine_name(model, description.sites)
+    description.engine_name = _engine_name(model, description.targets)
     if not symbols.CONVERT_FLAG.exists():
         description.pooling_advice = _NO_POOLING
     live = LiveModel(manager, deployment, routing, description)
@@ -91,7 +91,7 @@ def describe(manager: LoRAModelManager, deployment: Deployment, routing: Routing
     return live
 
 
-def _engine_name(model: nn.Module, sites: Container[str]) -> Callable[[str], str]:
+def _engine_name(model: nn.Module, targets: Container[str]) -> Callable[[str], str]:
     """The loader takes a name through the mapper of each module on its way down."""
     mappers = {}
     for path, module in model.named_modules():
@@ -110,8 +110,8 @@ def _engine_name(model: nn.Module, sites: Container[str]) -> Callable[[str], str
     def rename(module: str) -> str:
         outer = name = through("", module)
         for prefix in filter(None, mappers):
-            name = name if name in sites else through(prefix, name)
-        return name if name in sites else outer
+            name = name if name in targets else through(prefix, name)
+        return name if name in targets else outer
 
     return rename
 
@@ -120,12 +120,12 @@ class _Walk:
     def __init__(self, live: LiveModel, hidden_size: int) -> None:
         self.live, self.model, self.manager = live, live.description, live.manager
         self.hidden_size = hidden_size
-        self.hosts: dict[int, Host] = {}
+        self.modules: dict[int, ServedModule] = {}
         self.head: tuple[str, nn.Module] | None = None
         self.processor: tuple[str, nn.Module] | None = None
 
     def run(self) -> None:
-        inside: tuple[str, ...] = ()  # a module whose parts are not hosts of their own
+        inside: tuple[str, ...] = ()  # a module whose parts are not described apart
         for name, module in self.live.model.named_modules(remove_duplicate=False):
             if name and not name.startswith(inside) and self.visit(name, module):
                 inside = (f"{name}.",)
@@ -135,7 +135,7 @@ class _Walk:
         for prefix in getattr(self.live.model, "lora_skip_prefixes", None) or ():
             self.model.absent[prefix.rstrip(".")] = "the engine does not run this module with adapters"
         is_pooling = symbols.IS_POOLING.of(self.manager)
-        if is_pooling and not any(name.endswith("pooler.dense") for name in self.model.sites):
+        if is_pooling and not any(name.endswith("pooler.dense") for name in self.model.targets):
             self.model.absent["pooler.dense"] = "this server's outputs do not pass through the pooler"
 
     def visit(self, name: str, module: nn.Module) -> bool:
@@ -149,17 +149,17 @@ class _Walk:
             self.add_other_stage(name, leaf)
         elif symbols.LOGITS_PROCESSOR.is_class_of(module):
             self.processor = self.processor or (name, module)
-        elif host := self.hosts.get(id(module)):
-            self.live.paths[host.name].append(name)
-            self.model.add(host, name)
-        elif host := self.host_for(name, leaf, module):
-            self.hosts[id(module)] = self.register(host, name, module)
-            if host.kind is Kind.LINEAR:
-                self.add_members(host, leaf, module)
+        elif served_module := self.modules.get(id(module)):
+            self.live.paths[served_module.name].append(name)
+            self.model.add(served_module, name)
+        elif served_module := self.module_for(name, leaf, module):
+            self.modules[id(module)] = self.register(served_module, name, module)
+            if served_module.kind is Kind.LINEAR:
+                self.add_members(served_module, leaf, module)
         else:
             self.add_unbuilt(name, module)
             return False
-        return not (host := self.hosts.get(id(module))) or host.kind is not Kind.OTHER
+        return not (served_module := self.modules.get(id(module))) or served_module.kind is not Kind.OTHER
 
     def add_unbuilt(self, name: str, module: nn.Module) -> None:
         """A tower sets its last norm and its pooling head to None where the model stops short of them."""
@@ -170,67 +170,80 @@ class _Walk:
             ):
                 self.model.absent[f"{name}.{part}"] = UNUSED_BY_TOWER
 
-    def register(self, host: Host, path: str, module: nn.Module | None) -> Host:
-        self.live.modules[host.name], self.live.paths[host.name] = module, [path]
-        return self.model.add(host)
+    def register(self, served_module: ServedModule, path: str, module: nn.Module | None) -> ServedModule:
+        self.live.modules[served_module.name], self.live.paths[served_module.name] = module, [path]
+        return self.model.add(served_module)
 
-    def host_for(self, name: str, leaf: str, module: Any) -> Host | None:
+    def module_for(self, name: str, leaf: str, module: Any) -> ServedModule | None:
         region = self.live.routing.region_of(name, module)
         weight = module._parameters.get("weight")
         if symbols.EXPERTS_RUNNER.is_class_of(module) or symbols.EXPERTS.is_class_of(module):
-            host = self.experts(name, module)
+            served_module = self.experts(name, module)
         elif is_linear(module):
-            host = Host(name, Kind.LINEAR, (sum(output_widths(module)), input_width(module)))
+            served_module = ServedModule(name, Kind.LINEAR, (sum(output_widths(module)), input_width(module)))
         elif symbols.EMBEDDING.is_class_of(module) and region is Region.LANGUAGE:
-            host = Host(name, Kind.EMBEDDING, (module.org_vocab_size, module.embedding_dim))
+            served_module = ServedModule(name, Kind.EMBEDDING, (module.org_vocab_size, module.embedding_dim))
         elif weight is None:
             return None
         elif isinstance(module, nn.Embedding) and leaf in embeddings.INPUT_NAMES | embeddings.PER_TOKEN_NAMES:
-            host = Host(name, Kind.EMBEDDING, tuple(weight.shape))
+            served_module = ServedModule(name, Kind.EMBEDDING, tuple(weight.shape))
         else:
             is_norm = weight.ndim == 1 and "norm" in type(module).__name__.lower()
-            host = Host(name, Kind.NORM if is_norm else Kind.OTHER, tuple(weight.shape) or (1,))
-        host.region, host.has_bias = region, getattr(module, "bias", None) is not None
-        host.obstacle = host.obstacle or self.live.routing.obstacle(name, region)
+            served_module = ServedModule(
+                name, Kind.NORM if is_norm else Kind.OTHER, tuple(weight.shape) or (1,)
+            )
+        served_module.region, served_module.has_bias = region, getattr(module, "bias", None) is not None
+        served_module.obstacle = served_module.obstacle or self.live.routing.obstacle(name, region)
         if (
-            host.kind is Kind.EMBEDDING
+            served_module.kind is Kind.EMBEDDING
             and region is Region.LANGUAGE
             and leaf not in embeddings.PER_TOKEN_NAMES
         ):
-            host.is_token_table = host.shape[0] == self.manager.vocab_size and not self.model.table(host.kind)
-        return host
+            served_module.is_token_table = served_module.shape[
+                0
+            ] == self.manager.vocab_size and not self.model.table(served_module.kind)
+        return served_module
 
-    def experts(self, name: str, module: Any) -> Host:
+    def experts(self, name: str, module: Any) -> ServedModule:
         sizes = getattr(module, "moe_config", None)
         if sizes is None or not symbols.LORA_EXPERTS.exists():
-            return Host(name, Kind.EXPERTS, (0, 0, 0), obstacle=obstacles.NO_EXPERTS)
+            return ServedModule(name, Kind.EXPERTS, (0, 0, 0), obstacle=obstacles.NO_EXPERTS)
         inner = getattr(sizes, "intermediate_size_per_partition_unpadded", None)
         inner = inner or getattr(sizes, "intermediate_size_per_partition", None)
         hidden = getattr(sizes, "hidden_dim_unpadded", None) or sizes.hidden_dim
         shape = (sizes.num_experts, (inner or module.intermediate_size_per_partition) * sizes.tp_size, hidden)
         # Only how many slices there are matters: gate and up as one weight, or apart.
-        return Host(
+        return ServedModule(
             name,
             Kind.EXPERTS,
             shape,
             slices=(0,) * (2 if symbols.HAS_STACKED_EXPERTS.of(self.manager) else 3),
         )
 
-    def add_members(self, host: Host, leaf: str, module: nn.Module) -> None:
+    def add_members(self, served_module: ServedModule, leaf: str, module: nn.Module) -> None:
         declared = self.manager.packed_modules_mapping.get(leaf, [])
         members = getattr(module, "lora_packed_modules", None) or declared
-        widths, prefix = output_widths(module), host.name.removesuffix(leaf)
-        host.slices = widths if len(members) > 1 else host.shape[:1]
+        widths, prefix = output_widths(module), served_module.name.removesuffix(leaf)
+        served_module.slices = widths if len(members) > 1 else served_module.shape[:1]
         if len(members) == len(widths):
             spans = zip(members, accumulate(widths, initial=0), widths, strict=False)
-            sites = [Site(prefix + member, host, start, width) for member, start, width in spans]
+            targets = [
+                TargetModule(prefix + member, served_module, start, width) for member, start, width in spans
+            ]
         elif len(members) > 1:  # some member covers several slices
-            sites = [Site(prefix + members[0], host, 0), Site(prefix + members[-1], host, -1)]
+            targets = [
+                TargetModule(prefix + members[0], served_module, 0),
+                TargetModule(prefix + members[-1], served_module, -1),
+            ]
         else:
-            sites = [Site(prefix + member, host, 0, host.shape[0]) for member in members]
-        for site in sites:
-            repeats = tuple(other.start for other in sites if other.name == site.name and other is not site)
-            self.model.sites.setdefault(site.name, replace(site, repeats=repeats))
+            targets = [
+                TargetModule(prefix + member, served_module, 0, served_module.shape[0]) for member in members
+            ]
+        for target in targets:
+            repeats = tuple(
+                other.start for other in targets if other.name == target.name and other is not target
+            )
+            self.model.targets.setdefault(target.name, replace(target, repeats=repeats))
 
     def add_other_stage(self, name: str, leaf: str) -> None:
         if leaf not in embeddings.INPUT_NAMES:
@@ -238,7 +251,7 @@ class _Walk:
             return
         # Every stage plans both tables: a tie or a resize on one reaches the other.
         shape = (self.manager.vocab_size, self.hidden_size)
-        self.model.add(Host(name, Kind.EMBEDDING, shape, is_token_table=True, is_local=False))
+        self.model.add(ServedModule(name, Kind.EMBEDDING, shape, is_token_table=True, is_local=False))
 
     def add_head(self) -> None:
         if not (self.head or self.processor):
@@ -248,13 +261,15 @@ class _Walk:
         is_local = processor is not None and symbols.PIPELINE_GROUP.get()().is_last_rank
         width = getattr(module, "embedding_dim", self.hidden_size)
         has_bias = getattr(module, "bias", None) is not None
-        head = Host(name, Kind.HEAD, (self.manager.vocab_size, width), has_bias=has_bias, is_token_table=True)
-        hosts = [head]
-        if not any(map(is_in_head, self.model.sites)):
-            hosts.append(Host("score", Kind.DIGITS, (MAX_DIGIT_LABELS, width)))
-        for host in hosts:
-            host.is_local = is_local
-            self.register(host, path, processor)
+        head = ServedModule(
+            name, Kind.HEAD, (self.manager.vocab_size, width), has_bias=has_bias, is_token_table=True
+        )
+        served_modules = [head]
+        if not any(map(is_in_head, self.model.targets)):
+            served_modules.append(ServedModule("score", Kind.DIGITS, (MAX_DIGIT_LABELS, width)))
+        for served_module in served_modules:
+            served_module.is_local = is_local
+            self.register(served_module, path, processor)
 
     def add_cut_head(self) -> None:
         """The engine makes a reranker's classifier from rows of the head, and then deletes the head."""
@@ -263,14 +278,14 @@ class _Walk:
         tokens = getattr(config, "classifier_from_token", None) or getattr(
             text, "classifier_from_token", None
         )
-        if tokens and not self.model.table(Kind.HEAD) and any(map(is_in_head, self.model.hosts)):
+        if tokens and not self.model.table(Kind.HEAD) and any(map(is_in_head, self.model.modules)):
             self.model.label_tokens = tuple(tokens)
             shape = (self.manager.vocab_size, self.hidden_size)
-            self.model.add(Host("lm_head", Kind.HEAD, shape, is_token_table=True, is_local=False))
+            self.model.add(ServedModule("lm_head", Kind.HEAD, shape, is_token_table=True, is_local=False))
 
     def find_classifier(self) -> None:
         """The last layer of a head may change its number of labels, where the engine lets the width vary."""
-        layers = [h for h in self.model.hosts.values() if h.kind is Kind.LINEAR and is_in_head(h.name)]
+        layers = [h for h in self.model.modules.values() if h.kind is Kind.LINEAR and is_in_head(h.name)]
         if not layers:
             return
         last = layers[-1]

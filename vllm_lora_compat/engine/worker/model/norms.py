@@ -11,7 +11,7 @@ import torch
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
 from vllm_lora_compat.engine.worker.model.shards import shard_of
 from vllm_lora_compat.layers.norm import NormForm
-from vllm_lora_compat.plan.description import Host, Kind, Region
+from vllm_lora_compat.plan.description import Kind, Region, ServedModule
 
 _HEAD_NORM = re.compile(r"(q|k|v|query|key)_?(layer)?norm")
 
@@ -57,20 +57,20 @@ def _with_known_weight(norm: Any) -> Any:
     return twin
 
 
-def rows_per_token(live: LiveModel, norm: Host) -> int | None:
+def rows_per_token(live: LiveModel, norm: ServedModule) -> int | None:
     """None where the layers around the norm do not tell."""
     prefix, width = norm.name.removesuffix(leaf := norm.name.rpartition(".")[2]), norm.shape[0]
     if of_heads := _HEAD_NORM.fullmatch(leaf):
-        site = live.description.sites.get(f"{prefix}{of_heads[1][0]}_proj")
-        if site is None or site.shape[0] % width:
+        target = live.description.targets.get(f"{prefix}{of_heads[1][0]}_proj")
+        if target is None or target.shape[0] % width:
             return None
-        rows = shard_of(live.modules[site.host.name]).outputs
-        held = int(((rows >= site.start) & (rows < site.start + site.shape[0])).sum())
+        rows = shard_of(live.modules[target.module.name]).outputs
+        held = int(((rows >= target.start) & (rows < target.start + target.shape[0])).sum())
         return max(held // width, 1)
     linears = [
-        h for h in live.description.hosts.values() if h.kind is Kind.LINEAR and h.region is norm.region
+        h for h in live.description.modules.values() if h.kind is Kind.LINEAR and h.region is norm.region
     ]
-    beside = next((host for host in linears if host.name.startswith(prefix)), None)
+    beside = next((module for module in linears if module.name.startswith(prefix)), None)
     if norm.region is Region.CONNECTOR and beside and beside.shape[1] % width == 0:
         return beside.shape[1] // width  # a merger joins several patches into one token
-    return 1 if any(host.shape[1] == width for host in linears) else None
+    return 1 if any(module.shape[1] == width for module in linears) else None

@@ -28,7 +28,7 @@ _REQUESTS = 2  # fewer than the tokens, so that a row for each request is not ta
 
 @dataclass
 class Observed:
-    """By host."""
+    """By module."""
 
     watched: list[str]
     in_step: dict[str, Rows | None] = field(default_factory=dict)  # None where the rows are not the tokens
@@ -60,7 +60,7 @@ class Probe:
         if observed is None or None in by_stage:
             self.has_failed = is_due
             return None
-        observed.on_any_stage = {host for called in by_stage for host in called or ()}
+        observed.on_any_stage = {module for called in by_stage for module in called or ()}
         return observed
 
     def close(self) -> None:
@@ -78,9 +78,15 @@ class Probe:
 
 def _observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
     kinds = (Kind.LINEAR, Kind.NORM, Kind.EMBEDDING)
-    hosts = [h for h in live.description.hosts.values() if h.kind in kinds and h.region is not Region.POOLER]
+    served_modules = [
+        h for h in live.description.modules.values() if h.kind in kinds and h.region is not Region.POOLER
+    ]
     # One that is left as on stock has no room, and would look idle only for that reason.
-    names = (host.name for host in hosts if host.is_local and host.name not in live.left_as_stock)
+    names = (
+        served_module.name
+        for served_module in served_modules
+        if served_module.is_local and served_module.name not in live.left_as_stock
+    )
     modules = {name: live.outermost(name) for name in names}
     observed = Observed(list(modules))
     try:
@@ -164,4 +170,6 @@ def _observe_encoders(
         finally:
             setattr(runner.model_state, name, [])
         frames = (sum(map(len, outputs)),)
-        observed.on_encoded = {host for host, found in step.items() if set(found) == {frames}}
+        observed.on_encoded = {
+            served_module for served_module, found in step.items() if set(found) == {frames}
+        }

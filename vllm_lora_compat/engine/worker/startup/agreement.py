@@ -40,7 +40,7 @@ def follow_the_first(deployment: Deployment, has_tower_lora: bool) -> None:
 def check_layout(allotment: Allotment) -> None:
     """Among tensor-parallel workers. The stages of a pipeline each have layers of their own."""
     first, *others = _gather(allotment.needs, (symbols.TENSOR_GROUP,))
-    if differing := {host for each in others for (host, _), _ in each.items() ^ first.items()}:
+    if differing := {module for each in others for (module, _), _ in each.items() ^ first.items()}:
         _stop(f"the room for {list_names(sorted(differing))}")
 
 

@@ -23,7 +23,9 @@ class _Hashed(dict[str, object]):
 
 def mark(runner: ModelRunner, model: nn.Module, room: Room) -> None:
     """A multimodal model compiles its parts against copies of the config, which are marked too."""
-    layout = sorted((host, feature.name, size) for (host, feature), size in room.sizes.items())
+    layout = sorted(
+        (served_module, feature.name, size) for (served_module, feature), size in room.sizes.items()
+    )
     ours = {"version": __version__, "layout": _digest(layout)}
     whole = symbols.WHOLE_CONFIG.of(runner)
     held = (value for module in model.modules() for value in vars(module).values())

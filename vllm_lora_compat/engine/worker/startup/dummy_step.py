@@ -1,4 +1,4 @@
-"""Runs a step of two dummy requests, the first with an adapter, by each of the engine's ways to run one."""
+"""Runs a step of two dummy requests, the first with an adapter, in each of the engine's execution modes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _ADAPTER = 1  # the first of the engine's dummy adapters, whose factors are zero
 
 
-class Way(enum.Enum):
+class ExecutionMode(enum.Enum):
     """Each is held against the one before."""
 
     EAGER = "eager"
@@ -31,7 +31,7 @@ class Way(enum.Enum):
     REPLAYED = "replayed from a graph"
 
 
-class Rehearsal:
+class DummyStep:
     def __init__(self, runner: ModelRunner, manager: LoRAModelManager) -> None:
         self._runner: Any = runner
         self._manager = manager
@@ -39,11 +39,15 @@ class Rehearsal:
         self._tokens = self._requests * runner.decode_query_len
         self._seen: Seen = {}
 
-    def ways(self) -> list[Way]:
+    def modes(self) -> list[ExecutionMode]:
         modules = self._runner.model.modules()
         is_compiled = any(vars(module).get("do_not_compile") is False for module in modules)
         has_graphs = symbols.HAS_GRAPHS.of(self._runner.cudagraph_manager)
-        return [Way.EAGER, *[Way.COMPILED] * is_compiled, *[Way.REPLAYED] * bool(has_graphs)]
+        return [
+            ExecutionMode.EAGER,
+            *[ExecutionMode.COMPILED] * is_compiled,
+            *[ExecutionMode.REPLAYED] * bool(has_graphs),
+        ]
 
     @contextmanager
     def set_up(self) -> Iterator[int]:
@@ -59,16 +63,18 @@ class Rehearsal:
                 runner.kv_connector.set_disabled(False)  # a dummy step that fails leaves it off
                 runner.lora_manager.remove_all_adapters()
 
-    def step(self, way: Way) -> Seen:
+    def run(self, mode: ExecutionMode) -> Seen:
         """The model's outputs and, where Python runs, what each attention layer is given."""
         runner, journal, self._seen = self._runner, Journal(), {}
-        if way is not Way.REPLAYED and (name := symbols.HAS_GRAPHS.name_on(runner.cudagraph_manager)):
+        if mode is not ExecutionMode.REPLAYED and (
+            name := symbols.HAS_GRAPHS.name_on(runner.cudagraph_manager)
+        ):
             journal.of("self-check").set(runner.cudagraph_manager, name, False)
         if not runner.is_first_pp_rank:  # the last step may have added to them
             for tensor in runner.intermediate_tensors.tensors.values():
                 tensor[: self._tokens].fill_(1)
         try:
-            with uncompiled(runner.model) if way is Way.EAGER else nullcontext():
+            with uncompiled(runner.model) if mode is ExecutionMode.EAGER else nullcontext():
                 hidden, _ = runner._dummy_run(self._tokens, uniform_decode=True)
         finally:
             journal.undo()

@@ -18,7 +18,7 @@ from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.worker.startup import fusing, unchecked
-from vllm_lora_compat.engine.worker.startup.dummy_step import Rehearsal, Way
+from vllm_lora_compat.engine.worker.startup.dummy_step import DummyStep, ExecutionMode
 from vllm_lora_compat.engine.worker.startup.effects import (
     Change,
     Seen,
@@ -84,22 +84,22 @@ def _check(state: WorkerState, runner: ModelRunner) -> bool:
     if not symbols.DECODE_LENGTH.name_on(runner) or runner.parallel_config.data_parallel_size > 1:
         logger.info("The self-check needs vLLM's V2 model runner, without data parallelism, and is left out.")
         return False
-    rehearsal, started = Rehearsal(runner, state.manager), time.perf_counter()
-    if len(ways := rehearsal.ways()) == 1:
+    dummy_step, started = DummyStep(runner, state.manager), time.perf_counter()
+    if len(modes := dummy_step.modes()) == 1:
         return False
     in_model = _groups(state, (Kind.EMBEDDING, Kind.LINEAR, Kind.NORM))
     at_head = _groups(state, (Kind.HEAD, Kind.DIGITS)) if runner.is_last_pp_rank else {}
     if not in_model and not at_head:
         return False
-    with rehearsal.set_up() as slot:
-        by_way = {way: _measure(in_model, slot, functools.partial(rehearsal.step, way)) for way in ways}
-        unseen = [group for group, changes in by_way[Way.EAGER].items() if not is_plain(changes)]
-        faults = dict(_faults_in_model(by_way))
+    with dummy_step.set_up() as slot:
+        by_mode = {mode: _measure(in_model, slot, functools.partial(dummy_step.run, mode)) for mode in modes}
+        unseen = [group for group, changes in by_mode[ExecutionMode.EAGER].items() if not is_plain(changes)]
+        faults = dict(_faults_in_model(by_mode))
         if at_head:
             layout, width = state.layers.builder.layout, _head_width(state, at_head)
             hidden = noise(2, width).to(layout.device, layout.dtype)
             for group, changes in _measure(
-                at_head, slot, functools.partial(rehearsal.logits, hidden)
+                at_head, slot, functools.partial(dummy_step.logits, hidden)
             ).items():
                 if fault := fault_alone(changes):
                     faults[group] = f"{fault} in the logits"
@@ -117,12 +117,12 @@ def _check(state: WorkerState, runner: ModelRunner) -> bool:
             fault,
         )
         refusal = AdapterRefused(Code.UNSUPPORTED_LAYER, f"the plugin's layer for it {fault}", _REMEDY)
-        state.room.obstacles |= {(host, feature): refusal for host in groups[name, feature]}
+        state.room.obstacles |= {(module, feature): refusal for module in groups[name, feature]}
     logger.info(
         "Self-check: %d of %d kinds of slot layer work (%s), in %.2f s.%s",
         len(groups.keys() - faults.keys() - set(unseen)),
         len(groups),
-        ", ".join(way.value for way in ways),
+        ", ".join(mode.value for mode in modes),
         time.perf_counter() - started,
         f" A dummy step does not reach {', '.join(dict.fromkeys(name for name, _ in unseen))}."
         * bool(unseen),
@@ -133,21 +133,23 @@ def _check(state: WorkerState, runner: ModelRunner) -> bool:
 def _groups(state: WorkerState, kinds: tuple[Kind, ...]) -> _Groups:
     groups: _Groups = {}
     for (name, feature), holder in state.layers.holders.items():
-        host = state.served.description.hosts[name]
-        if host.kind in kinds and host.region is Region.LANGUAGE and isinstance(holder.layer, SlotLayer):
+        module = state.served.description.modules[name]
+        if module.kind in kinds and module.region is Region.LANGUAGE and isinstance(holder.layer, SlotLayer):
             groups.setdefault((re.sub(r"\.\d+\.", ".*.", name), feature), {})[name] = holder.layer
     return groups
 
 
 def _head_width(state: WorkerState, at_head: _Groups) -> int:
-    host = next(host for hosts in at_head.values() for host in hosts)
-    return state.served.description.hosts[host].shape[1]
+    module = next(module for modules in at_head.values() for module in modules)
+    return state.served.description.modules[module].shape[1]
 
 
-def _faults_in_model(by_way: dict[Way, dict[_Group, dict[str, Change]]]) -> Iterator[tuple[_Group, str]]:
-    for earlier, later in itertools.pairwise(by_way):
-        for group, changes in by_way[later].items():
-            if fault := fault_of(by_way[earlier][group], changes):
+def _faults_in_model(
+    by_mode: dict[ExecutionMode, dict[_Group, dict[str, Change]]],
+) -> Iterator[tuple[_Group, str]]:
+    for earlier, later in itertools.pairwise(by_mode):
+        for group, changes in by_mode[later].items():
+            if fault := fault_of(by_mode[earlier][group], changes):
                 yield group, f"{fault} when the model is {later.value}"
 
 

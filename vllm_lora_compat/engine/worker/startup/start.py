@@ -77,7 +77,7 @@ def _attach(learnt: room.Learnt, allotment: policy.Allotment) -> None:
         tables = {
             key: size
             for key, size in allotment.needs.items()
-            if live.description.hosts[key[0]].is_token_table
+            if live.description.modules[key[0]].is_token_table
         }
         policy.make_room(replace(allotment, needs=tables), live.description, layers)
         later.append(functools.partial(_finish, state, allotment))

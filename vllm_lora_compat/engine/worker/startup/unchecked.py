@@ -16,10 +16,10 @@ def refuse(state: WorkerState, patch: str) -> None:
     stop_if_required(f"The {patch} of vllm-lora-compat could not run.")
     logger.warning("Without the %s, adapters that need more than vLLM's own LoRA layers are refused.", patch)
     refusal = obstacles.unchecked(patch, _REMEDIES.get(patch, ""))
-    engines = {(host, Feature.LOW_RANK) for host in state.layers.of_engine}
-    for host in state.served.description.hosts.values():
-        if host.kind in _VOUCHES_FOR[patch] and host.region is not Region.POOLER:
-            ours = {(host.name, feature) for feature in Feature} - engines
+    engines = {(module, Feature.LOW_RANK) for module in state.layers.of_engine}
+    for module in state.served.description.modules.values():
+        if module.kind in _VOUCHES_FOR[patch] and module.region is not Region.POOLER:
+            ours = {(module.name, feature) for feature in Feature} - engines
             state.room.obstacles |= dict.fromkeys(ours - state.room.obstacles.keys(), refusal)
 
 
