@@ -76,3 +76,18 @@ def test_tokens_that_the_served_tokenizer_lacks_name_the_flag():
         assert_matches_peft(plain, *engine.complete([plain]))
         with pytest.raises(EngineError, match=r"this request.*<added400>.*--tokenizer ADAPTER_PATH"):
             engine.complete([plain], [make_tokenizer().encode("An <added400>")])
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_a_second_table_that_tokens_index_grows_with_the_first():
+    base = base_model("gemma4")
+    fields = {"vocabulary": GROWN, "target_modules": ["q_proj"]}
+    adapters = [
+        train(base, modules_to_save=TABLES, **fields),
+        train(base, trainable_token_indices=[VOCABULARY, GROWN - 1], seed=1, **fields),
+    ]
+    with offline(base, reserve(*adapters)) as engine:
+        for adapter, answer in zip(adapters, engine.complete(adapters, [NEW_TOKENS] * 2), strict=True):
+            assert_matches_peft(adapter, answer)
+        assert_mixed_batch(engine, base, adapters)

@@ -298,3 +298,12 @@ def test_a_layer_that_is_known_to_be_reordered_is_refused_where_that_cannot_be_m
     with pytest.raises(AdapterRefused, match="rows in another order"):
         plan(factors(name.replace("vision_encoder", "model.vision_tower"), 128), model)
     assert list(plan(factors(name, 128), model).changes) == [name]  # under the engine's own name
+
+
+def test_added_tokens_are_refused_beside_a_second_table_that_stays_shorter():
+    model = describe()
+    model.vocabulary = 398
+    model.add(ServedModule("model.per_layer", Kind.EMBEDDING, (390, 64), is_second_table=True))
+    tables = {f"{name}.weight": torch.randn(400, 128) for name in ("model.embed_tokens", "lm_head")}
+    with pytest.raises(AdapterRefused, match=r"vocabulary.*model\.per_layer also has a row for each token"):
+        plan(tables, model)

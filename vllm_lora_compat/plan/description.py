@@ -50,6 +50,7 @@ class ServedModule:
     has_bias: bool = False
     region: Region = Region.LANGUAGE
     is_token_table: bool = False
+    is_second_table: bool = False  # token ids index it too, beside the embedding
     is_local: bool = True  # False on the other stages of a pipeline
     obstacle: AdapterRefused | None = None  # why no change can be served here
 

@@ -28,7 +28,7 @@ _TOKEN_FIELDS = ("allowed_token_ids", "logit_bias", "logprob_token_ids")
 def check_tokens(
     prompt: Sequence[int] | None, params: object, lora_config: LoRAConfig, info: AdapterInfo | None
 ) -> None:
-    """Rows that were added for one adapter are zeros for every other, and for the base model."""
+    """Rows that were added for one adapter mean nothing to any other, or to the base model."""
     deployment = deployment_of(lora_config)
     limit = (info and info.vocabulary) or deployment.base_vocabulary
     if limit >= deployment.vocabulary:

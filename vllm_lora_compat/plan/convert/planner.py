@@ -136,6 +136,7 @@ def sketch(
         plan.changes.setdefault(head.name, []).append(Vocabulary(plan.vocabulary))
     plan.changes = {name: changes for name, changes in plan.changes.items() if changes}
     vocabulary.check_added_tokens(job, adapter.added_tokens, _trained_tokens(plan, model))
+    vocabulary.check_second_tables(model, plan.vocabulary, adapter.virtual_tokens is not None)
     if adapter.virtual_tokens is not None:
         plan.changes |= prompts.virtual_rows(model, adapter.virtual_tokens)
         plan.virtual_tokens = len(adapter.virtual_tokens)

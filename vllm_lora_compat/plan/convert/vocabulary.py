@@ -8,10 +8,10 @@ from vllm_lora_compat.adapter.extras.differences import lacking
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.plan.convert.job import Job
-from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.plan.description import ModelDescription, ServedModel
 from vllm_lora_compat.plan.resolve.names import WRONG_BASE
 from vllm_lora_compat.plan.resolve.shapes import saved_rows
-from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code
+from vllm_lora_compat.refusal import ADAPTER_PATH, MERGE, WITH_PEFT, AdapterRefused, Code
 
 # Base models pad their tables by a few percent, which resizing to the tokenizer's length removes.
 MAX_PADDING = 0.05
@@ -47,6 +47,17 @@ def vocabulary_of(served: ServedModel, tables: Collection[SavedModule], capacity
         )
         raise AdapterRefused(Code.VOCABULARY, f"{sizes}, and no room was made for the new ones", remedy)
     return tokens
+
+
+def check_second_tables(model: ModelDescription, tokens: int, has_virtual_tokens: bool) -> None:
+    """The engine takes the first row for an id that such a table lacks."""
+    for table in (module for module in model.modules.values() if module.is_second_table):
+        if has_virtual_tokens:
+            cause = f"{table.name} also has a row for each token, and virtual tokens have none there"
+            raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, WITH_PEFT)
+        if tokens > max(table.shape[0], model.vocabulary):
+            cause = f"{table.name} also has a row for each token, and cannot be made longer for added ones"
+            raise AdapterRefused(Code.VOCABULARY, cause, f"{MERGE}.")
 
 
 def check_added_tokens(job: Job, added: Mapping[str, int], trained_ids: Iterable[int]) -> None:

@@ -199,9 +199,12 @@ class _Walk:
             and region is Region.LANGUAGE
             and leaf not in embeddings.PER_TOKEN_NAMES
         ):
-            served_module.is_token_table = served_module.shape[
-                0
-            ] == self.manager.vocab_size and not self.model.table(served_module.kind)
+            rows, is_first = served_module.shape[0], not self.model.table(Kind.EMBEDDING)
+            served_module.is_token_table = is_first and rows == self.manager.vocab_size
+            # It may leave out a few ids at the end, such as those of images.
+            served_module.is_second_table = (
+                not served_module.is_token_table and rows > 0.9 * self.model.vocabulary
+            )
         return served_module
 
     def experts(self, name: str, module: Any) -> ServedModule:
