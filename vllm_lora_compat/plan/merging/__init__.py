@@ -16,7 +16,7 @@ from vllm_lora_compat.plan.capacity.room import reserving
 from vllm_lora_compat.plan.convert.deriving import Derivations
 from vllm_lora_compat.plan.description import Kind, ServedModel, TargetModule
 from vllm_lora_compat.plan.merging.asking import merged_layers
-from vllm_lora_compat.plan.merging.messages import Layer, Order
+from vllm_lora_compat.plan.merging.messages import Layer, MergeRequest
 from vllm_lora_compat.plan.resolve.names import Absent, Found, Resolver
 from vllm_lora_compat.refusal import ADAPTER_PATH, MERGE, MERGE_OR_PARTIAL, AdapterRefused, Code, Findings
 
@@ -36,11 +36,13 @@ def merge(
         raise refusal
     stands_for = layers.alike() if served.needs_only_shapes else {name: [name] for name in layers.targets}
     listed = [layers.layer(name, saved.get(name), name in stands_for) for name in layers.targets]
-    order = Order(unmerged, listed, layers.is_whole, served.description.dtype, limits.host_allowance())
+    request = MergeRequest(
+        unmerged, listed, layers.is_whole, served.description.dtype, limits.host_allowance()
+    )
     changes: dict[str, dict[str, Tensor]] = {name: {} for name in layers.absent}
     size = done = 0
     results = merged_layers(
-        order, lambda name: layers.read(name, saved.get(name)), lambda: work.advance(done, len(stands_for))
+        request, lambda name: layers.read(name, saved.get(name)), lambda: work.advance(done, len(stands_for))
     )
     with contextlib.closing(results):
         for merged in results if listed else ():

@@ -10,7 +10,7 @@ from multiprocessing import Pipe
 
 from torch import Tensor
 
-from vllm_lora_compat.plan.merging.messages import Merged, Need, Order, receive, send
+from vllm_lora_compat.plan.merging.messages import BaseWeight, Merged, MergeRequest, Need, receive, send
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code
 
 # For each answer. A full SVD, the slowest that a method does, takes about half of the second.
@@ -20,7 +20,7 @@ _THREADS = 4
 
 
 def merged_layers(
-    order: Order, read: Callable[[str], tuple[Tensor, Tensor]], waiting: Callable[[], None]
+    request: MergeRequest, read: Callable[[str], tuple[Tensor, Tensor]], waiting: Callable[[], None]
 ) -> Generator[Merged, None, None]:
     """`waiting` is called every second, and may raise to stop."""
     ours, theirs = Pipe()
@@ -34,14 +34,14 @@ def merged_layers(
         theirs.close()
         weights = 0  # that it has been given since its last result
         try:
-            send(ours, order)
+            send(ours, request)
             while True:
                 _wait(ours.poll, SECONDS + SECONDS_PER_WEIGHT * weights, waiting)
                 match receive(ours):
                     case Need(name):
                         base = read(name)
                         weights += base[0].numel()
-                        send(ours, tuple(each.clone() for each in base))  # a view would take all it views
+                        send(ours, BaseWeight(*base))
                     case Merged() as merged:
                         weights = 0
                         yield merged

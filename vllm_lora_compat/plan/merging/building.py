@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from vllm_lora_compat.adapter.grouping import FROM_TRAINER
 from vllm_lora_compat.plan.merging.difference import factors_of
-from vllm_lora_compat.plan.merging.messages import Layer, Merged, Order
+from vllm_lora_compat.plan.merging.messages import Layer, Merged, MergeRequest
 from vllm_lora_compat.refusal import MERGE, WITH_PEFT, AdapterRefused, Code, list_names, printable
 
 Reader = Callable[[str], tuple[Tensor, Tensor]]
@@ -43,14 +43,14 @@ class _WithoutWeights(TorchDispatchMode):
 
 
 class Merger:
-    def __init__(self, order: Order, read: Reader, reserve: Callable[[int], None]) -> None:
+    def __init__(self, request: MergeRequest, read: Reader, reserve: Callable[[int], None]) -> None:
         """`reserve` is told of the bytes of base weights that have to be held at once."""
-        self._order, self._read, self._reserve, self._saved = order, read, reserve, order.unmerged
+        self._request, self._read, self._reserve, self._saved = request, read, reserve, request.unmerged
         self._method = str(self._saved.values["peft_type"])
 
     def layers(self) -> Iterator[Merged]:
-        wanted = [layer for layer in self._order.layers if layer.is_wanted]
-        groups = [self._order.layers] if self._is_joint() else [[layer] for layer in wanted]
+        wanted = [layer for layer in self._request.layers if layer.is_wanted]
+        groups = [self._request.layers] if self._is_joint() else [[layer] for layer in wanted]
         is_first = True
         for group in groups:
             model, is_real = self._build(group, seed=0)
@@ -69,7 +69,7 @@ class Merger:
         tuner = peft.PEFT_TYPE_TO_TUNER_MAPPING[self._method]  # type: ignore[index]
         looks_ahead = tuner._pre_injection_hook is not peft.tuners.tuners_utils.BaseTuner._pre_injection_hook
         is_joint = self._saved.shared or looks_ahead or getattr(tuner, "uses_shared_state", False)
-        if is_joint and not self._order.is_whole:
+        if is_joint and not self._request.is_whole:
             cause = f"{self._method} shares tensors among its layers, and this worker cannot list them all"
             raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, f"{MERGE}.")
         return bool(is_joint)
@@ -159,7 +159,7 @@ class Merger:
         parts = {} if torch.equal(base[1], merged[1]) else {"bias": merged[1]}
         if factors := factors_of(base[0], merged[0]):
             return parts | {"a": factors[0], "b": factors[1]}
-        weight = merged[0].to(self._order.dtype)
+        weight = merged[0].to(self._request.dtype)
         return parts | {"copied_weight": weight.t() if layer.is_transposed else weight}
 
 

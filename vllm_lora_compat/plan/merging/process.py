@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from vllm_lora_compat.adapter import limits
-from vllm_lora_compat.plan.merging.messages import Need, Order, receive, send
+from vllm_lora_compat.plan.merging.messages import BaseWeight, MergeRequest, Need, receive, send
 from vllm_lora_compat.refusal import WITH_PEFT, AdapterRefused, Code, printable
 
 _NICENESS = 10  # a tenant's config decides how long it runs, so the engine's steps go first
@@ -46,10 +46,10 @@ def _texts(value: object) -> Iterator[str]:
             yield from _texts(part)
 
 
-def _limit_memory(order: Order, more: int) -> None:
+def _limit_memory(request: MergeRequest, more: int) -> None:
     in_use = int(Path("/proc/self/statm").read_text().split()[5]) * os.sysconf("SC_PAGE_SIZE")
-    longest = max(max(layer.shape) for layer in order.layers)
-    wanted = min(4 * _SQUARES * longest**2 + 4 * more, order.spare_bytes)
+    longest = max(max(layer.shape) for layer in request.layers)
+    wanted = min(4 * _SQUARES * longest**2 + 4 * more, request.spare_bytes)
     limit, hard = in_use + _SPARE_BYTES + wanted, resource.getrlimit(resource.RLIMIT_DATA)[1]
     # A container's own limit cannot be raised.
     resource.setrlimit(
@@ -66,17 +66,22 @@ def main(connection: Connection) -> None:
 
     def read(name: str) -> tuple[Tensor, Tensor]:
         send(connection, Need(name))
-        return receive(connection)  # type: ignore[no-any-return]
+        base = receive(connection)
+        assert isinstance(base, BaseWeight)
+        return base.weight, base.bias
 
-    order: Order = receive(connection)
-    sys.meta_path.insert(0, guard := _Guard(order.unmerged.values))
+    request = receive(connection)
+    assert isinstance(request, MergeRequest)
+    sys.meta_path.insert(0, guard := _Guard(request.unmerged.values))
     sys.addaudithook(guard.audit)
     saved = (
-        each for part in (order.unmerged.shared, *order.unmerged.layers.values()) for each in part.values()
+        each
+        for part in (request.unmerged.shared, *request.unmerged.layers.values())
+        for each in part.values()
     )
-    _limit_memory(order, own := sum(each.nbytes for each in saved))
+    _limit_memory(request, own := sum(each.nbytes for each in saved))
     try:
-        for merged in Merger(order, read, lambda more: _limit_memory(order, own + more)).layers():
+        for merged in Merger(request, read, lambda more: _limit_memory(request, own + more)).layers():
             send(connection, merged)
         send(connection, None)
     except AdapterRefused as refusal:

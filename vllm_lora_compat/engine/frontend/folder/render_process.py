@@ -2,15 +2,15 @@
 
 import contextlib
 import importlib
-import json
 import os
-import pickle
 import resource
 import signal
 import socket
 import time
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from vllm_lora_compat import channel
 from vllm_lora_compat.engine.frontend.folder.sandbox import (
     MEMORY_BYTES,
     OUTPUT_LENGTH,
@@ -56,17 +56,16 @@ def _answer(tokenizer: Any, only_compiles: bool, arguments: dict[str, Any]) -> d
     return {"error": "its text is too long"} if text is None or len(text) > OUTPUT_LENGTH else {"text": text}
 
 
-def _serve(tokenizer: Any, connection: socket.socket) -> None:
-    with contextlib.suppress(EOFError, OSError), connection.makefile("rwb") as pipe:
-        while question := pickle.load(pipe):
+def _serve(tokenizer: Any, connection: Connection) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while question := channel.receive(connection)[0]:
             started = time.process_time()
             signal.alarm(PATIENCE_SECONDS)  # which ends the process
-            reply = _answer(tokenizer, *question)
+            reply = _answer(tokenizer, **question)
             signal.alarm(0)
             # An adapter's chats take turns, so this bounds its share of a core.
             time.sleep(_REST * max(time.process_time() - started - _FREE_SECONDS, 0))
-            pipe.write(f"{json.dumps(reply)}\n".encode())
-            pipe.flush()
+            channel.send(connection, reply)
 
 
 def _limit_memory() -> None:
@@ -89,7 +88,7 @@ def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none is left to be waited for
     requests = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(requests, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as connection:
+        with Connection(descriptors[0]) as connection:
             if os.fork() == 0:
                 try:
                     requests.close()

@@ -1,13 +1,13 @@
 """Renders chat templates in processes of their own, which are forked from one that has the libraries."""
 
-import json
-import pickle
-import select
 import socket
 import subprocess
 import sys
 import threading
-from typing import Any
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+
+from vllm_lora_compat import channel
 
 SECONDS = 1  # of CPU time
 PATIENCE_SECONDS = 30  # on the clock, for what a signal cannot interrupt
@@ -27,7 +27,7 @@ class _Parent:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def fork(self) -> socket.socket:
+    def fork(self) -> Connection:
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
             if self._process is None or self._process.poll() is not None:
@@ -36,57 +36,43 @@ class _Parent:
                     line = [sys.executable, "-m", f"{__package__}.render_process"]
                     self._process = subprocess.Popen(line, stdin=its.fileno())
             socket.send_fds(self._requests, [b"."], [theirs.fileno()])
-        return ours
-
-
-class _Process:
-    def __init__(self) -> None:
-        with _parent.fork() as connection:  # it stays open for as long as the pipe
-            connection.settimeout(_START_SECONDS)
-            self._pipe = connection.makefile("rwb")
-            self._ended = select.poll()
-            self._ended.register(connection, select.POLLIN)
-
-    def is_alive(self) -> bool:
-        return not self._ended.poll(0)
-
-    def ask(self, question: bytes) -> dict[str, str]:
-        self._pipe.write(question)
-        self._pipe.flush()
-        return dict(json.loads(self._pipe.readline()))  # never a pickle, in case a template has escaped
+        return Connection(ours.detach())
 
 
 _parent = _Parent()
-_idle: list[_Process] = []
+_idle: list[Connection] = []
 
 
 def check_compiles(template: str) -> None:
     _ask(True, {"chat_template": str(template)})
 
 
-def render(template: str, conversation: object, **variables: Any) -> str:
+def render(template: str, conversation: object, **variables: object) -> str:
     return _ask(False, {**variables, "chat_template": str(template), "conversation": conversation})
 
 
-def _ask(only_compiles: bool, arguments: dict[str, Any]) -> str:
-    """A process ends when its pipe is dropped."""
-    question = pickle.dumps((only_compiles, arguments))
+def _ask(only_compiles: bool, arguments: Mapping[str, object]) -> str:
+    """A process ends when its connection is dropped."""
     try:
-        process = _take()
-        reply = process.ask(question)
-    except (OSError, ValueError):
+        channel.send(process := _take(), {"only_compiles": only_compiles, "arguments": arguments})
+        if not process.poll(_START_SECONDS):
+            raise TimeoutError
+        reply, _ = channel.receive(process)
+    except TypeError as error:
+        raise TemplateFailed(f"it cannot be given one of the request's values: {error}") from None
+    except (OSError, EOFError, ValueError):
         raise TemplateFailed("the process that renders it stopped, or did not answer in time") from None
     if len(_idle) < _MOST_IDLE:
         _idle.append(process)
     if "error" in reply:
         raise TemplateFailed(reply["error"])
-    return reply["text"]
+    return str(reply["text"])
 
 
-def _take() -> _Process:
+def _take() -> Connection:
     try:
-        while not (process := _idle.pop()).is_alive():
+        while (process := _idle.pop()).poll():  # it has nothing to say unless it has ended
             pass
     except IndexError:
-        return _Process()
+        return _parent.fork()
     return process
