@@ -86,5 +86,8 @@ def test_gemma_3_with_262144_tokens(implementation):
         train(base, **WITH_TABLES),
         train(base, trainable_token_indices=[262_143, 45], **QK_NORMS),
     )
-    with offline(base, reserve("norms"), model_impl=implementation) as engine:
+    settings = reserve("norms") | {
+        "VLLM_LORA_COMPAT_DISABLE": "adapter-folder"
+    }  # its tokenizer is far smaller
+    with offline(base, settings, model_impl=implementation) as engine:
         assert_mixed_batch(engine, base, [factors, norms], prompt=[262_143, 45, 260_000, 7, 99])

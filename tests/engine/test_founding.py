@@ -148,8 +148,9 @@ POOLING = ("--runner", "pooling", "--convert", "classify")
 
 
 @pytest.mark.releases(">=0.35")
-def test_stock_refuses_every_classifier_over_pre_classifier(classifier):
-    with pytest.raises(DidNotStart, match="pre_classifier"):
+def test_stock_refuses_a_classifier(classifier):
+    cause = "pre_classifier" if RELEASE.release < (0, 36) else "'score' has an incompatible weight shape"
+    with pytest.raises(DidNotStart, match=cause):
         with serve(classifier.base, *POOLING, static=[classifier], settings=STOCK):
             pass
 

@@ -42,7 +42,7 @@ def test_a_model_that_cannot_be_described_is_left_to_vllm_unless_the_plugin_is_r
         engine.run(platforms.add_a_linear_layer_without_sizes)
         engine.run(in_engine.start, str(base.path), SMALL)
         kinds.assert_mixed_batch(engine, base, [adapters["plain"]], prompt_logprobs=None)
-        assert "vllm-lora-compat is off for this model" in engine.log()
+        assert "cannot read this model" in engine.log()
     with fresh_process({"VLLM_LORA_COMPAT_REQUIRE": "1"}) as engine:
         engine.run(platforms.add_a_linear_layer_without_sizes)
         with pytest.raises(EngineError, match="output_size"):

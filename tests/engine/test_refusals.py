@@ -24,7 +24,9 @@ DAMAGE = {
     ),
     "another_method": (lambda a: a.with_config(peft_type="POLY"), "unsupported-method.*POLY"),
     "side_file": (
-        lambda a: a.with_file("vit.safetensors", (a.path / WEIGHTS).read_bytes()),
+        lambda a: a.with_file(
+            "vit.safetensors", (a.renamed("layers", "visual.blocks").path / WEIGHTS).read_bytes()
+        ),
         "side-file.*vit",
     ),
 }

@@ -43,5 +43,5 @@ def overflowing_cases(base):
         "factor that fits": (with_value(plain, "lora_A", 4e4), False),
         "norm": (with_value(train(base, modules_to_save=NORMS), "norm", 1e5), True),
         "rows": (with_value(train(base, modules_to_save=["lm_head"]), "lm_head", 1e5), True),
-        "bias": (with_value(train(base, bias="lora_only"), ".bias", 1e5), False),
+        "bias": (with_value(train(base, bias="lora_only"), ".bias", 1e5), True),
     }

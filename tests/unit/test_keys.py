@@ -16,7 +16,7 @@ from vllm_lora_compat.mappers.trainer_prefixes import clean_key
         ("m.q.lora_magnitude_vector", Key("m.q", Role.MAGNITUDE)),
         ("m.q.lora_magnitude_vector.weight", Key("m.q", Role.MAGNITUDE)),
         ("m.e.token_adapter.trainable_tokens_delta", Key("m.e", Role.TOKEN_ROWS)),
-        ("m.e.token_adapter.base_layer.weight", Key("m.e", Role.WEIGHT, Owner.BASE)),
+        ("m.e.token_adapter.base_layer.weight", Key("m.e", Role.WEIGHT, Owner.UNDER_TOKENS)),
         ("m.q.base_layer.bias", Key("m.q", Role.BIAS, Owner.BASE)),
         ("lm_head.original_module.weight", Key("lm_head", Role.WEIGHT, Owner.BASE)),
         ("c.modules_to_save.default.dense.weight", Key("c.dense", Role.WEIGHT, Owner.COPY)),

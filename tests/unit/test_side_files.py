@@ -55,6 +55,7 @@ def read(tmp_path):
     ("name", "content"),
     [
         ("non_lora_state_dict.bin", pickled(NORM)),
+        ("tower.bin", pickled({"visual.blocks.0.attn.qkv.lora_A.weight": torch.ones(2, 3)})),
         ("non_lora_state_dict.bin", pickled({f"base_model.model.{LAYER}.weight": torch.ones(5, 3).half()})),
         ("extra.pth", pickled(NORM, _use_new_zipfile_serialization=False)),
         ("optimizer_extra.pt", pickled(NORM)),

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 
@@ -14,7 +14,7 @@ _INDEX_BYTES = 1 << 20  # the names of several thousand tensors
 _FLOATS = re.compile(rb'(Float|Half|Double|BFloat16)Storage|float8|"dtype"\s*:\s*"B?F')
 _OPTIMIZER = re.compile(rb"param_groups|exp_avg|last_epoch|growth_interval")
 _MODEL_BESIDE_OPTIMIZER = re.compile(rb"\0(model|module|(model_)?state_dict)[qr]")  # as a pickle writes a key
-_FACTORS = re.compile(rb"(?i)\.lora_(embedding_)?[ab]\b")
+_FACTORS = re.compile(rb"(?i)(?<![\w.])([\w.]+?)\.lora_(?:embedding_)?[ab]\b")
 _WHOLE_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.")
 # For a file that cannot be read, as in a clone without Git LFS.
 _TRAINER_STATE = re.compile(
@@ -23,7 +23,7 @@ _TRAINER_STATE = re.compile(
 _REMEDY = f"{MERGE}, with those weights loaded first. If the answers do not depend on them, remove the file."
 
 
-def check(folder: Path, known: Collection[str], adapted: Iterable[str], findings: Findings) -> None:
+def check(folder: Path, known: Collection[str], adapted: Collection[str], findings: Findings) -> None:
     """`known` are the files that are read, and `adapted` the modules that the adapter changes."""
     found = (path for path in folder.iterdir() if path.suffix in SUFFIXES and path.name not in known)
     # macOS leaves a hidden file beside each one that it copies.
@@ -46,7 +46,7 @@ def check(folder: Path, known: Collection[str], adapted: Iterable[str], findings
         if is_model or (has_model and b"base_model." not in index and any(leaf in index for leaf in leaves)):
             models.add(_without_numbers(path))
             findings.note("did not read a whole model that was saved beside it", path.name)
-        elif _FACTORS.search(index):
+        elif _has_factors_of(adapted, index):
             findings.note("did not read another copy or checkpoint of its factors", path.name)
         elif _FLOATS.search(index) and (
             _MODEL_BESIDE_OPTIMIZER.search(index) or not _OPTIMIZER.search(index)
@@ -56,6 +56,18 @@ def check(folder: Path, known: Collection[str], adapted: Iterable[str], findings
         findings.fault(
             path.name, AdapterRefused(Code.SIDE_FILE, "holds weights that PEFT does not read", _REMEDY)
         )
+
+
+def _has_factors_of(adapted: Collection[str], index: bytes) -> bool:
+    """Factors of other modules alone, such as a tower's, are no copy. Prefixes differ among trainers."""
+    found = {found[1].decode() for found in _FACTORS.finditer(index)}
+    ends = {_end_of(name) for name in adapted}
+    return bool(found) and (not adapted or not ends.isdisjoint(map(_end_of, found)))
+
+
+def _end_of(name: str) -> tuple[str, ...]:
+    """As in `layers.0.self_attn.q_proj`, without the wrappers of FSDP and the like."""
+    return tuple(part for part in name.split(".") if not part.startswith("_"))[-4:]
 
 
 def _without_numbers(path: Path) -> str:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib
+import inspect
 import json
+import sys
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -74,7 +76,8 @@ class Tokenizers:
         if self._is_served(own):
             return Found()
         if own.is_fast:
-            tokenizer_limits.check(json.loads(own.backend_tokenizer.to_str()), [self._base.steps])
+            built = json.loads(own.backend_tokenizer.to_str())
+            tokenizer_limits.check(built, [self._base.steps, _from_its_class(own, built["pre_tokenizer"])])
         served = self.served.get_vocab()
         respelt = (token for token, index in own.get_vocab().items() if served.get(token) != index)
         return Found(self._prepared(own), tuple(token for token in respelt if token != own.pad_token))
@@ -136,6 +139,14 @@ class Tokenizers:
     @functools.cached_property
     def _served_behaviour(self) -> str:
         return _behaviour(self.served)
+
+
+def _from_its_class(tokenizer: object, pre_tokenizer: tokenizer_limits.Step | None) -> dict[str, object]:
+    """A class of transformers brings regular expressions of its own, which are not the tenant's."""
+    source = inspect.getsource(sys.modules[type(tokenizer).__module__])
+    steps = tokenizer_limits.steps_of(pre_tokenizer)
+    own = [step for step in steps if f'"{step.get("pattern", {}).get("Regex")}"' in source]
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": own}, "model": {"vocab": {}}}
 
 
 def _behaviour(tokenizer: Any) -> str:
