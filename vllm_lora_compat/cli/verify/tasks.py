@@ -1,11 +1,13 @@
 """Each way to question a model: the probes, and how the server and PEFT answer one."""
 
+from __future__ import annotations
+
 import contextlib
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import torch
@@ -17,6 +19,9 @@ from vllm_lora_compat.adapter.extras.sentences import MODULES
 from vllm_lora_compat.cli.verify import chat, library, media
 from vllm_lora_compat.cli.verify.client import TOP, Client, scaled
 from vllm_lora_compat.cli.verify.judging import LEAST_PROBES, Answers, distance
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 PROMPTS = (
     "The quickest way to learn a language is to speak it every day, even badly.",
@@ -67,7 +72,7 @@ class Task:
     def ask_model(self, model: Any, probe: Any) -> list[float]:
         raise NotImplementedError
 
-    def calibrate(self, base_model: Any, served_base: Answers) -> None:
+    def calibrate(self, base_model: PreTrainedModel, served_base: Answers) -> None:
         """Learns from the base model what the server's API does not tell."""
 
     def as_trained(self, folder: Path, saved: Extras) -> None:
@@ -80,7 +85,7 @@ class Task:
         """Whether sentence-transformers gives the reference."""
         return False
 
-    def _inputs(self, model: Any, text: str) -> Any:
+    def _inputs(self, model: PreTrainedModel, text: str) -> Any:
         tokenizer = self.tokenizer if self._own is None else self._own
         return tokenizer(text, return_tensors="pt").to(model.device)
 
@@ -240,7 +245,7 @@ class Scoring(Classification):
     def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
         return client.score(model, *probe)[0]
 
-    def calibrate(self, base_model: Any, served_base: Answers) -> None:
+    def calibrate(self, base_model: PreTrainedModel, served_base: Answers) -> None:
         """vLLM gives the base model a pair, one joined text, or a chat. Its activation keeps their order."""
         fits = []
         for form in range(3 if self.tokenizer.chat_template else 2):
@@ -251,7 +256,7 @@ class Scoring(Classification):
                 fits[-1] = statistics.correlation(logits, [sum(answer) for answer in served_base])
         self._form = max(range(len(fits)), key=fits.__getitem__)
 
-    def _inputs(self, model: Any, text: Any) -> Any:
+    def _inputs(self, model: PreTrainedModel, text: Any) -> Any:
         texts, adds = text if self._form == 0 else ["".join(text)], self._form < 2
         if not adds:
             pair = [
@@ -280,7 +285,7 @@ class Embedding(Task):
             vector = self._POOLINGS[self._chosen](rows)
         return scaled(vector.tolist())
 
-    def calibrate(self, base_model: Any, served_base: Answers) -> None:
+    def calibrate(self, base_model: PreTrainedModel, served_base: Answers) -> None:
         gaps = []
         for index in range(len(self._POOLINGS)):
             self._chosen = index

@@ -7,10 +7,14 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
-from vllm import LLM, SamplingParams
+from transformers import TokenizersBackend
+from vllm import LLM, PoolingParams, SamplingParams
 from vllm.config import CacheConfig, LoRAConfig, ModelConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+from vllm.entrypoints.pooling.base.io_processor import PoolingIOProcessor
 from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
@@ -18,6 +22,9 @@ from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.renderers import BaseRenderer
+from vllm.renderers.params import ChatParams
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core import EngineCore
@@ -31,6 +38,9 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 __all__ = [
     "LLM",
+    "BaseRenderer",
+    "ChatCompletionRequest",
+    "ChatParams",
     "EngineArgs",
     "EngineCore",
     "EngineCoreRequest",
@@ -45,11 +55,16 @@ __all__ = [
     "LoadLoRAAdapterRequest",
     "ModelConfig",
     "ModelRunner",
+    "OpenAIServingChat",
     "OpenAIServingModels",
+    "PoolingIOProcessor",
     "PoolingMetadata",
+    "PoolingParams",
     "Request",
     "SamplingParams",
+    "SchedulerOutput",
     "TokenizerGroup",
+    "TokenizersBackend",
     "UnloadLoRAAdapterRequest",
     "V0Engine",
     "VllmConfig",

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.core import cache_keys
 from vllm_lora_compat.engine.messages import FIRST_ADAPTED, AdapterInfo
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import Request
 
 _NEVER = 2**31 - 1
 
@@ -66,7 +69,7 @@ def block_keys(original: Function) -> Function:
     """Blocks before the invocation are the base model's. Later ones also depend on where that was."""
 
     def keys(
-        request: Any, start_token_idx: int, end_token_idx: int, *args: object, **kwargs: object
+        request: Request, start_token_idx: int, end_token_idx: int, *args: object, **kwargs: object
     ) -> object:
         found, position = original(request, start_token_idx, end_token_idx, *args, **kwargs)
         if not (own := getattr(request, "lora_compat_keys", None)):

@@ -112,7 +112,7 @@ class Merger:
         self._load(model, own | self._saved.shared)
         return model
 
-    def _load(self, model: Any, tensors: dict[str, Tensor]) -> None:
+    def _load(self, model: torch.nn.Module, tensors: dict[str, Tensor]) -> None:
         """PEFT itself passes over both a tensor that it does not know and one that is missing."""
         result: Any = peft.set_peft_model_state_dict(model, dict(tensors))
         if strays := result.unexpected_keys:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm_lora_compat.adapter import extras
 from vllm_lora_compat.adapter.added_tokens import new_tokens, read_added_tokens
@@ -16,6 +16,9 @@ from vllm_lora_compat.engine.frontend.folder.profile import OWN_CHAT, STRUCTURED
 from vllm_lora_compat.engine.frontend.folder.served import Served
 from vllm_lora_compat.engine.frontend.folder.tokenizers import Tokenizers
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, list_names
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import TokenizersBackend
 
 
 class Applying(store.Store):
@@ -45,7 +48,7 @@ class Applying(store.Store):
         processors.read(profile, saved.processors, self.served)
 
     @staticmethod
-    def _id_of(token: str, tokenizer: Any, files: Documents) -> int | None:
+    def _id_of(token: str, tokenizer: TokenizersBackend, files: Documents) -> int | None:
         found: int | None = None if tokenizer is None else tokenizer.get_vocab().get(token)
         return read_added_tokens(files.folder, Findings()).get(token) if found is None and token else found
 

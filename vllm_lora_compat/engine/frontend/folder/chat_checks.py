@@ -19,14 +19,21 @@ from vllm_lora_compat.engine.messages import AdapterInfo
 from vllm_lora_compat.refusal import AdapterRefused
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRARequest
+    from vllm_lora_compat.engine.compat.types import (
+        LLM,
+        ChatCompletionRequest,
+        LoRARequest,
+        OpenAIServingChat,
+    )
 
 _OPTIONS = ("add_generation_prompt", "continue_final_message", "documents")
 _threads = KeyedExecutor("lora-compat-chat")
 
 
 def create_chat(original: Function) -> Function:
-    async def create(handler: Any, request: Any, *args: object, **kwargs: object) -> object:
+    async def create(
+        handler: OpenAIServingChat, request: ChatCompletionRequest, *args: object, **kwargs: object
+    ) -> object:
         store = None if profiles_of(handler) else weights_only.store_for(handler.model_config)
         if store and (adapter := await _adapter_of(handler, request)):
             try:
@@ -58,7 +65,7 @@ async def _adapter_of(handler: Any, request: Any) -> LoRARequest | None:
     return adapter
 
 
-async def _check_request(profile: Profile, handler: Any, request: Any) -> None:
+async def _check_request(profile: Profile, handler: OpenAIServingChat, request: Any) -> None:
     if getattr(handler, "chat_template", None) or not (profile.checks.chats or profile.faults):
         return
     messages: Any = getattr(request, "messages", None)
@@ -94,7 +101,7 @@ def _check(profile: Profile, messages: Sequence[Any] | None, given: Mapping[str,
 def chat_offline(original: Function) -> Function:
     signature = inspect.signature(original)
 
-    def chat(llm: Any, *args: object, **kwargs: object) -> object:
+    def chat(llm: LLM, *args: object, **kwargs: object) -> object:
         given = signature.bind(llm, *args, **kwargs).arguments
         adapters, messages = given.get("lora_request"), given["messages"]
         if (

@@ -7,7 +7,7 @@ import importlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.extras import (
@@ -25,6 +25,9 @@ from vllm_lora_compat.engine.frontend.folder import guards, sandbox, templates
 from vllm_lora_compat.engine.frontend.folder.refusals import of_request
 from vllm_lora_compat.engine.frontend.folder.served import Served
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import TokenizersBackend
 
 _PROBE = "A café's 12345 \uff37ide ﬁsh,\n\n\tand 中文!"
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -106,7 +109,7 @@ class Chats:
         raise of_request(self.difference.refusal())
 
 
-def chats_of(saved: Extras, files: Documents, served: Served, in_use: Any) -> Chats | None:
+def chats_of(saved: Extras, files: Documents, served: Served, in_use: TokenizersBackend) -> Chats | None:
     """None if no chat can differ. `in_use` is the adapter's tokenizer, where the engine takes that."""
     known, special = served.templates, served.special_tokens
     if in_use is not None:

@@ -1,14 +1,19 @@
 """What is left to check as a tenant's tokenizer runs. `tokenizer_limits` has bounded its steps."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter.extras.tokenizer_files import FAST, SAVE_AGAIN
 from vllm_lora_compat.adapter.extras.tokenizer_limits import GROWTH
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.frontend.folder.refusals import of_request
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import TokenizersBackend
 
 _METHODS = ("__call__", "encode", "decode", "batch_decode", "convert_tokens_to_string")
 _PIECE = 1024  # characters
@@ -26,7 +31,7 @@ def surviving_panics() -> Iterator[None]:
         raise of_request(AdapterRefused(Code.BAD_FILE, cause, SAVE_AGAIN)) from None
 
 
-def guarded(tokenizer: Any, served: Any, max_tokens: int) -> Any:
+def guarded(tokenizer: TokenizersBackend, served: TokenizersBackend, max_tokens: int) -> Any:
     """vLLM bounds a prompt's characters, but before a normalizer has made more of them."""
     own, usual = (
         getattr(getattr(each, "backend_tokenizer", None), "normalizer", None) for each in (tokenizer, served)

@@ -27,7 +27,7 @@ from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import Code
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import EngineCoreRequest, PoolingMetadata
+    from vllm_lora_compat.engine.compat.types import EngineCoreRequest, PoolingMetadata, PoolingParams
 
 
 def complete(request: EngineCoreRequest, profile: Profile) -> None:
@@ -52,7 +52,7 @@ def finish_outputs(state: Any, request: EngineCoreRequest, profile: Profile) -> 
         state._new_pooling_output = lambda output: wrap(None, _finished(output, params, profile))
 
 
-def _finished(output: Tensor, params: Any, profile: Profile) -> Tensor:
+def _finished(output: Tensor, params: PoolingParams, profile: Profile) -> Tensor:
     """In the loop that hands out every request's output, which an error would end."""
     if not output.numel():  # the engine's stand-in for a request that was aborted
         return output

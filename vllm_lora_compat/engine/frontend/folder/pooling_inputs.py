@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter.extras.encoding import Cut, Encoder, Tokens
 from vllm_lora_compat.adapter.extras.inputs import NOT_VARIABLES, Unanswerable
@@ -23,6 +23,9 @@ from vllm_lora_compat.engine.frontend.folder.pooling_params import (
 from vllm_lora_compat.engine.frontend.folder.profile import BASE, Profile, current, using
 from vllm_lora_compat.engine.frontend.folder.profiles import profiles_of
 from vllm_lora_compat.refusal import printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import PoolingIOProcessor
 
 RenderParams = dict[str, Any]
 
@@ -54,7 +57,7 @@ def _check_no_base_prompt(io_processor: object, profile: Profile, input_type: ob
 
 
 def _as_its_own(original: Function, render: Function) -> Function:
-    def run(io_processor: Any, render_params: RenderParams) -> object:
+    def run(io_processor: PoolingIOProcessor, render_params: RenderParams) -> object:
         if not (profiles := profiles_of(io_processor)):
             return original(io_processor, render_params)
         with using(profile := profiles.find(render_params["lora_requests"])):
@@ -76,7 +79,9 @@ def render_pair(original: Function) -> Function:
     return _as_its_own(original, _render_pair)
 
 
-def _render_text(original: Function, io_processor: Any, given: RenderParams, profile: Profile) -> object:
+def _render_text(
+    original: Function, io_processor: PoolingIOProcessor, given: RenderParams, profile: Profile
+) -> object:
     params = pooling_params.with_defaults(given["params"], profile)
     given, own, input_type = {**given, "params": params}, profile.pooling, notes_of(params).get(INPUT_TYPE)
     if own.similarity and pooling_symbols.BI_ENCODER.is_class_of(io_processor):
@@ -179,7 +184,7 @@ def _checked(rendered: Any, encoder: Encoder, longest: int) -> object:
     return rendered
 
 
-def _token_types(types: Sequence[int], io_processor: Any) -> list[int]:
+def _token_types(types: Sequence[int], io_processor: PoolingIOProcessor) -> list[int]:
     """One that the model's table lacks would stop the engine."""
     if not (known := getattr(io_processor.model_config.hf_text_config, "type_vocab_size", 0)):
         return []

@@ -1,11 +1,16 @@
 """What the plugin notes in a pooling request's `extra_kwargs`, which stay with it as far as the worker."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter.extras.inputs import Unanswerable
 from vllm_lora_compat.engine.frontend.folder.profile import Profile
 from vllm_lora_compat.engine.frontend.folder.templates import rejection
 from vllm_lora_compat.refusal import Code
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import PoolingParams
 
 INPUT_TYPE = "input_type"  # the one that users give
 MODES, SKIPPED, IS_RAW = "lora_compat_modes", "lora_compat_skipped", "lora_compat_is_raw"
@@ -13,11 +18,11 @@ DIMENSIONS, USE_ACTIVATION = "lora_compat_dimensions", "lora_compat_use_activati
 IS_UNCUT = "lora_compat_is_uncut"  # the request would rather fail than be cut
 
 
-def notes_of(params: Any) -> dict[str, Any]:
+def notes_of(params: PoolingParams) -> dict[str, Any]:
     return params.extra_kwargs or {}
 
 
-def noted(params: Any, notes: dict[str, object]) -> Any:
+def noted(params: PoolingParams, notes: dict[str, object]) -> Any:
     """A copy, since a batch shares its parameters."""
     params = params.clone()
     params.extra_kwargs = notes_of(params) | notes
@@ -29,7 +34,7 @@ def refused(profile: Profile, cause: Unanswerable | str, code: Code = Code.SIDE_
     return rejection(f"{subject} cannot answer this request as it was trained: {cause}.")
 
 
-def with_defaults(params: Any, profile: Profile) -> Any:
+def with_defaults(params: PoolingParams, profile: Profile) -> Any:
     """Before the engine fills in the base model's, and holds `dimensions` to that model's."""
     own = profile.pooling.sentences
     if own is None or not hasattr(params, "use_activation") or MODES in notes_of(params):

@@ -21,7 +21,7 @@ from vllm_lora_compat.engine.frontend.folder.tokenizers import Found
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import ModelConfig, VllmConfig
+    from vllm_lora_compat.engine.compat.types import BaseRenderer, ModelConfig, TokenizersBackend, VllmConfig
 
 
 @dataclass
@@ -47,7 +47,12 @@ class Pooling:
 
 
 def read(
-    saved: Extras, documents: Documents, tokens: Found, config: VllmConfig, renderer: Any, findings: Findings
+    saved: Extras,
+    documents: Documents,
+    tokens: Found,
+    config: VllmConfig,
+    renderer: BaseRenderer,
+    findings: Findings,
 ) -> Pooling:
     """Raises a refusal."""
     try:
@@ -59,7 +64,7 @@ def read(
         return Pooling()
 
 
-def _read(saved: Extras, tokens: Found, config: VllmConfig, served: Any) -> Pooling:
+def _read(saved: Extras, tokens: Found, config: VllmConfig, served: TokenizersBackend) -> Pooling:
     own, model = saved.pooling, config.model_config
     base = _base(model) if own.inputs else pooling.SavedPooling()
     profile = Pooling(own.labels, sentences=own.load(base, model.get_hidden_size()))

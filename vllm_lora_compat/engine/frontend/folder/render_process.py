@@ -1,5 +1,7 @@
 """The processes that adapters' chat templates run in. Jinja's sandbox bounds neither time nor memory."""
 
+from __future__ import annotations
+
 import contextlib
 import importlib
 import os
@@ -8,7 +10,7 @@ import signal
 import socket
 import time
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from vllm_lora_compat import channel
 from vllm_lora_compat.engine.frontend.folder.sandbox import (
@@ -17,6 +19,9 @@ from vllm_lora_compat.engine.frontend.folder.sandbox import (
     PATIENCE_SECONDS,
     SECONDS,
 )
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import TokenizersBackend
 
 _COMPILED_LENGTH = 4 << 20  # Jinja works constants out as it compiles, and the server compiles it too
 _FREE_SECONDS, _REST = 0.25, 3  # CPU time past the first is followed by a rest this many times as long
@@ -56,7 +61,7 @@ def _answer(tokenizer: Any, only_compiles: bool, arguments: dict[str, Any]) -> d
     return {"error": "its text is too long"} if text is None or len(text) > OUTPUT_LENGTH else {"text": text}
 
 
-def _serve(tokenizer: Any, connection: Connection) -> None:
+def _serve(tokenizer: TokenizersBackend, connection: Connection) -> None:
     with contextlib.suppress(EOFError, OSError):
         while question := channel.receive(connection)[0]:
             started = time.process_time()

@@ -27,7 +27,14 @@ from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import InputProcessor, LoRARequest
+    from vllm_lora_compat.engine.compat.types import (
+        LLM,
+        ChatCompletionRequest,
+        ChatParams,
+        InputProcessor,
+        LoRARequest,
+        OpenAIServingChat,
+    )
 
     _Renderer = Any
 else:
@@ -57,10 +64,10 @@ class _Following(_Renderer):  # type: ignore[misc]
         with using(BASE):  # a multimodal model would let through whatever the tokenizer has
             return super().validate_token_ids(*args, **kwargs)
 
-    def render_messages(self, messages: list[Any], params: Any) -> object:
+    def render_messages(self, messages: list[Any], params: ChatParams) -> object:
         return super().render_messages(*_as_trained(messages, params))
 
-    async def render_messages_async(self, messages: list[Any], params: Any) -> object:
+    async def render_messages_async(self, messages: list[Any], params: ChatParams) -> object:
         return await super().render_messages_async(*_as_trained(messages, params))
 
 
@@ -101,7 +108,7 @@ def process_media(original: Function) -> Function:
     return process
 
 
-def _as_trained(messages: list[Any], params: Any) -> tuple[list[Any], Any]:
+def _as_trained(messages: list[Any], params: ChatParams) -> tuple[list[Any], Any]:
     profile, variables = current.get(), params.chat_template_kwargs
     if profile.system and not templates.has_system(messages):
         messages = [{"role": "system", "content": profile.system}, *messages]
@@ -202,7 +209,9 @@ def check_model(original: Function) -> Function:
 def create_answer(original: Function) -> Function:
     """Some of these routes take the tokenizer before they check the model, and all may stream."""
 
-    async def create(handler: Any, request: Any, *args: object, **kwargs: object) -> object:
+    async def create(
+        handler: OpenAIServingChat, request: ChatCompletionRequest, *args: object, **kwargs: object
+    ) -> object:
         is_known = request.model in handler.models.lora_requests or handler._is_model_supported(request.model)
         if is_known or not profiles_of(handler):
             await _choose(handler, request)
@@ -227,7 +236,7 @@ def search_offline(original: Function) -> Function:
     """It has one tokenizer and one set of end tokens for a whole call."""
     signature = inspect.signature(original)
 
-    def search(llm: Any, *args: object, **kwargs: object) -> object:
+    def search(llm: LLM, *args: object, **kwargs: object) -> object:
         given = signature.bind(llm, *args, **kwargs).arguments.get("lora_request")
         if not given or not (profiles := profiles_of(llm)):
             return original(llm, *args, **kwargs)

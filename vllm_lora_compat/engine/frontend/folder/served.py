@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter.extras import Extras, read_base
 from vllm_lora_compat.adapter.extras.documents import Documents
@@ -15,6 +15,9 @@ from vllm_lora_compat.adapter.hub import HubId
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.refusal import Findings, printable
+
+if TYPE_CHECKING:
+    pass
 
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 

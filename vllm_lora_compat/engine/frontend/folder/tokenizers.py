@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from vllm_lora_compat.adapter.added_tokens import new_tokens, read_added_tokens
@@ -21,6 +21,9 @@ from vllm_lora_compat.engine.compat import package
 from vllm_lora_compat.engine.frontend.folder import guards
 from vllm_lora_compat.engine.frontend.folder.served import Served
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, list_names, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import TokenizersBackend
 
 _RECENT = 16  # copies of the served tokenizer that are remembered after their adapters have gone
 
@@ -129,7 +132,7 @@ class Tokenizers:
             return library.TokenizersBackend.from_pretrained(source, **options)
         return library.AutoTokenizer.from_pretrained(source, config=self._config.hf_config, **options)
 
-    def _is_served(self, own: Any) -> bool:
+    def _is_served(self, own: TokenizersBackend) -> bool:
         """The engine may have added tokens of its own to the served one."""
         added, theirs = own.added_tokens_decoder, self.served.added_tokens_decoder
         if any(repr(token) != repr(theirs.get(index)) for index, token in added.items()):
@@ -149,7 +152,7 @@ def _from_its_class(tokenizer: object, pre_tokenizer: tokenizer_limits.Step | No
     return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": own}, "model": {"vocab": {}}}
 
 
-def _behaviour(tokenizer: Any) -> str:
+def _behaviour(tokenizer: TokenizersBackend) -> str:
     """Padding and truncation are whatever the trainer's last call left behind."""
     parts: dict[str, object] = {"vocabulary": tokenizer.get_vocab()} if not tokenizer.is_fast else {}
     if tokenizer.is_fast:

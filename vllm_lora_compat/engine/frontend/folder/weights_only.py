@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter import extras
 from vllm_lora_compat.adapter.added_tokens import new_tokens, read_added_tokens
@@ -28,11 +28,14 @@ from vllm_lora_compat.engine.frontend.folder.served import Served
 from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ModelConfig
+
 PATCH = "folder-checks"
 _stores: dict[int, WeightsOnly] = {}  # by the id of a model config, which each of them keeps alive
 
 
-def store_for(model_config: Any) -> WeightsOnly | None:
+def store_for(model_config: ModelConfig) -> WeightsOnly | None:
     if not this_process.compares_folders():
         return None
     if id(model_config) not in _stores:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.messages import FIRST_ADAPTED
 from vllm_lora_compat.engine.worker.state import state_of
 
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ModelRunner, SchedulerOutput
+
 
 def load_lora_model(original: Function) -> Function:
     """On the instance, since the CPU has a runner of its own with the same parts."""
 
-    def load(runner: Any, *args: object, **kwargs: object) -> object:
+    def load(runner: ModelRunner, *args: object, **kwargs: object) -> object:
         model = original(runner, *args, **kwargs)
         state = state_of(runner.lora_manager._adapter_manager)
         if state and symbols.ADD_REQUESTS.name_on(runner):
@@ -31,7 +34,7 @@ def load_lora_model(original: Function) -> Function:
     return load
 
 
-def _add(usual: Function, starts: dict[str, int], runner: Any, step: Any) -> object:
+def _add(usual: Function, starts: dict[str, int], runner: ModelRunner, step: SchedulerOutput) -> object:
     result, adapters = usual(step), symbols.LORA_STATE.of(runner)
     for request_id in starts.keys() - adapters.lora_requests.keys():
         del starts[request_id]
@@ -50,7 +53,7 @@ def _add(usual: Function, starts: dict[str, int], runner: Any, step: Any) -> obj
 def _map(
     usual: Function,
     starts: dict[str, int],
-    runner: Any,
+    runner: ModelRunner,
     ids: list[str],
     places: Any,
     counts: Any,
