@@ -190,6 +190,7 @@ def test_a_grammar_is_refused_only_for_an_adapter_with_added_tokens(server, base
         choice,
         {"response_format": {"type": "json_object"}},
         {"tools": TOOLS, "tool_choice": "required"},
+        {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "look_up"}}},
     ):
         with pytest.raises(RequestFailed, match=r"400.*structured outputs.*<cat>.*--tokenizer"):
             chat(server, adapter, **options)

@@ -32,7 +32,9 @@ def base():
 
 @pytest.fixture(scope="module")
 def engine(base):
-    with offline(base, reserve("dora", "ia3", "norms"), dtype="float16", max_loras=3) as engine:
+    with offline(
+        base, reserve("dora", "ia3", "norms"), dtype="float16", max_loras=3, enable_prefix_caching=True
+    ) as engine:
         yield engine
 
 

@@ -5,6 +5,8 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import tokenizers
+import transformers
 
 from tests.support import folders
 from tests.support.adapters import TABLES, train
@@ -12,6 +14,7 @@ from tests.support.command import report
 from tests.support.folders import CHATML, POINTER, linked_to_nothing, replacing, with_json, with_steps
 from tests.support.models import VOCABULARY, base_model, scratch
 from vllm_lora_compat.adapter.extras import read_extras
+from vllm_lora_compat.engine.frontend.folder import comparing
 from vllm_lora_compat.refusal import Findings
 
 EARLIER = ("--engine-version", "0.30.0")
@@ -214,3 +217,32 @@ def test_media_settings_that_cannot_be_applied_fail_only_that_medium(release):
     assert list(check(other, *release)["refused_requests"]) == ["video"]
     result = check(adapter.with_file("processor_config.json", b"{"), *release)
     assert not result["refusal"] and "processor_config.json" in result["refused_requests"]["image"]
+
+
+def test_a_tokenizer_that_transformers_5_saved_again_fails_only_texts_that_it_splits_otherwise():
+    def built(**steps):
+        made = tokenizers.Tokenizer(tokenizers.models.BPE({"<s>": 0, "▁": 1, "a": 2, "b": 3}, []))
+        made.add_special_tokens(["<s>"])
+        made.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+        made.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+        for name, step in steps.items():
+            setattr(made, name, step)
+        return made
+
+    normalizers = tokenizers.normalizers
+    usual = built(normalizer=normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]))
+    own = built(pre_tokenizer=tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False))
+    checks = comparing.Tokenizer(
+        transformers.PreTrainedTokenizerFast(tokenizer_object=usual), [], (own, usual)
+    )
+    checks.check(usual.encode("a b").ids)
+    with pytest.raises(Exception, match="way to split text"):
+        checks.check_text("<s>a b", add_special_tokens=False)
+
+
+@pytest.mark.parametrize("release", ["0.7.2", "0.30.0", "0.36.0"])
+def test_a_padding_token_that_the_trainer_chose_is_no_difference(bare, release):
+    copy, tokenizer = bare.copy(), transformers.AutoTokenizer.from_pretrained(bare.base.path)
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(copy.path)
+    assert check(copy, "--engine-version", release)["refusal"] is None

@@ -73,6 +73,9 @@ class Engine:
     def update(self, update):
         return [worker.update(update) for worker in self.workers]
 
+    def reaches_all(self):
+        return True
+
     def in_use(self):
         line = sorted(self.requests, key=lambda request: not request.has_begun)
         return list(dict.fromkeys(request.version.engine_id for request in line))
@@ -256,6 +259,21 @@ def test_other_weights_under_a_used_name_or_id_get_a_salt_that_replicas_share():
     loads = [("a", 1, "v1"), ("a", 2, "v2"), ("b", 1, "v3"), ("a", 2, "v2")]
     ours, theirs = ([salts.of(*load) for load in loads] for salts in (Salts(), Salts()))
     assert ours == theirs and len(set(ours)) == 3 and ours[1] == ours[3]
+
+
+def test_the_same_files_under_a_name_that_had_others_get_a_salt():
+    salts = Salts()
+    assert [bool(salts.of(*load)) for load in (("a", 1, "v1"), ("b", 2, "v2"), ("b", 1, "v1"))] == [
+        False,
+        False,
+        True,
+    ]
+
+
+def test_where_only_the_first_worker_hears_of_a_load_an_id_is_never_given_other_weights(engine):
+    registry, engine.reaches_all = Registry(engine, eviction.Limits(1, 0)), lambda: False
+    first, second = (registry.version_for(Source(1, "a", path)) for path in ("/1", "/2"))
+    assert first.engine_id == 1 != second.engine_id and second.info.digest == "second"
 
 
 def test_weights_that_come_back_do_not_get_blocks_that_running_requests_filled_meanwhile():

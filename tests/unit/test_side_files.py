@@ -57,6 +57,9 @@ def read(tmp_path):
         ("non_lora_state_dict.bin", pickled(NORM)),
         ("tower.bin", pickled({"visual.blocks.0.attn.qkv.lora_A.weight": torch.ones(2, 3)})),
         ("non_lora_state_dict.bin", pickled({f"base_model.model.{LAYER}.weight": torch.ones(5, 3).half()})),
+        ("non_lora_state_dict.bin", pickled({"visual.blocks.0.q_proj.weight": torch.ones(5, 3)})),
+        ("trained.bin", pickled(FACTORS | NORM)),
+        ("pytorch_model.bin", pickled({"lm_head.weight": torch.ones(5, 3)})),
         ("extra.pth", pickled(NORM, _use_new_zipfile_serialization=False)),
         ("optimizer_extra.pt", pickled(NORM)),
         ("head.safetensors", save({"score.weight": torch.ones(2, 3).bfloat16()})),
@@ -92,9 +95,16 @@ def test_what_trainers_leave_beside_an_adapter_is_not_weights(read):
         "config.json": b"{}",
         "model.safetensors": save(WHOLE | NORM),
         "ft-model-00001-of-00002.safetensors": save(WHOLE),
-        "ft-model-00002-of-00002.safetensors": save(NORM),
+        "ft-model-00002-of-00002.safetensors": save(NORM | {"model.embed_tokens.weight": torch.ones(9, 3)}),
+        "paged_8bit.pt": pickled({"state": {0: {"qmap1": torch.ones(3)}}}),
+        "ppo.bin": pickled({"v_head.summary.weight": torch.ones(1, 3)}),
     }
     assert len(read(files).modules) == 1
+
+
+def test_an_operator_can_ask_for_the_adapters_own_weights_alone(read, monkeypatch):
+    monkeypatch.setenv("VLLM_LORA_COMPAT_DISABLE", "adapter-folder")
+    assert read({"non_lora_state_dict.bin": pickled(NORM)}).modules
 
 
 class Payload:

@@ -2,20 +2,26 @@
 
 import re
 import zipfile
+from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, printable
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _INDEX_BYTES = 1 << 20  # the names of several thousand tensors
 _FLOATS = re.compile(rb'(Float|Half|Double|BFloat16)Storage|float8|"dtype"\s*:\s*"B?F')
-_OPTIMIZER = re.compile(rb"param_groups|exp_avg|last_epoch|growth_interval")
+_OPTIMIZER = re.compile(rb"param_groups|exp_avg|momentum_buffer|qmap1|state1|last_epoch|growth_interval")
 _MODEL_BESIDE_OPTIMIZER = re.compile(rb"\0(model|module|(model_)?state_dict)[qr]")  # as a pickle writes a key
 _FACTORS = re.compile(rb"(?i)(?<![\w.])([\w.]+?)\.lora_(?:embedding_)?[ab]\b")
+_PARAMETERS = re.compile(rb"(?<![\w.])([\w.]+?)\.(?:weight|bias)")
 _WHOLE_MODEL = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.")
+_EMBEDDING = re.compile(r"embed_tokens|(word|tok)_embeddings|embed_in|wte|backbone\.embeddings")
+_PEFTS_OWN = re.compile(r"lora_|modules_to_save|original_module|token_adapter")
 # For a file that cannot be read, as in a clone without Git LFS.
 _TRAINER_STATE = re.compile(
     r"training_args|optimizer|scheduler|scaler|rng_state|pytorch_model_fsdp|\d+_adapters"
@@ -29,40 +35,72 @@ def check(folder: Path, known: Collection[str], adapted: Collection[str], findin
     # macOS leaves a hidden file beside each one that it copies.
     paths = sorted(islice((path for path in found if path.name[0] != "."), limits.SIDE_FILES + 1))
     limits.check("the number of other files of tensors", len(paths), limits.SIDE_FILES)
-    has_model, weights, models = (folder / "config.json").is_file(), [], set()
-    leaves = {name.rpartition(".")[2].encode() + b".weight" for name in adapted}
+    has_config, indices = (folder / "config.json").is_file(), {}
     for path in (path for path in paths if not path.is_dir()):
-        is_model = has_model and _WHOLE_MODEL.match(path.name)
         try:
-            index = b"" if is_model else _index_of(path)
+            indices[path] = _Index.of(_index_of(path))
         except (OSError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
-            if not _TRAINER_STATE.match(path.name):
+            if not (_TRAINER_STATE.match(path.name) or (has_config and _WHOLE_MODEL.match(path.name))):
                 why = printable(getattr(error, "strerror", "") or error)
                 cause = f"may hold trained weights, and cannot be read ({why})"
-                findings.fault(
-                    path.name, AdapterRefused(Code.SIDE_FILE, cause, "Copy it again, or remove it.")
-                )
-            continue
-        if is_model or (has_model and b"base_model." not in index and any(leaf in index for leaf in leaves)):
-            models.add(_without_numbers(path))
+                _refuse(path, AdapterRefused(Code.SIDE_FILE, cause, "Copy it again, or remove it."), findings)
+    ends, by_model = set(map(_end_of, adapted)), defaultdict[str, set[str]](set)
+    for path, index in indices.items():
+        by_model[_without_numbers(path)] |= index.modules
+    models = {
+        name for name, modules in by_model.items() if has_config and _is_whole_model(name, modules, ends)
+    }
+    for path, index in indices.items():
+        if _without_numbers(path) in models:
             findings.note("did not read a whole model that was saved beside it", path.name)
-        elif _has_factors_of(adapted, index):
+        elif index.is_copy_of(ends):
             findings.note("did not read another copy or checkpoint of its factors", path.name)
-        elif _FLOATS.search(index) and (
-            _MODEL_BESIDE_OPTIMIZER.search(index) or not _OPTIMIZER.search(index)
-        ):
-            weights.append(path)
-    for path in (path for path in weights if _without_numbers(path) not in models):
-        findings.fault(
-            path.name, AdapterRefused(Code.SIDE_FILE, "holds weights that PEFT does not read", _REMEDY)
-        )
+        elif index.modules and all("v_head." in name for name in index.modules):
+            findings.note("did not read the value head that TRL's PPO saved beside it", path.name)
+        elif index.has_weights:
+            _refuse(
+                path,
+                AdapterRefused(Code.SIDE_FILE, "holds weights that PEFT does not read", _REMEDY),
+                findings,
+            )
 
 
-def _has_factors_of(adapted: Collection[str], index: bytes) -> bool:
-    """Factors of other modules alone, such as a tower's, are no copy. Prefixes differ among trainers."""
-    found = {found[1].decode() for found in _FACTORS.finditer(index)}
-    ends = {_end_of(name) for name in adapted}
-    return bool(found) and (not adapted or not ends.isdisjoint(map(_end_of, found)))
+def _refuse(path: Path, refusal: AdapterRefused, findings: Findings) -> None:
+    if "adapter-folder" in settings.disabled():
+        findings.warnings.append(f"left out {printable(path.name)}, which {refusal.cause}")
+    else:
+        findings.fault(path.name, refusal)
+
+
+@dataclass(frozen=True)
+class _Index:
+    has_weights: bool
+    factors: set[str]  # the modules that have them
+    modules: set[str]  # the others that have a weight or a bias
+
+    @classmethod
+    def of(cls, index: bytes) -> "_Index":
+        is_state = _OPTIMIZER.search(index) and not _MODEL_BESIDE_OPTIMIZER.search(index)
+        factors, named = ({name.decode() for name in each.findall(index)} for each in (_FACTORS, _PARAMETERS))
+        modules = {name for name in named if not _PEFTS_OWN.search(name)}
+        return cls(bool(_FLOATS.search(index)) and not is_state, factors, modules)
+
+    def is_copy_of(self, adapted: set[tuple[str, ...]]) -> bool:
+        """Factors of other modules alone, such as a tower's, are none. Nor are factors beside weights."""
+        if not self.factors or (adapted and adapted.isdisjoint(map(_end_of, self.factors))):
+            return False
+        has_frozen_base = any(name.endswith(".base_layer") for name in self.modules)  # the whole PeftModel
+        return has_frozen_base or {name.rpartition(".")[2] for name in self.modules} <= {
+            end[-1] for end in adapted
+        }
+
+
+def _is_whole_model(file: str, modules: set[str], adapted: set[tuple[str, ...]]) -> bool:
+    """A merged model holds an embedding and the adapted modules, under names without PEFT's prefix."""
+    if not modules or any("base_model." in name for name in modules):
+        return False
+    signs = any(map(_EMBEDDING.search, modules)), 2 * len(adapted & set(map(_end_of, modules))) > len(adapted)
+    return any(signs) if file.startswith(("model", "pytorch_model")) else all(signs)
 
 
 def _end_of(name: str) -> tuple[str, ...]:

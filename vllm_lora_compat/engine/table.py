@@ -20,6 +20,7 @@ from vllm_lora_compat.engine.compat.fixes import (
     offline_batch,
     qwen2_5_vl_import,
     reload_once,
+    request_identity,
     resolver_cause,
     unloading,
     v0_engine,
@@ -133,6 +134,7 @@ PATCHES = (
         SOURCE + "main/vllm/lora/worker_manager.py",
         "A plugin can register an adapter loader.",
         needs=("load", "layers", "start-up", "admission", *(patch.name for patch in _LIVE)),
+        adds=request_identity.compare_ids_too,
     ),
     Patch(
         "layers",
@@ -424,6 +426,7 @@ AUDIT_PATCHES = (
         _BY_NAME["load"],
         targets=(Target(symbols.LOAD_ADAPTER, audit.load_adapter, ("lora_request",)),),
         needs=("load", "layers", "start-up"),
+        adds=None,
     ),
     replace(_BY_NAME["layers"], targets=(Target(symbols.CREATE_LORA_MODULES, audit.create_lora_modules),)),
     _BY_NAME["base-files"],

@@ -12,7 +12,7 @@ from vllm_lora_compat.adapter.extras.settings_file import SettingsFile, missing
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 FILE_PATTERNS = ("*_Dense/*",)
-COSINE = "cosine"
+COSINE, LONGEST = "cosine", "longest text"
 _ACTIVATIONS = {
     "multi_label_classification": "Sigmoid",
     "regression": "Identity",
@@ -157,6 +157,13 @@ def _has_same_modules(own: SavedPooling, base: SavedPooling) -> bool:
     return True
 
 
+def shortest_limit(own: SavedPooling, base: SavedPooling) -> int:
+    """In tokens, for a folder that has one."""
+    assert own.inputs is not None
+    limits = (own.inputs.longest(task, base.tokenizer_length, base.positions) for task in own.inputs.lengths)
+    return min(filter(None, limits))
+
+
 def _input_differences(own: Inputs, base: SavedPooling) -> Iterator[tuple[str, str]]:
     empty = SettingsFile(own.file)
     theirs = base.inputs or inputs.read(empty, empty, empty, own.is_embedder)
@@ -170,7 +177,7 @@ def _input_differences(own: Inputs, base: SavedPooling) -> Iterator[tuple[str, s
 
     # vLLM cuts no text unless it is asked to, so a higher limit changes no answer.
     if any(longest(own, task) < longest(theirs, task) for task in own.lengths):
-        yield "longest text", "Send it as truncate_prompt_tokens."
+        yield LONGEST, "Send it as truncate_prompt_tokens."
     if own.lowers != theirs.lowers:
         yield "do_lower_case", _MERGE
     if own.messages != theirs.messages:

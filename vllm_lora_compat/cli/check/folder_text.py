@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import extras
-from vllm_lora_compat.adapter.extras import differences
+from vllm_lora_compat.adapter.extras import differences, tokenizer_files
 from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CHAT
 from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE, TOOL_TEMPLATE
 from vllm_lora_compat.cli.check.outline import Base
@@ -108,9 +108,11 @@ def _refusals(profile: Profile) -> dict[str, AdapterRefused]:
         if template and settings.mode() != "partial":
             for kind in sorted((kinds - template.shows) & profile.base_shows):
                 refused[f"{CHAT} with {kind}"] = templates.cannot_show({kind}, template.file)
-    if chats := profile.checks.chats:
+    if (chats := profile.checks.chats) and chats.difference.file != tokenizer_files.FAST:
         fault = next((each.fault for each in chats.own.values() if each.fault), None)
         refused[CHAT if fault else f"{CHAT} that it writes otherwise"] = fault or chats.difference.refusal()
+    if longest := profile.checks.longest:
+        refused[f"text of more than {longest[0]} tokens"] = longest[1].refusal()
     if tokenizer := profile.checks.tokenizer:
         refused["text that it splits otherwise"] = tokenizer.refusal(tokenizer.new)
     return {

@@ -60,6 +60,9 @@ class Engine(Protocol):
     def update(self, update: StoreUpdate) -> Sequence[StoreReport]:
         """Each worker's answer."""
 
+    def reaches_all(self) -> bool:
+        """False while only the first worker takes calls. The others then read a new id's files themselves."""
+
     def in_use(self) -> list[int]:
         """The engine ids of unfinished requests, once each and in the order of service."""
 
@@ -89,6 +92,7 @@ class Registry:
         self._loads: dict[str, _Load] = {}
         self._stored: dict[int, Stored] = {}  # what every worker has
         self._missing: set[int] = set()  # versions that some worker lacks
+        self._awaited: set[int] = set()  # those of them that unfinished requests need
         self._spare_ids = itertools.count(_LARGEST_ID, -1)
         self._is_outdated = False
 
@@ -140,8 +144,9 @@ class Registry:
     def missing_soon(self) -> list[int]:
         """The engine ids that the next steps may need, and that a worker lacks."""
         self._refresh()
-        soon = self._engine.in_use()[: self._limits.soon] if self._missing else ()
-        return [engine_id for engine_id in soon if engine_id in self._missing]
+        in_use = self._engine.in_use() if self._awaited else []
+        self._awaited &= set(in_use)
+        return [engine_id for engine_id in in_use[: self._limits.soon] if engine_id in self._awaited]
 
     def read_again(self, engine_id: int, request: object) -> None:
         """For unfinished requests. Raises the refusal."""
@@ -229,6 +234,7 @@ class Registry:
         else:
             holder = self._versions.get(source.lora_id)
             is_taken = holder and (holder.engine_id in in_use or holder.lora_id != source.lora_id)
+            is_taken = is_taken or (self._salts.knows(source.lora_id) and not self._engine.reaches_all())
             engine_id = next(self._spare_ids) if is_taken else source.lora_id
         if old and source.is_reload:
             self._earlier_paths.setdefault(source.lora_id, set()).add(hash(old.path))
@@ -270,6 +276,9 @@ class Registry:
         """Tells the workers, hears what they hold, and then has them evict what is too much."""
         in_use = self._engine.in_use()
         unknown = self._send(update or StoreUpdate(), in_use)
+        for lost in [self._versions[each] for each in self._missing - self._awaited]:
+            if self._is_current(lost) and not lost.info.has_files:  # so there is nothing to read again
+                self._retire(lost.lora_id)
         retired = (each for each, version in self._versions.items() if not self._is_current(version))
         forgotten = frozenset([*retired, *unknown]) - set(in_use)
         self._versions = {each: version for each, version in self._versions.items() if each not in forgotten}
@@ -288,9 +297,13 @@ class Registry:
         everywhere = self._versions.keys() & set.intersection(*(set(each.stored) for each in reports))
         self._stored = {each: eviction.joined([r.stored[each] for r in reports]) for each in everywhere}
         self._missing = self._versions.keys() - everywhere
-        return {
-            each for each, stored in reports[0].stored.items() if not stored.is_cached
-        } - self._versions.keys()
+        self._awaited = self._missing.intersection(in_use)
+        # The newest stay, since a dummy step may have emptied vLLM's cache before their first request.
+        evicted = (
+            [i for i, each in r.stored.items() if not (each.is_cached or i in self._versions)]
+            for r in reports
+        )
+        return {engine_id for ids in evicted for engine_id in ids[: -self._limits.slots]}
 
     def _follow_trainer(self, engine_id: int, info: AdapterInfo | None) -> None:
         if (version := self._versions.get(engine_id)) and version.lora_id == engine_id and info:

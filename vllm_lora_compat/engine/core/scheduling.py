@@ -92,9 +92,8 @@ def _unfinished(core: EngineCore) -> list[Request]:
 
 
 def _has_begun(request: Request) -> bool:
-    return bool(
-        request.num_computed_tokens or request.num_output_tokens or request.status.name == "PREEMPTED"
-    )
+    has_blocks = request.status.name in ("PREEMPTED", "WAITING_FOR_REMOTE_KVS")  # or has had them
+    return bool(has_blocks or request.num_computed_tokens or request.num_output_tokens)
 
 
 def _bind(request: Request, version: Version) -> None:

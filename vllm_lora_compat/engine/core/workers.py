@@ -28,9 +28,9 @@ def source_of(request: LoRARequest, extras: str | None = None) -> Source:
 def bound_to(request: LoRARequest, version: Version) -> LoRARequest:
     """What vLLM is given, so that it finds this version and reads no files."""
     request = _with_path(reading.without_reload(request), version.path)
-    if request.lora_int_id != version.engine_id:
+    if (request.lora_int_id, request.lora_name) != (version.engine_id, version.name):
         request = copy.copy(request)
-        request.lora_int_id = version.engine_id
+        request.lora_int_id, request.lora_name = version.engine_id, version.name
     return request
 
 
@@ -51,6 +51,9 @@ class Workers(abc.ABC):
     @abc.abstractmethod
     def adapters_in_use(self) -> Iterable[LoRARequest | None]:
         """Each unfinished request's, in the order of service."""
+
+    def reaches_all(self) -> bool:
+        return True
 
     def in_use(self) -> list[int]:
         return list(dict.fromkeys(adapter.lora_int_id for adapter in self.adapters_in_use() if adapter))

@@ -209,6 +209,11 @@ class _Call:
             _hold_to_version(self.processor, self.prompt)
         if isinstance(self.prompt, dict) and not self.applies_folders:
             self.profile.require(*self.prompt.get("multi_modal_data") or ())
+        text = self.prompt.get("prompt") if isinstance(self.prompt, dict) else self.prompt
+        if self.profile.checks.tokenizer and isinstance(
+            text := self.bound.arguments.get("prompt_text") or text, str
+        ):
+            self.profile.checks.tokenizer.check_text(text)
         if params := self.bound.arguments.get("params"):
             complete = answers.with_defaults if self.applies_folders else weights_only.with_ends
             self.bound.arguments["params"] = params = complete(params, self.profile)

@@ -120,10 +120,13 @@ class _Engine(Workers):
     def __init__(self, engine: V0Engine) -> None:
         self._engine: V0Engine = weakref.proxy(engine)
 
+    def reaches_all(self) -> bool:
+        """While requests run, the workers beside the driver sit in a loop that takes no calls."""
+        return getattr(self._engine.model_executor, "parallel_worker_tasks", None) is None
+
     def broadcast(self, method: str, *args: object) -> list[Any]:
         executor: Any = self._engine.model_executor  # of a different class in most of these releases
-        # While requests run, the other workers sit in a loop that takes no calls. The driver speaks for them.
-        if getattr(executor, "parallel_worker_tasks", None) is None:
+        if self.reaches_all():
             if hasattr(executor, "collective_rpc"):
                 return list(executor.collective_rpc(method, args=args))
             if hasattr(executor, "_run_workers"):

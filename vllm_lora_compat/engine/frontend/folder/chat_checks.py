@@ -73,12 +73,22 @@ async def _check_request(profile: Profile, handler: OpenAIServingChat, request: 
         for name in ("content", "tool_calls") if isinstance(message, dict) else ():
             if not isinstance(message.get(name), str | list | None):
                 message[name] = list(message[name])
-    if messages is None and isinstance(request.input, str) and not request.previous_response_id:
-        turns = (("system", request.instructions), ("user", request.input))
-        messages = [{"role": role, "content": content} for role, content in turns if content]
+    if messages is None and not request.previous_response_id:
+        turns = (
+            [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
+        )
+        if all(
+            isinstance(each, dict) and "role" in each and isinstance(each.get("content"), str)
+            for each in turns
+        ):
+            messages = [{"role": "system", "content": request.instructions}] * bool(
+                request.instructions
+            ) + turns
     given = {
         name: getattr(request, name, None) for name in (*_OPTIONS, "chat_template", "chat_template_kwargs")
     }
+    usual = getattr(handler, "default_chat_template_kwargs", None) or {}
+    given["chat_template_kwargs"] = usual | (given["chat_template_kwargs"] or {})
     given["tools"] = [tool.model_dump() for tool in request.tools or ()] or None
     is_batch = bool(messages) and isinstance(messages[0], list)
     for chat in messages if is_batch else [messages]:

@@ -40,12 +40,17 @@ class Tokenizer:
     steps: tuple[Any, Any] | None  # the adapter's and the served ones, where they differ
 
     def check(self, ids: list[int]) -> None:
-        """The prompt's text is gone by now, so it is read back from its ids."""
-        prompt = self.served.decode(ids, clean_up_tokenization_spaces=False)
+        """The prompt's text is read back from its ids, without the one that the tokenizer put before it."""
+        start = self.steps[1].encode("").ids[:1] if self.steps else []
+        ids = ids[len(start) :] if ids[: len(start)] == start else ids
+        self.check_text(self.served.decode(ids, clean_up_tokenization_spaces=False))
+
+    def check_text(self, prompt: str, add_special_tokens: bool = True) -> None:
         if found := [token for token in self.new if token in prompt]:
             raise of_request(self.refusal(found))
         with guards.surviving_panics():
-            if self.steps and len({tuple(each.encode(prompt).ids) for each in self.steps}) > 1:
+            split = (each.encode(prompt, add_special_tokens=add_special_tokens) for each in self.steps or ())
+            if len({tuple(each.ids) for each in split}) > 1:
                 raise of_request(self.refusal(()))
 
     @staticmethod
@@ -92,6 +97,7 @@ class Chats:
     served: str | None
     served_special_tokens: dict[str, Any]
     difference: Difference
+    tokenizer: Tokenizer | None
 
     def check(self, messages: Sequence[Any] | None, variables: Mapping[str, Any]) -> None:
         """It waits for the sandbox. `messages` is None for a request that is in another form."""
@@ -105,11 +111,17 @@ class Chats:
             with contextlib.suppress(sandbox.TemplateFailed):
                 ours = sandbox.render(str(own), trained, **self.special_tokens | dict(variables))
                 if ours == sandbox.render(self.served, given, **self.served_special_tokens | dict(variables)):
-                    return
+                    return self.tokenizer.check_text(ours, False) if self.tokenizer else None
         raise of_request(self.difference.refusal())
 
 
-def chats_of(saved: Extras, files: Documents, served: Served, in_use: TokenizersBackend) -> Chats | None:
+def chats_of(
+    saved: Extras,
+    files: Documents,
+    served: Served,
+    in_use: TokenizersBackend | None,
+    tokenizer: Tokenizer | None,
+) -> Chats | None:
     """None if no chat can differ. `in_use` is the adapter's tokenizer, where the engine takes that."""
     known, special = served.templates, served.special_tokens
     if in_use is not None:
@@ -125,10 +137,12 @@ def chats_of(saved: Extras, files: Documents, served: Served, in_use: Tokenizers
     used = (name for name in own_special if any(name in each for each in known[:1]))
     if not other and any(own_special[name] != special.get(name) for name in used):
         other = Difference("special token", text.TOKENIZER_CONFIG, CHAT, USE_TOKENIZER)
+    if not other and tokenizer and tokenizer.steps and known:  # only a chat's text shows how it is split
+        other = Difference("way to split text", tokenizer_files.FAST, CHAT, USE_TOKENIZER)
     if not other or settings.mode() == "partial":
         return None
     first = known[0] if known else None
-    return Chats(saved.templates, saved.swift.system, special | own_special, first, special, other)
+    return Chats(saved.templates, saved.swift.system, special | own_special, first, special, other, tokenizer)
 
 
 def _plain(message: Any) -> dict[str, Any]:
@@ -155,3 +169,4 @@ def _plain(message: Any) -> dict[str, Any]:
 class Checks:
     tokenizer: Tokenizer | None = None
     chats: Chats | None = None
+    longest: tuple[int, Difference] | None = None  # in tokens, where its library cuts a text sooner

@@ -6,15 +6,17 @@ It still stops at an adapter's end tokens, and it fails the requests that the ot
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import extras
 from vllm_lora_compat.adapter.added_tokens import new_tokens, read_added_tokens
 from vllm_lora_compat.adapter.extras import (
     differences,
     documents,
     media,
+    pooling,
     text,
     tokenizer_files,
     tokenizer_limits,
@@ -24,6 +26,7 @@ from vllm_lora_compat.adapter.extras.swift import Swift
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.frontend.folder import comparing, store, templates
 from vllm_lora_compat.engine.frontend.folder.profile import ANY, Profile
+from vllm_lora_compat.engine.frontend.folder.refusals import of_request
 from vllm_lora_compat.engine.frontend.folder.served import Served
 from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import AdapterRefused, Findings
@@ -53,8 +56,11 @@ class WeightsOnly(store.Store):
 
     def _fill(self, profile: Profile, saved: extras.Extras, files: Documents, findings: Findings) -> None:
         served = self.served
-        if not served.generates and (other := next(differences.of_pooling(saved, served.extras), None)):
-            documents.refuse(other.refusal(), findings)
+        for other in () if served.generates else differences.of_pooling(saved, served.extras):
+            if other.what == pooling.LONGEST and settings.mode() != "partial":
+                profile.checks.longest = pooling.shortest_limit(saved.pooling, served.extras.pooling), other
+            else:
+                documents.refuse(other.refusal(), findings)
         if saved.processors:
             arguments = getattr(
                 getattr(served.config, "multimodal_config", None), "mm_processor_kwargs", None
@@ -83,16 +89,16 @@ class WeightsOnly(store.Store):
             profile.end_ids = store.end_ids(saved, named, usual, rows, findings)
         if served.tokenizer is None:
             return
-        in_use = self._engines_own(files)
-        if in_use is None and not served.is_chosen:
-            try:
+        in_use = None
+        try:
+            if (in_use := self._engines_own(files)) is None and not served.is_chosen:
                 differences.check_vocabulary(files, served.tokenizer_files, served.steps, new, rows)
                 profile.checks.tokenizer = comparing.own_tokenizer(files, served, new)
-            except AdapterRefused as refusal:
-                documents.refuse(refusal, findings)
+        except AdapterRefused as refusal:
+            documents.refuse(refusal, findings)
         if not saved.templates:
             profile.faults |= templates.swift_faults(saved.swift, served.templates, served.special_tokens)
-        profile.checks.chats = comparing.chats_of(saved, files, served, in_use)
+        profile.checks.chats = comparing.chats_of(saved, files, served, in_use, profile.checks.tokenizer)
 
     def _engines_own(self, files: Documents) -> Any:
         if self._load_own is None or not any(
@@ -119,7 +125,9 @@ def with_ends(params: Any, profile: Profile) -> Any:
     return params
 
 
-def check_prompt(profile: Profile, token_ids: Iterable[int] | None, media_kinds: Iterable[str]) -> None:
+def check_prompt(profile: Profile, token_ids: Sequence[int] | None, media_kinds: Iterable[str]) -> None:
     profile.require(ANY, *media_kinds)
+    if profile.checks.longest and len(token_ids or ()) > profile.checks.longest[0]:
+        raise of_request(profile.checks.longest[1].refusal())
     if profile.checks.tokenizer and token_ids:
         profile.checks.tokenizer.check(list(token_ids))

@@ -142,21 +142,19 @@ def _try_loading(
         return Prepared(AdapterInfo(), was_in_memory=True)
     load = Load(request, lambda: worker_manager._load_adapter(request))
     load.attempt()
-    return (
-        Prepared(refusal=load.refusal)
-        if load.refusal
-        else Prepared(reading.with_version(AdapterInfo(), request))
-    )
+    if load.refusal:
+        return Prepared(refusal=load.refusal)
+    worker_manager._adapter_manager.remove_adapter(
+        request.lora_int_id
+    )  # or it would keep any earlier weights
+    return Prepared(reading.with_version(AdapterInfo(), request))
 
 
 def _report_cache(manager: LoRAModelManager | None, asked: StoreUpdate) -> StoreReport:
-    committed = set(asked.ended_loads.values())
-    for lora_id in committed | asked.forgotten:
-        if manager:
-            manager.remove_adapter(lora_id)
-    return StoreReport(
-        dict.fromkeys({*committed, *asked.in_use, *(manager.list_adapters() if manager else ())}, Stored())
-    )
+    for lora_id in asked.forgotten if manager else ():
+        symbols.REMOVE_ADAPTER.of(manager)(lora_id)
+    known = {*asked.ended_loads.values(), *asked.in_use, *(manager.list_adapters() if manager else ())}
+    return StoreReport(dict.fromkeys(known, Stored()))
 
 
 def _manager_of(worker: WorkerBase) -> WorkerLoRAManager | None:

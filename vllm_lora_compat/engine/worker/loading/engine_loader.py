@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import files, pickles, side_files
 from vllm_lora_compat.adapter.config import parse_config, values_of
 from vllm_lora_compat.engine import reading
@@ -43,6 +45,22 @@ def load_plain(
     if dropped := saved - _tables({name.rpartition(".")[2] for name in lora.loras}):
         raise _refusal(f"it changes the {' and the '.join(sorted(dropped))}", why)
     return lora
+
+
+def check_trainers(request: LoRARequest) -> None:
+    """Its loader is a copy of the engine's. With PiSSA in memory, a trainer also sends the residual base."""
+    is_in_memory = reading.is_in_memory(request)
+    if settings.mode() == "partial" or not (
+        is_in_memory or Path(reading.path_of(request), files.CONFIG).is_file()
+    ):
+        return
+    config = reading.config_of(request)
+    if isinstance(config, Mapping) and (
+        beyond := set(_beyond_plain(config)) - ({"pissa", "olora"} if is_in_memory else set())
+    ):
+        raise _refusal(
+            f"it uses {', '.join(sorted(beyond))}", "a trainer has put a copy of it in the plugin's place"
+        )
 
 
 def check_landed(manager: LoRAModelManager, lora: LoRAModel, why: str) -> None:

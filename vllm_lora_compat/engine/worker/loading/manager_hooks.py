@@ -11,7 +11,7 @@ from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.process import this_process
-from vllm_lora_compat.engine.worker.loading import trainer_loaders
+from vllm_lora_compat.engine.worker.loading import engine_loader, trainer_loaders
 from vllm_lora_compat.engine.worker.state import WorkerState
 from vllm_lora_compat.engine.worker.store import loads
 from vllm_lora_compat.engine.worker.store.loaded import part_of, size_of
@@ -51,6 +51,7 @@ def _load_adapter(state: WorkerState, usual: Function, lora_request: LoRARequest
     try:
         lora: LoRAModel = usual(lora_request)
         if part_of(lora) is None:
+            engine_loader.check_trainers(lora_request)
             loaded = trainer_loaders.adopt(state, lora, lora_request.lora_name)
             loaded.info = reading.with_version(loaded.info, lora_request)
         if is_direct and state.store.is_in_step:
