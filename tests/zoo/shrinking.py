@@ -52,6 +52,7 @@ _PUBLISHED = {
     "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 256},
     "gemma4": {"vision_config": _GEMMA4_TOWER},
+    "glmasr_encoder": {"intermediate_size": 4 * WIDTH},
     "gte": {"position_embedding_type": "rope"},
     "glm4_moe": {"head_dim": 64},
     "glm4v_moe_text": {"head_dim": 64, "use_qk_norm": False},

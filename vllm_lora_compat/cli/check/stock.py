@@ -101,6 +101,7 @@ def _from_config(case: Case) -> Iterator[Fault]:
             f"{config.residual_init}'s change to the base weights",
         )
     taken = {"score", "classifier"} if case.since("0.31.0") else set()
+    taken |= {"pre_classifier"} if case.since("0.36.0") else set()
     if (others := sorted({*config.modules_to_save} - taken)) and case.since("0.6.5"):
         yield REFUSES, f"modules_to_save ({', '.join(others)})"
     if case.rank and config.rank > case.rank:
