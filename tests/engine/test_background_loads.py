@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import aborting, hostile, planting
-from tests.support.adapters import CONFIG, WEIGHTS, train
+from tests.support.adapters import WEIGHTS, train
 from tests.support.machine import FORK, NO_DISK, SMALL, reserve
 from tests.support.methods import train_method
 from tests.support.models import base_model, scratch
@@ -98,7 +98,7 @@ def test_others_are_answered_and_loaded_while_one_loads(server, base, good, gate
 def test_storage_that_has_stalled_holds_up_no_other_load(server, good):
     slow, other = [good.with_file("generation_config.json", b"{}") for _ in range(2)], good.copy()
     with ThreadPoolExecutor(12) as pool:
-        with hostile.stalled(slow[0].path / CONFIG, slow[1].path / "generation_config.json"):
+        with hostile.stalled(slow[0].path / WEIGHTS, slow[1].path / "generation_config.json"):
             waiting = [pool.submit(server.complete, each) for each in slow * 6]
             time.sleep(0.5)
             server.load(other)

@@ -97,7 +97,7 @@ def test_without_reload_once_every_request_reads_the_files(server, good):
         oracle.assert_matches_peft(adapter, server.complete(adapter))
 
 
-@pytest.mark.releases(">=0.7")
+@pytest.mark.releases(">=0.8")  # earlier ones are tested with the GPU's kernels
 def test_without_cpu_kernels_a_row_without_an_adapter_gets_the_last_slot(good):
     with without("cpu-kernels", good.base) as engine:
         *_, plain = engine.complete([good, good.copy(), None])

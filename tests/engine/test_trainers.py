@@ -30,8 +30,8 @@ def test_a_trainers_own_loader_runs_once_and_none_of_its_factors_is_dropped(base
         engine.run(in_engine.start, str(base.path), SMALL)
         with pytest.raises(EngineError, match=r"no-such-module.*layers\.7"):
             engine.run(trainers.hand_to_the_engine, 1, compiled.renamed(r"layers\.1\.", "layers.7.").path)
-        with pytest.raises(EngineError, match=r"unsupported-method.*alora_invocation_tokens"):
-            engine.run(trainers.hand_to_the_engine, 4, compiled.with_config(alora_invocation_tokens=[5]).path)
+        with pytest.raises(EngineError, match=r"unsupported-method.*lora_bias"):
+            engine.run(trainers.hand_to_the_engine, 4, compiled.with_config(lora_bias=True).path)
         for lora_id, adapter in ((2, compiled), (3, with_tables)):
             request = engine.run(trainers.hand_to_the_engine, lora_id, adapter.path)
             assert_matches_peft(adapter, *engine.complete([request], prompt_logprobs=1))

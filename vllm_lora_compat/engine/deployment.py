@@ -34,6 +34,7 @@ class Deployment:
     is_encoder_decoder: bool = False
     shards_sampling: bool = False
     features: Features = field(default_factory=Features)
+    has_tower_lora: bool = False  # as it was configured. A pipeline stage without a tower switches it off.
     uses_mla: bool = False
     absorbs_in_prompts: bool = False  # sparse latent attention can be made to read prompts as it decodes
     has_drafter: bool = False
@@ -64,6 +65,7 @@ class Deployment:
         self.was_untied = bool(symbols.WAS_UNTIED.of(model))
         self.workers = parallel.world_size
         self.features = features_of(config)
+        self.has_tower_lora = bool(symbols.TOWERS_ON.of(config.lora_config))
         self.uses_mla = bool(symbols.USES_MLA.of(model))
         is_forced = symbols.FORCES_MQA.of(symbols.ATTENTION_CONFIG.of(config))
         self.absorbs_in_prompts = bool(is_forced) and hasattr(model.hf_text_config, "index_topk")

@@ -32,7 +32,7 @@ _LAST_POOL = "runtime_allocation_context"  # before 0.36, all of `load_model` ru
 def create_lora_modules(original: Function) -> Function:
     def create(manager: LoRAModelManager) -> object:
         deployment, declared = deployment_of(manager.lora_config), manager.packed_modules_mapping
-        agreement.follow_the_first(deployment, bool(symbols.TOWERS_ON.of(manager.lora_config)))
+        agreement.follow_the_first(deployment, deployment.has_tower_lora)
         try:
             learnt = room.learn(manager, deployment)
         except room.UNUSUAL_MODEL:
