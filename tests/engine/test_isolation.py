@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tests.support import beside, in_engine
 from tests.support.adapters import LINEAR, TABLES, WEIGHTS, train
-from tests.support.machine import reserve
+from tests.support.machine import RELEASE, reserve
 from tests.support.methods import train_method
 from tests.support.models import base_model
 from tests.support.offline import EngineError, offline, reference
@@ -41,8 +41,11 @@ def engine(base):
 @pytest.mark.releases(">=0.13")
 def test_a_value_that_would_be_infinite_as_it_is_stored_is_refused(engine, base):
     tables, dora = train(base, target_modules=TABLES), train(base, use_dora=True)
+    too_large = (
+        3000 if RELEASE.release >= (0, 35) else 1e5
+    )  # from then, Gemma's embedding scales its own rows
     for adapter, remedy in (
-        (with_value(tables, "lora_embedding_B", 3000), "bfloat16"),  # Gemma scales its embedding
+        (with_value(tables, "lora_embedding_B", too_large), "bfloat16"),
         (with_value(tables, "lm_head.lora_B", 2e38), "earlier checkpoint"),
         (with_value(dora, "q_proj.lora_B", 4e4), "bfloat16"),
         (with_value(dora, "magnitude", 1e6), "bfloat16"),

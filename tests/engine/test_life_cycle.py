@@ -38,7 +38,7 @@ class World:
         self.engine, self.versions, self.bases, self.draw = engine, versions, bases, random.Random(seed)
         self.names = [Name(i, versions[i % 4], versions[i % 4].copy().path) for i in range(1, 6)]
         self.waiting, self.may_park, self.seen = {}, may_park, Counter()  # a name and the weights it may get
-        self.rebased, self.deleted, self.numbers = set(), set(), itertools.count()
+        self.rebased, self.deleted, self.unloaded, self.numbers = set(), set(), set(), itertools.count()
 
     def queue(self, name):
         request = f"request-{next(self.numbers)}"
@@ -59,6 +59,10 @@ class World:
             shutil.copytree(new.path, name.path, dirs_exist_ok=True)
         self.engine.run(in_engine.reload, name.reference())
         name.weights = new
+        # Their version's files are gone now, and only a request for a loaded name moves to the new one.
+        self.deleted |= {
+            each for each in self.unloaded & self.waiting.keys() if self.waiting[each][0] is name
+        }
         for other, allowed in self.waiting.values():
             allowed.update([new] if other is name else [])
         if is_moved:  # as a trainer that keeps only its last checkpoint does
@@ -66,6 +70,7 @@ class World:
 
     def unload(self, name):
         self.engine.run(in_engine.remove, name.id)
+        self.unloaded |= {request for request, (other, _) in self.waiting.items() if other is name}
 
     def delete(self, name):
         shutil.rmtree(name.path, ignore_errors=True)

@@ -360,6 +360,7 @@ _SYNC = at(".v1.engine.llm_engine:LLMEngine", "0.6.4")
 SYNC_ADD_REQUEST = _SYNC.member("add_request", "admission-v1")
 SYNC_ADD_LORA = _SYNC.member("add_lora", "admission-v1", "0.8.0")
 SYNC_REMOVE_LORA = _SYNC.member("remove_lora", "admission-v1", "0.8.0")
+REGISTER_ID = _SYNC.member("_register_lora", "admission-v1", "0.35.0").optional()
 SYNC_RPC = _SYNC.member("collective_rpc", "admission-v1", "0.8.3")
 SYNC_CORE = _SYNC.member("engine_core", "admission-v1")
 SYNC_PROCESSOR = _SYNC.member("input_processor", "admission-v1", "0.12.0") | _SYNC.member(

@@ -46,6 +46,8 @@ def admitting(original: Function) -> Function:
             if call.profiles and call.lacks_profile():
                 call.profile = call.profiles.find(call.adapter, again=True)
             call.keep_profile()
+        if symbols.LOAD_INPLACE.of(call.adapter) and (register := symbols.REGISTER_ID.of(front)):
+            register(call.adapter)  # it allows another folder only with the flag, which is about to come off
         with using(call.profile):
             return call.proceed(original)
 
