@@ -89,7 +89,8 @@ class WeightsOnly(store.Store):
             profile.end_ids = store.end_ids(saved, named, usual, rows, findings)
         if served.tokenizer is None:
             return
-        in_use = None
+        # Rows that were added at start-up belong to the adapters that saved them, which the workers check.
+        rows, in_use = next((base for base, grown in this_process.grown_tables if grown == rows), rows), None
         try:
             if (in_use := self._engines_own(files)) is None and not served.is_chosen:
                 differences.check_vocabulary(files, served.tokenizer_files, served.steps, new, rows)
