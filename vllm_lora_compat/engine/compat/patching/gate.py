@@ -29,7 +29,7 @@ def decide(version: str, table: Sequence[Patch], disabled: Collection[str] = ())
         is_expected = all(release in patch.releases for release in like)
         if patch.name in disabled:
             decision.skipped[patch.name] = "disabled by a setting"
-        elif by_number and not is_expected:
+        elif not is_expected and (by_number or like == [NEWEST]):  # a later release has the newest's fixes
             decision.skipped[patch.name] = f"only for {patch.releases}"
         elif missing := patch.missing(like):
             decision.skipped[patch.name] = why = _lacks(missing)
