@@ -10,7 +10,7 @@ import soundfile
 
 from tests.support.adapters import LANGUAGE, TABLES, train, train_classifier
 from tests.support.command import launch, report, run
-from tests.support.machine import STOCK, environment, flags
+from tests.support.machine import RELEASE, STOCK, environment, flags
 from tests.support.methods import as_mlx_lm, train_method
 from tests.support.models import Base, base_model, make_tokenizer
 from tests.support.oracle import TOLERANCE
@@ -194,14 +194,15 @@ def test_verify_starts_a_reranker_where_no_script_is_beside_the_interpreter(tmp_
 def test_verify_tells_an_audio_encoders_adapters_apart(tmp_path):
     base = base_model("glmasr")
     ours, other = (train(base, target_modules=r".*audio_tower.*(q_proj|v_proj|fc1)", seed=n) for n in (1, 2))
-    stereo = numpy.random.default_rng(0).normal(0, 0.1, (30_000, 2))
+    stereo = numpy.random.default_rng(0).normal(0, 0.1, (88_200, 2))  # as long as this encoder takes
     soundfile.write(recording := tmp_path / "recording.flac", stereo, 44_100)
     with serve(base, static=[ours], command=FORKED) as server:
         where = ("--url", server.url, "--model", ours.name)
-        for sound in ((), ("--audio", recording)):
+        # From 0.36.0, vLLM leaves out the padding of a shorter sound, which transformers attends to.
+        for sound in (*[()] * (RELEASE.release < (0, 36)), ("--audio", recording)):
             status, data = report("verify", ours.path, *where, *sound)
             assert (status, data["task"]) == (0, "audio") and data["error"] < TOLERANCE, data
-        assert verdict(server, other, ours.name) == "differs"
+        assert report("verify", other.path, *where, *sound)[1]["verdict"] == "differs"
 
 
 @newest
