@@ -5,6 +5,7 @@ import json
 from examples import BASE, CHATS, LONGEST, QUESTION, RATE, STEPS, output_folder, record
 from llamafactory.chat import ChatModel
 from llamafactory.train.tuner import run_exp
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 folder = output_folder()
 tags = {"role_tag": "role", "content_tag": "content", "user_tag": "user", "assistant_tag": "assistant"}
@@ -16,7 +17,10 @@ data = {
 }
 (folder / "chats.json").write_text(json.dumps(CHATS))
 (folder / "dataset_info.json").write_text(json.dumps({"chats": data}))
-adapter, shared = str(folder / "adapter"), {"model_name_or_path": BASE, "template": "chatml"}
+# It trains in the checkpoint's dtype, and bfloat16 is ten times slower on a CPU without instructions for it.
+AutoModelForCausalLM.from_pretrained(BASE).float().save_pretrained(folder / "base")
+AutoTokenizer.from_pretrained(BASE).save_pretrained(folder / "base")
+adapter, shared = str(folder / "adapter"), {"model_name_or_path": str(folder / "base"), "template": "chatml"}
 run_exp(
     shared
     | {
