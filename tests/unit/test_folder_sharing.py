@@ -79,7 +79,7 @@ def test_the_sandbox_works_under_a_hard_limit_below_its_own(limit):
     size = (used.vms if limit == resource.RLIMIT_AS else used.data) + sandbox.MEMORY_BYTES // 2
     script = (
         f"import resource; resource.setrlimit({limit}, ({size}, {size}))\n"
-        "from vllm_lora_compat.engine.folder import sandbox\n"
+        "from vllm_lora_compat.engine.frontend.folder import sandbox\n"
         f"print(sandbox.render('{{{{ messages[0].content }}}}', {CHAT}))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "Hi\n"
