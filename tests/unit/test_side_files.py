@@ -60,6 +60,7 @@ def read(tmp_path):
         ("non_lora_state_dict.bin", pickled({"visual.blocks.0.q_proj.weight": torch.ones(5, 3)})),
         ("trained.bin", pickled(FACTORS | NORM)),
         ("pytorch_model.bin", pickled({"lm_head.weight": torch.ones(5, 3)})),
+        ("eight.bin", pickled({"norm.weight": torch.ones(3).to(torch.float8_e4m3fn)})),
         ("extra.pth", pickled(NORM, _use_new_zipfile_serialization=False)),
         ("optimizer_extra.pt", pickled(NORM)),
         ("head.safetensors", save({"score.weight": torch.ones(2, 3).bfloat16()})),
@@ -83,7 +84,9 @@ def test_a_dangling_link_may_be_weights(read, tmp_path):
 
 def test_what_trainers_leave_beside_an_adapter_is_not_weights(read):
     files = {
-        "training_args.bin": pickled(argparse.Namespace(learning_rate=1e-4)),
+        "training_args.bin": pickled(
+            argparse.Namespace(learning_rate=1e-4, fp8_enable_fsdp_float8_all_gather=False)
+        ),
         "optimizer.pt": pickled(optimizer().state_dict()),
         "sgd.bin": pickled(optimizer(torch.optim.SGD, momentum=0.9).state_dict()),
         "optimizer.bin": POINTER,

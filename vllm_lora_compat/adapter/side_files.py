@@ -14,7 +14,8 @@ from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, prin
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _INDEX_BYTES = 1 << 20  # the names of several thousand tensors
-_FLOATS = re.compile(rb'(Float|Half|Double|BFloat16)Storage|float8|"dtype"\s*:\s*"B?F')
+# A class of storage or a dtype, and not a setting that only has such a word in its name.
+_FLOATS = re.compile(rb'(Float|Half|Double|BFloat16)Storage|float8_e\d|"dtype"\s*:\s*"B?F')
 _OPTIMIZER = re.compile(rb"param_groups|exp_avg|momentum_buffer|qmap1|state1|last_epoch|growth_interval")
 _MODEL_BESIDE_OPTIMIZER = re.compile(rb"\0(model|module|(model_)?state_dict)[qr]")  # as a pickle writes a key
 _FACTORS = re.compile(rb"(?i)(?<![\w.])([\w.]+?)\.lora_(?:embedding_)?[ab]\b")
