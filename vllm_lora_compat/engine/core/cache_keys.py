@@ -19,10 +19,11 @@ _emptied_for: WeakKeyDictionary[EngineCore, set[str]] = WeakKeyDictionary()
 def follow(request: Request, version: Version, is_renamed: bool) -> None:
     """Gives a request that has not begun this version's keys, in place of any that it was given before."""
     features = symbols.MM_FEATURES.of(request) or ()
-    is_needed = version.salt or (features and version.info.changes_encoders) or _AS_SENT in vars(request)
+    notes = getattr(request, "__dict__", {})  # up to 0.10.0, the core is given a struct without one
+    is_needed = version.salt or (features and version.info.changes_encoders) or _AS_SENT in notes
     if is_needed and symbols.CACHE_SALT.name_on(request):
         as_sent = request.cache_salt, [(each.identifier, symbols.MM_HASH.of(each)) for each in features]
-        request.cache_salt, keys = vars(request).setdefault(_AS_SENT, as_sent)
+        request.cache_salt, keys = notes.setdefault(_AS_SENT, as_sent)
         if own := getattr(request, "lora_compat_keys", None):  # its first blocks are still the base model's
             request.lora_compat_keys = (own[0], *filter(None, [version.salt]))  # type: ignore[attr-defined]
         elif version.salt:
