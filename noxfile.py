@@ -24,11 +24,11 @@ NEWEST = RELEASES[-1]
 FOUNDING = ["0.5.4", "0.6.5", "0.7.2"]
 WITHOUT_ENGINE = ("numpy", "-e", ".", "--constraint", f"{REQUIREMENTS}/newest-peft.txt")
 TWO_AT_ONCE = ("--numprocesses", "2", "--dist", "loadfile")
-ALSO_ON_V1 = ("features", "fleet", "gates", "refusals", "reloading", "trainers", "vocabulary")
+ALSO_ON_V1 = ("features", "fleet", "gates", "refusals", "reloading", "trainers", "versions", "vocabulary")
 ON_GPU = (
     *("traffic", "compile", "features", "architectures", "towers", "encoders", "experts", "aliases"),
     *("measured", "quantised", "vocabulary", "classifiers", "batching", "reloading", "fleet"),
-    *("other_features", "isolation"),
+    *("other_features", "isolation", "versions"),
 )
 TRAINERS = {
     "trl": ("trl==1.20.0", "peft"),

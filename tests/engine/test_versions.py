@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
+from tests.cpu_engine.installed import IS_V1
 from tests.support import in_engine, kinds, planting, queueing
 from tests.support.adapters import LANGUAGE, TOWER, WEIGHTS, train
-from tests.support.machine import FORK, reserve
+from tests.support.machine import FORK, RELEASE, reserve
 from tests.support.models import IMAGE_PROMPT, base_model
 from tests.support.offline import EngineError, offline, planted, reference
 from tests.support.oracle import (
@@ -89,6 +90,11 @@ def test_a_running_request_finishes_on_its_version_and_later_ones_get_the_new(en
     engine.run(
         *((in_engine.reload, reference(adapter)) if way == "reload" else (in_engine.remove, adapter.id))
     )
+    if IS_V1 and RELEASE.release < (0, 9):  # it has no salts, and cannot empty a cache that is in use
+        with pytest.raises(EngineError, match=r"ambiguous.*prefix cache"):
+            engine.run(queueing.queue, "later", LONG_PROMPT, reference(adapter), 3)
+        assert_matches_peft(old, finish(engine, 1)["running"])
+        return
     engine.run(queueing.queue, "later", LONG_PROMPT, reference(adapter), 3)
     engine.run(queueing.queue, "base", LONG_PROMPT, None, 3)
     answers = finish(engine, 3)

@@ -48,8 +48,13 @@ def admitting(original: Function) -> Function:
             call.keep_profile()
         if symbols.LOAD_INPLACE.of(call.adapter) and (register := symbols.REGISTER_ID.of(front)):
             register(call.adapter)  # it allows another folder only with the flag, which is about to come off
-        with using(call.profile):
-            return call.proceed(original)
+        try:
+            with using(call.profile):
+                return call.proceed(original)
+        except AdapterRefused:  # from a core in this process, once the front end has noted the request
+            if request_id := call.abortable_id():
+                front.abort_request([request_id])  # type: ignore[union-attr]
+            raise
 
     return add
 
