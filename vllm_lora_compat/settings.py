@@ -102,5 +102,10 @@ def is_nonzero(name: str) -> bool:
         return False
 
 
+def has_rust_front_end() -> bool:
+    """That front end loads no plugin."""
+    return is_nonzero("VLLM_USE_RUST_FRONTEND")
+
+
 def _items(name: str) -> list[str]:
     return [item.strip() for item in text(name).split(",") if item.strip()]

@@ -16,6 +16,8 @@ from torch import Tensor
 from vllm_lora_compat.adapter import limits, pickles
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
+LFS_POINTER = b"version https://git-lfs"  # how a file begins that was cloned without Git LFS
+
 _COPY_AGAIN = "Download or copy the file again."
 # Truncating a memory-mapped file kills the process that reads it. safetensors 0.8 can do without the map.
 _HAS_PREAD = "backend" in inspect.signature(load_file).parameters
@@ -128,6 +130,6 @@ def _check_not_pointer(path: Path) -> None:
     except OSError as error:
         cause = f"{path.name} cannot be opened ({error.strerror})"
         raise AdapterRefused(Code.BAD_FILE, cause, "Let the engine's user read it.") from None
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         cause = f"{path.name} is a Git LFS pointer, not the file itself"
         raise AdapterRefused(Code.BAD_FILE, cause, "Run `git lfs pull` in the adapter's folder.")

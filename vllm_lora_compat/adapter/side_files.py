@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.adapter import limits
+from vllm_lora_compat.adapter import limits, readers
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, printable
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
@@ -120,7 +120,7 @@ def _index_of(path: Path) -> bytes:
         return b""
     with path.open("rb") as file:
         start = file.read(_INDEX_BYTES)
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(readers.LFS_POINTER):
         raise OSError("it is a Git LFS pointer")
     if path.suffix == ".safetensors":
         return start[8 : 8 + int.from_bytes(start[:8], "little")]

@@ -11,7 +11,6 @@ from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
 _Value = TypeVar("_Value")
 COPY_AGAIN = "Correct the file, or copy it again."
-_POINTER = b"version https://git-lfs"
 
 
 def value_of(fields: Mapping[str, object], name: str, kind: type[_Value]) -> _Value:
@@ -29,11 +28,11 @@ def is_present(path: Path) -> bool:
         raise AdapterRefused(Code.BAD_FILE, f"{name} {what}", remedy)
     try:
         with path.open("rb") as file:
-            start = file.read(len(_POINTER))
+            start = file.read(len(readers.LFS_POINTER))
     except OSError as error:
         cause = f"{name} cannot be opened ({error.strerror})"
         raise AdapterRefused(Code.BAD_FILE, cause, "Let the engine's user read it.") from None
-    if start == _POINTER:
+    if start == readers.LFS_POINTER:
         cause = f"{name} is a Git LFS pointer, not the file itself"
         raise AdapterRefused(Code.BAD_FILE, cause, "Run `git lfs pull` in the adapter's folder.")
     if not start and path.name != "merges.txt":  # a tokenizer may have no merges

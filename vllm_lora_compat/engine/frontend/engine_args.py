@@ -23,7 +23,6 @@ from vllm_lora_compat.plan.capacity import policy
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineArgs, VllmConfig
 
-_RUST_FRONT_END = "VLLM_USE_RUST_FRONTEND"  # which loads no plugin
 _STATIC = "_lora_compat_static"  # on EngineArgs, which may be sent to another process: --lora-modules
 
 
@@ -124,7 +123,7 @@ def _finish(config: VllmConfig, deployment: Deployment) -> None:
         deployment.vocabulary = tokens
         logger.info("Raised the vocabulary from %d to %d for added tokens.", base, tokens)
     # Settled here, since the process that starts the workers may have no front end of its own.
-    if this_process.exact_mode_has("adapter-folder") and not settings.is_nonzero(_RUST_FRONT_END):
+    if this_process.exact_mode_has("adapter-folder") and not settings.has_rust_front_end():
         mode = folder_symbols.RENDERER_MODE.get()(config.model_config)[0]
         renderer = folder_symbols.RENDERERS.get().load_renderer_cls(mode)
         deployment.serves_folders = True

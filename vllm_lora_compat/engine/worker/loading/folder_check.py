@@ -20,14 +20,12 @@ from vllm_lora_compat.refusal import AdapterRefused, Findings
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRARequest
 
-_RUST_FRONT_END = "VLLM_USE_RUST_FRONTEND"  # which loads no plugin
-
 
 def check_in_worker(
     deployment: Deployment, request: LoRARequest, base_folder: Callable[[], Path], findings: Findings
 ) -> None:
     """A worker cannot tell one kind of request from another, so any difference refuses the whole adapter."""
-    is_checked = this_process.compares_folders() and not settings.is_nonzero(_RUST_FRONT_END)
+    is_checked = this_process.compares_folders() and not settings.has_rust_front_end()
     if deployment.serves_folders or is_checked or reading.is_in_memory(request):
         return
     folder = reading.folder_of(request.lora_name, reading.path_of(request))
