@@ -1,5 +1,6 @@
 """What runs inside an offline engine's process. vLLM is imported there, never in the tests' own."""
 
+import gc
 import inspect
 import os
 import sys
@@ -14,13 +15,17 @@ SLOW_IMPORTS = [
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.worker.gpu_model_runner",
     "vllm.worker.worker",
+    "vllm.entrypoints.openai.api_server",
     "transformers.modeling_utils",
+    "torch._inductor.compile_fx",
+    "compressed_tensors",
 ]
 llm = None
 _replays = 0
 
 
 def serve(connection, settings, log):
+    gc.freeze()  # vLLM collects several times as it starts, and each would copy all that was imported
     os.setsid()
     os.environ.update(settings)
     sys.path += os.environ.get("PYTHONPATH", "").split(os.pathsep)  # multiprocessing replaced the path
