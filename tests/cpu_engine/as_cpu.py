@@ -147,6 +147,7 @@ def chunked_prompts(backend):
 
 
 def lora_kernels(cpu):
+    cpu.torch.cpu._is_amx_tile_supported = lambda: False  # those kernels have no stand-ins
     usual = cpu.CpuPlatform.get_punica_wrapper
     on_gpu = "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU"
     cpu.CpuPlatform.get_punica_wrapper = staticmethod(

@@ -6,7 +6,7 @@ from tests.support.adapters import ATTENTION, LINEAR, NORMS, TABLES, train
 from tests.support.kinds import assert_mixed_batch
 from tests.support.machine import reserve
 from tests.support.models import base_model
-from tests.support.offline import EngineError, offline
+from tests.support.offline import offline
 
 FUSED = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
 CONV1D = {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True}
@@ -59,20 +59,6 @@ def test_matches_peft(name, configs, options):
     adapters = [train(base, seed=seed, **config) for seed, config in enumerate(configs)]
     with offline(base, reserve(*adapters), **options) as engine:
         assert_mixed_batch(engine, base, adapters)
-
-
-@pytest.mark.releases(">=0.35")
-def test_the_layer_that_latent_attention_absorbs_is_refused_and_the_remedy_works():
-    base = base_model("deepseek")
-    around = train(base, target_modules=["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"], use_dora=True)
-    absorbed = [train(base, target_modules=["kv_b_proj"], use_dora=dora) for dora in (False, True)]
-    with offline(base, reserve("dora")) as engine:
-        for adapter in absorbed:
-            with pytest.raises(EngineError, match=r"unsupported-layer.*kv_b_proj: .*VLLM_MLA_DISABLE=1"):
-                engine.complete([adapter])
-        assert_mixed_batch(engine, base, [around])
-    with offline(base, reserve("dora") | {"VLLM_MLA_DISABLE": "1"}) as engine:
-        assert_mixed_batch(engine, base, absorbed)
 
 
 @pytest.mark.releases(">=0.11")  # before 0.18, PEFT left the embedding's scale off its factors

@@ -1,6 +1,7 @@
 """Without each patch, its fault comes back. Outside the patch's range, there is no such fault."""
 
 import contextlib
+import json
 
 import pytest
 
@@ -58,7 +59,8 @@ def test_without_prompt_logprobs_the_head_reads_the_wrong_slots(good):
 @pytest.mark.releases("<0.7")
 def test_without_adapter_tokenizer_a_newer_tokenizer_fails_the_request(good):
     adapter = good.with_file("tokenizer_config.json", (good.base.path / "tokenizer_config.json").read_bytes())
-    (adapter.path / "tokenizer.json").write_text('{"version": "9.0"}')
+    newer = json.loads((good.base.path / "tokenizer.json").read_bytes()) | {"version": "9.0"}
+    (adapter.path / "tokenizer.json").write_text(json.dumps(newer))
     with offline(good.base) as engine:
         oracle.assert_matches_peft(adapter, *engine.complete([adapter]))
     with without("adapter-tokenizer", good.base) as engine:

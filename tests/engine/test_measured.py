@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.support import in_engine, kinds, planting
 from tests.support.adapters import ATTENTION, LINEAR, train
@@ -78,15 +78,33 @@ def test_a_family_that_has_other_classes_on_nvidia():
 
     base = shrunk("Qwen3_5ForCausalLM")
     adapters = [train(base, target_modules="all-linear", use_dora=is_dora) for is_dora in (False, True)]
-    norms = train(base, modules_to_save=["input_layernorm"])
+    every_norm = ["input_layernorm", "post_attention_layernorm", "norm", "q_norm", "k_norm"]
+    adapters.append(train(base, target_modules=["q_proj"], modules_to_save=every_norm, frozen="lora_"))
     options = {"enable_prefix_caching": False, "dtype": GPU_DTYPE or "float16", "max_loras": 3}
     habit = os.getpid if GPU_DTYPE else planting.use_nvidias_qwen3_5
-    with planted(habit, base, reserve(*adapters, norms), **options) as engine:
+    with planted(habit, base, reserve(*adapters), **options) as engine:
         assert ".nvidia." in engine.run(in_engine.model_module)
         assert "could not run this model" not in engine.log()
         assert_exact(engine, adapters, HALF_TOLERANCE)
-        with pytest.raises(EngineError, match=r"input_layernorm: the model runs this layer through a method"):
-            engine.run(in_engine.add, reference(norms))
+
+
+@pytest.mark.releases(">=0.35")
+def test_factors_on_a_draft_layer_that_peft_passes_over(tmp_path):
+    whole = train(base_model("deepseek"), target_modules=["q_b_proj", "down_proj"])
+
+    def with_draft(tensors):
+        return tensors | {k.replace(".1.", ".2."): v.clone() for k, v in tensors.items() if ".layers.1." in k}
+
+    adapter = whole.with_tensors(with_draft)
+    with offline(whole.base) as engine, pytest.raises(EngineError, match="which has fewer layers"):
+        engine.complete([adapter])
+    base = Base(shutil.copytree(whole.base.path, tmp_path / "base"), whole.base.model_class)
+    save_file(with_draft(load_file(whole.base.path / "model.safetensors")), base.path / "model.safetensors")
+    config = json.loads((base.path / "config.json").read_text())
+    (base.path / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    with offline(base) as engine:
+        assert_exact(engine, [dataclasses.replace(adapter, base=base, as_saved=adapter.path)])
+        assert engine.log().count("PEFT passes over it") == 1
 
 
 @pytest.mark.slow

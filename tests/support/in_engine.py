@@ -15,7 +15,7 @@ SLOW_IMPORTS = [
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.worker.gpu_model_runner",
     "vllm.worker.worker",
-    "vllm.entrypoints.openai.api_server",
+    "vllm.entrypoints.openai.chat_completion.serving",
     "transformers.modeling_utils",
     "torch._inductor.compile_fx",
     "compressed_tensors",

@@ -196,3 +196,21 @@ def overwrite_between_reads():
         return usual(request, *args)
 
     usual, reading.read_request = reading.read_request, read
+
+
+def cache_latent_prompts():
+    """vLLM's CPU platform switches chunked prefill and the prefix cache off for latent attention."""
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+    from vllm.platforms.cpu import CpuPlatform
+
+    usual = CpuPlatform.check_and_update_config
+
+    def update(config):
+        tokens = config.scheduler_config.max_num_batched_tokens
+        usual(config)
+        config.scheduler_config.enable_chunked_prefill = config.cache_config.enable_prefix_caching = True
+        config.scheduler_config.max_num_batched_tokens = tokens
+
+    CpuPlatform.check_and_update_config = staticmethod(update)
+    # So that the cached tokens of a step come in several chunks.
+    MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size = staticmethod(lambda _config: 48)

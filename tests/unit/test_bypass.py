@@ -3,7 +3,8 @@
 import pytest
 from torch import nn
 
-from vllm_lora_compat.engine.worker.model.bypass import is_bypassed, other_forwards
+from vllm_lora_compat.engine.compat.patching.journal import Journal
+from vllm_lora_compat.engine.worker.model.bypass import give_up_fusion, is_bypassed, other_forwards
 
 LAYERS = ("called", "read", "described", "handed_on", "native", "loaded")
 
@@ -39,3 +40,30 @@ def test_a_weight_that_is_read_while_the_model_runs_is_found(model, is_norm, exp
 def test_a_call_past_forward_is_found(model):
     found = {name: other_forwards(model, f"layers.0.{name}") for name in LAYERS}
     assert found == dict.fromkeys(LAYERS, frozenset()) | {"native": {"forward_native"}}
+
+
+class Switching(nn.Module):
+    def __init__(self, is_partial):
+        super().__init__()
+        self.q_norm, self.norm = nn.LayerNorm(2), nn.LayerNorm(2)
+        self.use_fused_qk_norm_rope_gate, self.mlp_output_is_partial = True, is_partial
+
+    def forward(self, x):
+        if self.use_fused_qk_norm_rope_gate:
+            x = fused(x, self.q_norm.weight)
+        if self.mlp_output_is_partial:
+            return fused(x, self.norm)
+        return self.norm(x)
+
+
+@pytest.mark.parametrize("is_partial", [False, True])
+def test_a_fused_path_counts_unless_its_flag_is_off_or_can_be_switched_off(is_partial):
+    model, journal = nn.ModuleDict({"block": Switching(is_partial)}), Journal()
+    assert (is_bypassed(model, "block.q_norm", True), is_bypassed(model, "block.norm", True)) == (
+        False,
+        is_partial,
+    )
+    give_up_fusion(model, "block.norm", journal.of("slot-layers"))
+    assert model.block.use_fused_qk_norm_rope_gate
+    give_up_fusion(model, "block.q_norm", journal.of("slot-layers"))
+    assert not model.block.use_fused_qk_norm_rope_gate

@@ -13,7 +13,7 @@ from tests.support.offline import EngineError, offline, reference
 from tests.zoo import shrinking
 from tests.zoo.tasks import Media, Pooled, Text
 
-EXACT, FAULTS = "exact", ("wrong", "stops")
+EXACT, FAULTS = "exact", ("wrong", "stops", "false remedy")
 NOT_BUILT = "It could not be shrunk, or transformers or PEFT fails on the shrunk model"
 NOT_RUN = "vLLM does not run the shrunk model with LoRA here, with or without the plugin"
 NO_LORA = "vLLM refuses `--enable-lora` for it"
@@ -102,6 +102,14 @@ def _ends_mamba(model, name):
     return leaf == "out_proj" and hasattr(model.get_submodule(parent), "D")
 
 
+def _refusal(engine, adapter):
+    try:
+        engine.run(in_engine.add, reference(adapter))
+    except EngineError as error:
+        return str(error).partition("object: ")[2]
+    return ""
+
+
 class Trial:
     def __init__(self, base, task, has_experts):
         self.base, self.task, self._remedy = base, task, ""
@@ -119,6 +127,22 @@ class Trial:
             for index, (first, second) in enumerate(zip(found, remedied, strict=True)):
                 if first != EXACT and second in (EXACT, *FAULTS):
                     found[index] = f"{EXACT} with `{self._remedy}`" if second == EXACT else second
+        return found if "stops" in found else self._with_remedies_tried(found)
+
+    def _with_remedies_tried(self, found):
+        """On a server that reserved nothing, each restart that a refusal names must let the adapter load."""
+        with offline(self.base, self.settings, **self.options) as engine:
+            refusals = [_refusal(engine, adapter) for adapter in self.adapters]
+        for index, (adapter, refusal) in enumerate(zip(self.adapters, refusals, strict=True)):
+            if "Check that the server runs the base model" in refusal:
+                found[index] = "false remedy"
+            elif restart := re.search(r"Restart with (.*?)\.( |$)", refusal):
+                settings = dict(re.findall(r"(VLLM_\w+)=([^\s,]+(?:,\S+)?)", restart[1]))
+                flags = {f.replace("-", "_"): int(n) for f, n in re.findall(r"--([\w-]+) (\d+)", restart[1])}
+                with offline(self.base, self.settings | settings, **self.options | flags) as engine:
+                    if again := _refusal(engine, adapter):
+                        _explain(f"{restart[0]} Then: {again}")
+                        found[index] = "false remedy"
         return found
 
     def _verdicts(self, remedy):

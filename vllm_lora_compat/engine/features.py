@@ -19,6 +19,7 @@ class Features:
     regroups_ids: str = ""  # only the embedding does
     splits_norms: str = ""  # in long steps, which no check runs
     splits_tokens: bool = False  # each worker routes a part of them to the experts
+    splits_cache: bool = False  # each worker attends to a part of the cached tokens
     moves_experts: str = ""
     keeps_slots_equal: bool = False  # on all data-parallel engines, which share their experts
     graphs_encoders: bool = False
@@ -53,6 +54,7 @@ def features_of(config: VllmConfig) -> Features:
             }
         ),
         splits_tokens=bool(symbols.SPLITS_TOKENS.of(parallel)),
+        splits_cache=symbols.SPLITS_CACHE.of(parallel, 1) > 1,
         moves_experts=_first(moving),
         keeps_slots_equal=bool(equal_slots and equal_slots(config.lora_config, parallel)),
         graphs_encoders=bool(symbols.GRAPHS_ENCODERS.of(compilation)),

@@ -41,7 +41,8 @@ class Process:
     _states: WeakKeyDictionary[object, _FollowsWorkers] = field(default_factory=WeakKeyDictionary)
 
     def exact_mode_has(self, patch: str) -> bool:
-        return patch in self.journal.patches() or patch in self.audited_patches
+        chosen = self.decision.chosen if self.decision else ()
+        return any(each.name == patch for each in chosen) or patch in self.audited_patches
 
     def compares_folders(self) -> bool:
         """Where it cannot apply an adapter's folder, the front end fails the requests that it changes."""

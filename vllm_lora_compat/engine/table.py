@@ -30,6 +30,7 @@ from vllm_lora_compat.engine.compat.patching.patch import SOURCE, Patch, Target
 from vllm_lora_compat.engine.compat.releases import (
     FIRST_PROBED,
     FIRST_SELF_CHECKED,
+    FIRST_WITH_LATENT,
     FIRST_WITH_PROMPTS,
     Range,
 )
@@ -271,6 +272,14 @@ PATCHES = (
         SOURCE + "main/vllm/v1/worker/gpu/lora_utils.py",
         "vLLM serves prompt tuning and activated LoRA.",
         needs=("admission", "layers"),
+    ),
+    Patch(
+        "latent-attention",
+        (),
+        Range(FIRST_WITH_LATENT),
+        "Latent attention reads prompts through `kv_b_proj` without its LoRA layer.",
+        "https://github.com/vllm-project/vllm/issues/48974",
+        "Prompts and cached tokens go through the LoRA layer, each with its request's slot.",
     ),
     Patch(
         "unloading",

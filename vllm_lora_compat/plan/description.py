@@ -1,6 +1,6 @@
 """The served model, as far as planning needs to know it."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import accumulate
@@ -16,6 +16,7 @@ from vllm_lora_compat.refusal import AdapterRefused
 Parameter = Literal["weight", "bias"]
 MAX_DIGIT_LABELS = 10
 UNUSED_BY_TOWER = "the model takes the tower's output from an earlier layer"
+UNUSED_POOLER = "this server's outputs do not pass through the pooler"
 
 
 class Kind(Enum):
@@ -51,6 +52,8 @@ class ServedModule:
     region: Region = Region.LANGUAGE
     is_token_table: bool = False
     is_second_table: bool = False  # token ids index it too, beside the embedding
+    is_absorbed: bool = False  # latent attention applies it to all cached tokens, in each step
+    is_scaled_later: bool = False  # a norm that fused code runs, so another weight is a scale on its outputs
     is_local: bool = True  # False on the other stages of a pipeline
     obstacle: AdapterRefused | None = None  # why no change can be served here
 
@@ -97,10 +100,12 @@ class ModelDescription:
     other_names: Callable[[str], list[str]] = lambda _name: []
     # transformers' linear layers, in the order that PEFT meets them. Empty if it cannot build the model.
     linear_names: Callable[[], list[str]] = list
+    # Whether transformers leaves out a module of this name, as it does a checkpoint's draft (MTP) layers.
+    is_unbuilt: Callable[[str, bool], bool] = lambda _name, _is_in_checkpoint: False
     # What transformers' embedding multiplies its rows by. None if that is not all that it does.
     embedding_scale: Callable[[], float | None] = lambda: None
     prompt_obstacle: AdapterRefused | None = None  # why virtual tokens and invocations cannot be served
-    checkpoint_names: Callable[[], Container[str]] = tuple
+    checkpoint_names: Callable[[], Collection[str]] = tuple
     vocabulary: int = 0  # the checkpoint's; the tables are larger when room was made for added tokens
     is_tied: bool = False
     gated_experts: bool = True

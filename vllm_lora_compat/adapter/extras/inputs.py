@@ -10,6 +10,7 @@ from vllm_lora_compat.refusal import list_names, printable
 
 QUERY, DOCUMENT = "query", "document"
 MEDIA = ("image", "video", "audio")
+GENERATING = ("text-generation", "any-to-any")  # a CrossEncoder then scores by some tokens' logits
 _MODELS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _COHERE_NAMES = {"search_query": QUERY, "search_document": DOCUMENT}
 _NO_LIMIT = 10**20  # transformers saves 1e30 for a tokenizer that has none
@@ -41,6 +42,7 @@ _STRATEGIES = ("longest_first", "only_first", "only_second")
 _OUTPUTS = {
     "feature-extraction": ("last_hidden_state", "token_embeddings"),
     "sequence-classification": ("logits", "scores"),
+    **dict.fromkeys(GENERATING, ("logits", "causal_logits")),
 }
 
 

@@ -1,6 +1,7 @@
 """What a folder says of a pooling model's answers: its labels, activation, modules and prompts."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from vllm_lora_compat.adapter.extras import inputs, sentences, text
 from vllm_lora_compat.adapter.extras.documents import Documents, value_of
 from vllm_lora_compat.adapter.extras.inputs import Inputs
 from vllm_lora_compat.adapter.extras.sentences import Modules, Sentences
-from vllm_lora_compat.adapter.extras.settings_file import SettingsFile, missing
+from vllm_lora_compat.adapter.extras.settings_file import SettingsFile, missing, unserved
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 FILE_PATTERNS = ("*_Dense/*",)
@@ -28,6 +29,7 @@ class SavedPooling:
     activation: str = ""  # of a classifier: the name of a torch module
     is_pooled: bool = False  # modules.json names a Pooling module
     modules: Modules | None = None
+    scored_tokens: tuple[int | str, ...] = ()  # whose logits give the score, as in `classifier_from_token`
     inputs: Inputs | None = None  # None unless sentence-transformers saved the folder
     similarity: str = COSINE
     tokenizer_length: int = 0
@@ -41,6 +43,20 @@ class SavedPooling:
         if self.inputs:
             self.inputs.check_applied(base.inputs)
         return sentences.load(self.folder, self.modules, hidden) if self.modules else None
+
+    def overrides(self, vocabulary: Mapping[str, int], architecture: str) -> dict[str, object]:
+        """The --hf-overrides with which vLLM cuts its classifier from the rows of `scored_tokens`."""
+        by_id = {index: token for token, index in vocabulary.items()}
+        tokens = [by_id.get(each) if isinstance(each, int) else each for each in self.scored_tokens]
+        if not all(token in vocabulary for token in tokens):
+            raise unserved(sentences.MODULES, "scores by a token that the served tokenizer does not have")
+        return {
+            "architectures": [
+                re.sub("For(CausalLM|ConditionalGeneration)$", "ForSequenceClassification", architecture)
+            ],
+            "classifier_from_token": tokens,
+            "method": "from_2_way_softmax" if len(tokens) == 2 else "no_post_processing",
+        }
 
     def other_similarity(self, base: "SavedPooling") -> str:
         """Its function, if vLLM's cosine does not stand for that."""
@@ -82,6 +98,12 @@ def _read_into(saved: SavedPooling, documents: Documents) -> None:
     if (similarity := settings.get("similarity_fn_name", "")) in ("dot", "euclidean", "manhattan"):
         saved.similarity = similarity  # the library takes any other name as the cosine
     saved.modules = sentences.read_modules(folder, listed, settings)
+    saved.scored_tokens = sentences.scored_tokens(folder, listed)
+    is_generating = transformer.get("transformer_task", "") in inputs.GENERATING
+    if is_generating and not listed:  # the library then makes the module, for these words
+        saved.scored_tokens = ("no", "yes")
+    elif is_generating != bool(saved.scored_tokens):
+        raise unserved(sentences.MODULES, f"does not fit the transformer_task in {transformer.name}")
 
 
 def _labels(config: SettingsFile) -> dict[int, str]:
@@ -116,6 +138,8 @@ def differences(own: SavedPooling, base: SavedPooling) -> Iterator[tuple[str, st
         yield "classifier activation", "Ask for the scores without an activation, and apply it yourself."
     if own.modules and not _has_same_modules(own, base):
         yield "sentence-transformers pooling", _MERGE
+    if own.scored_tokens and own.scored_tokens != base.scored_tokens:
+        yield "choice of tokens to score by", _MERGE
     if own.other_similarity(base):
         yield "similarity function", "Ask for the embeddings, and compare them yourself."
     if own.inputs:
@@ -129,6 +153,7 @@ def file_of(what: str, own: SavedPooling) -> str:
         "list of labels": "config.json",
         "classifier activation": sentences.SETTINGS if own.inputs else "config.json",
         "sentence-transformers pooling": f"{sentences.MODULES} and its settings",
+        "choice of tokens to score by": sentences.MODULES,
         "longest text": f"{text.TOKENIZER_CONFIG} or {transformer}",
         **dict.fromkeys(("similarity function", "default prompt", "list of prompts"), sentences.SETTINGS),
     }

@@ -16,6 +16,7 @@ from vllm_lora_compat.refusal import AdapterRefused, Code, list_names, printable
 MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
 LAST_TOKEN = "lasttoken"
 WHOLE_TEXTS = ("--no-enable-chunked-prefill", "--no-enable-prefix-caching")
+_BY_LOGITS = ["Transformer", "LogitScore"]
 _POOLED = "sentence_embedding"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _MOST_WEIGHTS = 4096 * 8192  # the API server multiplies by them between other requests
@@ -148,12 +149,12 @@ def read_modules(folder: Path, listed: Sequence[tuple[str, str]], settings: Sett
         "Normalize",
         "Dropout",
     }
-    if not is_served and kinds not in ([], ["Transformer"]):
-        served = "only Pooling, Dense and Normalize are served"
+    if not is_served and kinds not in ([], ["Transformer"], _BY_LOGITS):
+        served = "only Pooling, Dense, Normalize and LogitScore are served"
         raise unserved(MODULES, f"has the modules {list_names(kinds)}; {served}")
     if listed and listed[0][1] not in ("", "."):
         raise unserved(MODULES, f"takes its model from {printable(listed[0][1])}, and not from this adapter")
-    if len(listed) < 2:
+    if not is_served:
         return None
     pooling = _config(folder, listed[1][1])
     layers: list[Dense | None] = []
@@ -166,6 +167,19 @@ def read_modules(folder: Path, listed: Sequence[tuple[str, str]], settings: Sett
     normalises = layers[-1:] == [None]
     kept, cut = tuple(layers[: len(layers) - normalises]), settings.count("truncate_dim")
     return Modules(_modes(pooling), pooling.get("include_prompt", True), kept, normalises, cut)
+
+
+def scored_tokens(folder: Path, listed: Sequence[tuple[str, str]]) -> tuple[int, ...]:
+    """A LogitScore module's false token, if it has one, and its true one."""
+    if [kind for kind, _ in listed] != _BY_LOGITS:
+        return ()
+    config = _config(folder, listed[1][1])
+    if config.get("module_input_name", "causal_logits") != "causal_logits":
+        raise unserved(config.name, "scores by something other than the model's logits")
+    given = [name for name in ("false_token_id",) if config.fields.get(name) is not None]
+    if config.fields.get("true_token_id") is None:
+        raise malformed(config.name, "has no true_token_id")
+    return tuple(0 if config.fields[name] == 0 else config.count(name) for name in (*given, "true_token_id"))
 
 
 def _config(folder: Path, path: str, is_needed: bool = True) -> SettingsFile:

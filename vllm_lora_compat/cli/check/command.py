@@ -24,7 +24,7 @@ from vllm_lora_compat.cli.check import (
 from vllm_lora_compat.cli.check.stock import Prediction
 from vllm_lora_compat.cli.installed import find_engine, left_out
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table
-from vllm_lora_compat.cli.task import GENERATE, engine_task, task_flags
+from vllm_lora_compat.cli.task import CLASSIFY, GENERATE, engine_task, task_flags
 from vllm_lora_compat.engine.compat import aphrodite, releases
 from vllm_lora_compat.plan import merging
 from vllm_lora_compat.plan.capacity.room import extra_bytes, fit_to_room, largest
@@ -137,6 +137,7 @@ def _check(
     saved, has_folders = extras.read_extras(folder, findings), folder_text.serves_folders(release)
 
     chosen = (given.pooling_task or GENERATE) if given else None
+    chosen = chosen or (CLASSIFY if saved.pooling.scored_tokens else None)
     task = engine_task(adapter, base.config.architectures, release, chosen, saved.pooling.is_pooled)
     dtype = precision.named("--dtype", server.dtype) or precision.automatic(base, release, task != GENERATE)
     lora_dtype = precision.named("--lora-dtype", server.lora_dtype)

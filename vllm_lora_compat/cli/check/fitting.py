@@ -126,6 +126,11 @@ class _Likeness:
     def takes_only_the_engines(self, module: ServedModule) -> bool:
         return module.kind is Kind.EXPERTS
 
-    def build(self, module: ServedModule, feature: Feature, size: int) -> None:
+    def check(self, module: ServedModule, feature: Feature) -> None:
         if module.kind in (Kind.HEAD, Kind.DIGITS) and self.server.enable_batch_sharded_sampling:
             raise obstacles.SHARDED_SAMPLING.copy()
+        if module.is_absorbed and feature is not Feature.SCALE_SHIFT:
+            raise obstacles.ABSORBED.copy()
+
+    def build(self, module: ServedModule, feature: Feature, size: int) -> None:
+        self.check(module, feature)

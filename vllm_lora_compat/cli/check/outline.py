@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +18,12 @@ from vllm_lora_compat.adapter.formats.split_projections import qkv_rows
 from vllm_lora_compat.cli.report import Stop, first_line
 from vllm_lora_compat.engine.compat import releases
 from vllm_lora_compat.engine.worker.model import obstacles
-from vllm_lora_compat.engine.worker.model.transformers_names import embedding_scale, linear_names, other_names
+from vllm_lora_compat.engine.worker.model.transformers_names import (
+    embedding_scale,
+    is_unbuilt,
+    linear_names,
+    other_names,
+)
 from vllm_lora_compat.layers.samples import noise
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
@@ -61,6 +66,12 @@ class LocalWeights:
                 return (noise(sum(shape)) / 50).as_strided(shape, (1, 1))
             return torch.full((), 0.123).expand(shape if parameter == "weight" else shape[:1])
 
+    def module_names(self) -> Collection[str]:
+        try:
+            return self._checkpoint.module_names()
+        except AdapterRefused:
+            return []
+
     def is_quantised(self, target: TargetModule) -> bool:
         return self._is_quantised and target.module.kind is Kind.LINEAR
 
@@ -94,6 +105,7 @@ def outline(
     empty = _empty_model(base, task)
     model.other_names = other_names(lambda: empty, lambda: model.targets)
     model.linear_names, model.embedding_scale = linear_names(lambda: empty), embedding_scale(lambda: empty)
+    model.is_unbuilt = is_unbuilt(lambda: empty)
     has_patch = (
         release in releases.Range(releases.FIRST_WITH_PROMPTS) and "prompt-changes" not in settings.disabled()
     )
@@ -115,6 +127,9 @@ def outline(
             output := model.modules.get(name.replace("in_proj_qkv", "out_proj"))
         ):
             served_module.slices = qkv_rows(served_module.shape[0], output.shape[1])
+    if hasattr(text, "index_topk"):  # sparse latent attention
+        for absorbed in (each for each in model.modules.values() if each.is_absorbed):
+            absorbed.obstacle = obstacles.ABSORBED
     if (head := model.table(Kind.HEAD)) and task == "generate":
         model.add(ServedModule("score", Kind.DIGITS, (MAX_DIGIT_LABELS, head.shape[1])))
     heads = [
@@ -136,6 +151,7 @@ def outline(
             return None
 
     weights = LocalWeights(base.folder, model, bool(getattr(config, "quantization_config", None)))
+    model.checkpoint_names = weights.module_names
     has_own = release in releases.Range(last="0.10.2")
     return ServedModel(model, weights, vocabulary, has_own, needs_only_shapes=True)
 
@@ -188,7 +204,9 @@ def _module(name: str, module: nn.Module, release: Version, hidden: int) -> Serv
         and release in releases.Range("0.7.1")
         and not settings.is_nonzero("VLLM_MLA_DISABLE")
     ):
-        served_module.obstacle = obstacles.ABSORBED
+        served_module.is_absorbed = True
+        if release not in releases.Range(releases.FIRST_WITH_LATENT):
+            served_module.obstacle = obstacles.ABSORBED
     if is_in_head(name) or ".pooler." in f".{name}":
         served_module.region = Region.POOLER if release in releases.Range("0.10") else Region.LANGUAGE
     elif is_in_tower(name):

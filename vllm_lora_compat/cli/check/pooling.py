@@ -1,6 +1,9 @@
 """What a pooling server does with the rest of an adapter's folder."""
 
+import json
 from pathlib import Path
+
+import transformers
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import extras
@@ -40,5 +43,13 @@ def flags(
             f"Requests with {medium} get 400: {own.inputs.file} has processing_kwargs for it."
             for medium in own.inputs.media
         )
+    if own.scored_tokens and given is None:
+        vocabulary = transformers.AutoTokenizer.from_pretrained(
+            base.folder, trust_remote_code=base.trust_remote_code
+        ).get_vocab()
+        return [
+            "--hf-overrides",
+            json.dumps(own.overrides(vocabulary, (base.config.architectures or [""])[0])),
+        ]
     is_decoder = hasattr(config, "num_key_value_heads")
     return list(sentences.WHOLE_TEXTS) if own.modules and own.modules.needs_whole_texts and is_decoder else []

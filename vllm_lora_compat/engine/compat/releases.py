@@ -22,6 +22,7 @@ OLDEST, NEWEST = Version(TESTED[0]), Version(TESTED[-1])
 FIRST_PROBED = "0.34.0"  # the earlier model runner is gone
 FIRST_SELF_CHECKED = "0.26.0"
 FIRST_WITH_PROMPTS = "0.34.0"  # virtual tokens and activated LoRA
+FIRST_WITH_LATENT = "0.35.0"  # adapters on latent attention's kv_b_proj
 FIRST_WITH_FOLDERS = "0.32.0"
 FIRST_WITH_TOWERS = "0.14.0"
 FIRST_WITH_EXPERTS = "0.11.1"

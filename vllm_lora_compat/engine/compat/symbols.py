@@ -65,6 +65,7 @@ SPLITS_BATCHES = (
     | _PARALLEL_CONFIG.member("enable_dbo", "", "0.11.0")
 ).optional()
 SPLITS_PROMPTS = _PARALLEL_CONFIG.member("prefill_context_parallel_size", "start-up", "0.12.0").optional()
+SPLITS_CACHE = _PARALLEL_CONFIG.member("decode_context_parallel_size", "latent-attention", "0.10.2")
 KEEPS_SLOTS_EQUAL = at(".lora.dp_manager:resolve_dp_lora_mode", "0.36.0", needed_by="start-up").optional()
 TAKES_EMBEDDINGS = _MODEL_CONFIG.member("enable_prompt_embeds", "start-up", "0.9.0").optional()
 SKIPS_PROMPT_ROWS = at(
@@ -197,6 +198,19 @@ MAP_NAME = _MAPPER.member("_map_name", "layers")
 RENAMING_MAPPER = _MAPPER.member("get_rename_mapper", "layers", "0.29.0") | _MAPPER.member(
     "get_unstacked_mapper", "", "0.25.0", "0.28.0"
 )
+
+# Latent attention.
+_LATENT, _MLA = "latent-attention", f"{_LAYERS}.attention.mla_attention"
+LATENT_ATTENTION = at(f"{_MLA}:MLAAttention", "0.35.0", needed_by=_LATENT)
+ABSORB_QUERIES = LATENT_ATTENTION.member("_prepare_mqa_query", _LATENT)
+EXPAND_VALUES = LATENT_ATTENTION.member("_v_up_proj", _LATENT)
+ABSORB_FACTORS = LATENT_ATTENTION.member("_apply_lora_projection", _LATENT)
+LATENT_PROMPTS = at(f"{_MLA}:MLACommonBaseImpl", "0.35.0", needed_by=_LATENT)
+READ_PROMPTS = LATENT_PROMPTS.member("forward_mha", _LATENT)
+READ_CACHED = LATENT_PROMPTS.member("_compute_prefill_context", _LATENT)
+DECODED_TOKENS = at(f"{_MLA}:MLACommonMetadata.num_decode_tokens", "0.35.0", needed_by=_LATENT)
+PROMPT_STARTS = at(f"{_MLA}:MLACommonPrefillMetadata.query_start_loc", "0.35.0", needed_by=_LATENT)
+CACHED_CHUNKS = at(f"{_MLA}:MLACommonPrefillMetadata.chunked_context", "0.35.0", needed_by=_LATENT)
 
 # Workers and their model runners.
 _LOADERS = ".model_executor.model_loader"

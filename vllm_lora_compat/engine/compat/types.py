@@ -16,11 +16,13 @@ from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.pooling.base.io_processor import PoolingIOProcessor
 from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention, MLACommonMetadata
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.renderers import BaseRenderer
 from vllm.renderers.params import ChatParams
@@ -38,6 +40,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 __all__ = [
     "LLM",
+    "BaseLinearLayerWithLoRA",
     "BaseRenderer",
     "ChatCompletionRequest",
     "ChatParams",
@@ -53,6 +56,8 @@ __all__ = [
     "LoRAModelManager",
     "LoRARequest",
     "LoadLoRAAdapterRequest",
+    "MLAAttention",
+    "MLACommonMetadata",
     "ModelConfig",
     "ModelRunner",
     "OpenAIServingChat",

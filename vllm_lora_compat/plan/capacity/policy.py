@@ -28,6 +28,7 @@ from vllm_lora_compat.plan.capacity.room import (
     RESERVATIONS,
     TOKEN_ROWS,
     Room,
+    features_of,
     fit_to_room,
     largest,
     raised_rank,
@@ -185,6 +186,9 @@ class Layers(Protocol):
     def takes_only_the_engines(self, module: ServedModule) -> bool:
         """No slot layer could stand in for the engine's layer, so no reservation would help."""
 
+    def check(self, module: ServedModule, feature: Feature) -> None:
+        """Raises the refusal that `build` would, so that no adapter is told of a restart that cannot help."""
+
     def build(self, module: ServedModule, feature: Feature, size: int) -> None:
         """Puts a slot layer on, or raises the refusal that says why not."""
 
@@ -200,14 +204,18 @@ def make_room(allotment: Allotment, model: ModelDescription, layers: Layers) -> 
             room.obstacles[module.name, Feature.LOW_RANK] = _NOT_A_TARGET
         elif layers.takes_only_the_engines(module):
             needs.setdefault((module.name, Feature.LOW_RANK), 1)
+        possible = features_of(module)
         for feature in _ORDER:
             key = (module.name, feature)
-            if key not in needs or key in sizes or key in room.obstacles:
+            if key in sizes or key in room.obstacles:
                 continue
-            size = min(needs[key], room.rank) if feature is Feature.LOW_RANK else needs[key]
             try:
-                layers.build(module, feature, size)
-                sizes[key] = size
+                if key in needs:
+                    size = min(needs[key], room.rank) if feature is Feature.LOW_RANK else needs[key]
+                    layers.build(module, feature, size)
+                    sizes[key] = size
+                elif feature in possible:
+                    layers.check(module, feature)
             except AdapterRefused as obstacle:
                 room.obstacles[key] = obstacle.copy()
     if (mask := _mask_of(model)) and mask in room.obstacles:

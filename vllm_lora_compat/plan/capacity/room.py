@@ -62,7 +62,9 @@ def _bias(module: ServedModule, rank: int) -> Sizes:
 
 
 def _norms(module: ServedModule, _rank: int) -> Sizes:
-    return {Feature.WEIGHT: 1} if module.kind is Kind.NORM else {}
+    if module.kind is not Kind.NORM:
+        return {}
+    return {Feature.SCALE_SHIFT if module.is_scaled_later else Feature.WEIGHT: 1}
 
 
 def _tower(module: ServedModule, rank: int) -> Sizes:
@@ -106,6 +108,14 @@ def largest(all_needs: Iterable[Needs]) -> Needs:
         for key, size in needs.items():
             merged[key] = max(size, merged.get(key, 0))
     return merged
+
+
+def features_of(module: ServedModule) -> set[Feature]:
+    """What some reservation makes room for, beyond the engine's own layers."""
+    features = {feature for reserve in RESERVATIONS.values() for feature in reserve(module, DEFAULT_RANK)}
+    if module.kind is Kind.LINEAR:
+        features.add(Feature.ROWS)  # for an adapter's path
+    return features - ({Feature.LOW_RANK} if is_engines_own(module) else set())
 
 
 def is_engines_own(module: ServedModule) -> bool:

@@ -38,3 +38,8 @@ def check_activated(module: ServedModule, changes: list[Change]) -> None:
     if not is_plain or module.region is not Region.LANGUAGE:
         cause = "activated LoRA is served only as plain factors on the language model's linear layers"
         raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, WITH_PEFT)
+    if module.is_absorbed:
+        cause = "latent attention would also apply it to the tokens before the invocation"
+        raise AdapterRefused(
+            Code.UNSUPPORTED_LAYER, cause, f"Restart with VLLM_MLA_DISABLE=1. Or: {WITH_PEFT}"
+        )

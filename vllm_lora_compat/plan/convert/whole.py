@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
-from vllm_lora_compat.adapter.changes import Change, ReplacedWeight
+import torch
+from torch import Tensor
+
+from vllm_lora_compat.adapter.changes import Change, ReplacedWeight, ScaleShift
 from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.linear import folded
@@ -12,16 +15,33 @@ from vllm_lora_compat.refusal import MERGE_OR_PARTIAL, AdapterRefused, Code
 
 def norm_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Change]:
     weight, bias = job.if_changed(target, "weight", saved.weight), job.if_changed(target, "bias", saved.bias)
-    return [] if weight is None and bias is None else [ReplacedWeight(weight, bias)]
+    if weight is None and bias is None:
+        return []
+    if not target.module.is_scaled_later:
+        return [ReplacedWeight(weight, bias)]
+    if weight is None or bias is not None:
+        raise AdapterRefused(
+            Code.UNSUPPORTED_LAYER, "this kind of norm cannot be given a bias", MERGE_OR_PARTIAL
+        )
+    scale = _ratio(weight, job.served.base.read(target, "weight"), job.served.description.dtype)
+    return [ScaleShift(scale, torch.zeros_like(scale))]
+
+
+def _ratio(weight: Tensor, base: Tensor, dtype: torch.dtype) -> Tensor:
+    base = base.to(dtype).float()  # as the engine holds it
+    ratio = torch.where(weight == base, 1, weight.float() / base)
+    # A larger one would magnify outputs that are too small for the dtype to hold well.
+    if not ratio.abs().max() <= min(2.0**-6 / torch.finfo(dtype).smallest_normal, torch.finfo(dtype).max):
+        cause = "fused code runs this norm, and the base model's weight is too near zero to scale its outputs"
+        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
+    return ratio
 
 
 def other_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Change]:
     extras = (saved.b, saved.b_bias, saved.magnitude, saved.token_rows)
     if norm_changes(job, target, saved) or any(tensor is not None and tensor.any() for tensor in extras):
         cause = "this kind of layer cannot be changed for one adapter"
-        raise (
-            target.module.obstacle or AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
-        ).copy()
+        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
     return []
 
 

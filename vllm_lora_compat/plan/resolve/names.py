@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from vllm_lora_compat.mappers import mappers_for
+from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import UNUSED_BY_TOWER, ModelDescription, Region, TargetModule
 from vllm_lora_compat.refusal import AdapterRefused, Code, list_names
 
@@ -15,6 +16,7 @@ OTHER_NAMES = (
     "ADAPTER` shows both sides. Export it in PEFT's format with transformers' names, or serve it merged."
 )
 TRANSFORMERS = "transformers"  # in place of a mapper's name
+UNBUILT = "transformers does not build this module either, so PEFT passes over it"
 _KINDS_OF_LAYER = 8
 _MOST_MISSES = 2000  # after which the slow searches stop, so that a file of stray names is refused quickly
 
@@ -41,6 +43,9 @@ class Resolver:
         """`fit` raises a refusal for a module of the wrong shape, and the search then goes on."""
         if found := self._search(name, fit):
             return found
+        is_searched = self._asks_transformers and self._misses < _MOST_MISSES and not is_in_head(name)
+        if is_searched and self._model.is_unbuilt(name, self._has_layer_in_checkpoint(name)):
+            return Absent(UNBUILT)
         self._misses += 1
         if self._misses <= _MOST_MISSES and (earlier := self._in_earlier_layer(name)):
             # LLaVA takes its features from the tower's last layer but one, and the engine builds no more.
@@ -54,6 +59,13 @@ class Resolver:
     def _is_in_checkpoint(self, name: str) -> bool:
         saved = self._model.checkpoint_names()
         return any(candidate in saved for _, candidates in self._tiers(name) for candidate in candidates)
+
+    def _has_layer_in_checkpoint(self, name: str) -> bool:
+        return _layer_of(name) in self._saved_layers
+
+    @cached_property
+    def _saved_layers(self) -> set[str]:
+        return set(filter(None, map(_layer_of, self._model.checkpoint_names())))
 
     def _in_earlier_layer(self, name: str) -> TargetModule | None:
         """Such a module, where the model has no layer of this number."""
@@ -71,7 +83,7 @@ class Resolver:
 
     @cached_property
     def _layers(self) -> set[str]:
-        return {found[0] for name in self._model.targets if (found := re.match(r".*?\.\d+(?=\.)", name))}
+        return set(filter(None, map(_layer_of, self._model.targets)))
 
     def _search(self, name: str, fit: Callable[[TargetModule], TargetModule]) -> Found | Absent | None:
         misfit = None
@@ -122,3 +134,7 @@ class Resolver:
                     return Absent(self._model.absent[candidate])
                 candidate = candidate.rpartition(".")[0]
         return None
+
+
+def _layer_of(name: str) -> str:
+    return found[0] if (found := re.match(r".*?\.\d+(?=\.)", name)) else ""

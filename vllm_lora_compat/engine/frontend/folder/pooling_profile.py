@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import json
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +23,8 @@ from vllm_lora_compat.engine.frontend.folder.tokenizers import Found
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
     from vllm_lora_compat.engine.compat.types import BaseRenderer, ModelConfig, TokenizersBackend, VllmConfig
 
 
@@ -74,6 +78,8 @@ def _read(saved: Extras, tokens: Found, config: VllmConfig, served: TokenizersBa
     if own.modules and is_in_parts and own.modules.needs_whole_texts:
         cause = f"it pools by {', '.join(own.modules.modes)}, and this server may read a text in parts"
         raise AdapterRefused(Code.SIDE_FILE, cause, f"Restart with {' '.join(sentences.WHOLE_TEXTS)}.")
+    if own.scored_tokens:
+        check_scoring(own, served.get_vocab() if served else {}, model.hf_config)
     if served is None:  # every request is then ids
         return profile
     usual = int(getattr(served, "model_max_length", 0))
@@ -99,6 +105,19 @@ def _base(model: ModelConfig) -> pooling.SavedPooling:
             return pooling.SavedPooling()
         folder = Path(found).parent
     return pooling.read(Documents(folder, Findings()))
+
+
+def check_scoring(own: pooling.SavedPooling, vocabulary: Mapping[str, int], config: PreTrainedConfig) -> None:
+    """The server's one score must be the same difference of logits as the adapter's."""
+    wanted, parts = (
+        own.overrides(vocabulary, (config.architectures or [""])[0]),
+        (config, config.get_text_config()),
+    )
+    tokens = next(filter(None, (getattr(part, "classifier_from_token", None) for part in parts)), ())
+    if list(tokens) != wanted["classifier_from_token"] or all(part.num_labels != 1 for part in parts):
+        cause = "it scores by the logits of tokens that this server's classifier was not cut from"
+        remedy = f"Restart with --runner pooling --hf-overrides {shlex.quote(json.dumps(wanted))}."
+        raise AdapterRefused(Code.CLASSIFIER, cause, remedy)
 
 
 def check_template(inputs: Inputs, source: str) -> None:

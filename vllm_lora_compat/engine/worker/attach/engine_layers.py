@@ -62,14 +62,13 @@ def engine_layers(live: LiveModel, imagined: Collection[str] = ()) -> dict[str, 
 
     `imagined` are linear layers that count as wrapped, though they are not.
     """
-    manager, deployment = live.manager, live.deployment
-    found = {}
+    manager, found = live.manager, {}
     for served_module in live.description.modules.values():
         module: Any = live.modules.get(served_module.name)
         paths = map(live.engine_path, live.paths.get(served_module.name, ()))
         name = next((path for path in paths if path in manager.modules), "")
         wrapper: Any = manager.modules.get(name)
-        if deployment.absorbs(served_module.name) and not hasattr(wrapper, "apply_mla_absorbed_kv_b_lora"):
+        if served_module.is_absorbed and not hasattr(wrapper, "apply_mla_absorbed_kv_b_lora"):
             wrapper = None
         # The engine's layers index by token, which is wrong for pooled rows.
         is_unusable = served_module.region is Region.POOLER or served_module.obstacle

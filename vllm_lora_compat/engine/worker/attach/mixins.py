@@ -148,11 +148,22 @@ class Norm(Hooked):
         return output.chunk(whole.shape[-1] // x.shape[-1], -1)[self.lora_compat.rank()].contiguous()
 
 
-class NativeNorm(Norm):
+class NativeNorm(nn.Module):
     """For a model that goes past `forward`, as Qwen3 does on 0.8.5. Replacing twice does no harm."""
 
     def forward_native(self, x: Tensor, *args: object, **kwargs: object) -> object:
         return self.lora_compat_replace(x, super().forward_native(x, *args, **kwargs))  # type: ignore[misc]
+
+
+class FusedNorm(nn.Module):
+    """Qwen3.5's on NVIDIA, which also sums the workers' parts, and quantises for the next layer."""
+
+    def forward_fused(self, x: Tensor, residual: Tensor | None, _linear: object, **options: object) -> object:
+        _, output, residual = super().forward_fused(x, residual, None, **options)  # type: ignore[misc]
+        return None, *self.lora_compat_replace(residual, (output, residual))
+
+
+OTHER_NORM_FORWARDS = {"forward_native": NativeNorm, "forward_fused": FusedNorm}
 
 
 class Logits(Hooked):
@@ -192,6 +203,27 @@ class _Wrapper(nn.Module):
 
     def forward(self, *args: object, **kwargs: object) -> object:
         return self.base_layer(*args, **kwargs)
+
+
+class Rotary(_Wrapper):
+    """One attention layer's own, around the rotary embedding that all layers share."""
+
+    def __init__(self, base_layer: nn.Module) -> None:
+        super().__init__(base_layer)
+        self.lora_compat = nn.ModuleDict()
+
+    def forward(self, positions: Tensor, q: Tensor, k: Tensor) -> object:  # type: ignore[override]
+        if "q_norm" in self.lora_compat:
+            q = self.lora_compat["q_norm"](q, q)
+        if "k_norm" in self.lora_compat:
+            k = self.lora_compat["k_norm"](k, k)
+        return self.base_layer(positions, q, k)
+
+
+def own_rotary(attention: nn.Module, changes: Changes) -> Rotary:
+    if not isinstance(rotary := attention.get_submodule("rotary_emb"), Rotary):
+        changes.set_item(attention._modules, "rotary_emb", rotary := Rotary(rotary))
+    return rotary
 
 
 def wrap(embedding: nn.Module) -> nn.Module:

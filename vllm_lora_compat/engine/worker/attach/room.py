@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,14 @@ from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.engine.worker.attach import engine_head, shared_layers, wrapping
 from vllm_lora_compat.engine.worker.attach.engine_layers import EngineLayer, allowed_ranks, engine_layers
 from vllm_lora_compat.engine.worker.attach.slot_layers import Builder, Holder
-from vllm_lora_compat.engine.worker.model import conflicts, declare, regions, transformers_names
+from vllm_lora_compat.engine.worker.model import (
+    conflicts,
+    declare,
+    latent,
+    norms,
+    regions,
+    transformers_names,
+)
 from vllm_lora_compat.engine.worker.model.base_weights import EngineWeights, served_model
 from vllm_lora_compat.engine.worker.model.describe import LiveModel, describe
 from vllm_lora_compat.engine.worker.model.obstacles import prompt_obstacle, unsupported
@@ -28,7 +36,7 @@ from vllm_lora_compat.plan.capacity import policy
 from vllm_lora_compat.plan.capacity.room import RANKS
 from vllm_lora_compat.plan.convert.deriving import Exchange
 from vllm_lora_compat.plan.description import Kind, ServedModel, ServedModule
-from vllm_lora_compat.refusal import printable
+from vllm_lora_compat.refusal import AdapterRefused, printable
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModelManager
@@ -49,6 +57,8 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
     declared = declare.declare_fused(manager)
     expects_probe = this_process.after_loading is not None
     live = describe(manager, deployment, Routing(manager, deployment, imagines_towers, expects_probe))
+    latent.find_attentions(live)
+    norms.mark_scaled_later(live)
     conflicts.mark(live)
     weights = EngineWeights(live)
     live.description.is_tied = weights.are_tied()
@@ -58,6 +68,7 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
 
     live.description.linear_names = transformers_names.linear_names(empty)
     live.description.embedding_scale = transformers_names.embedding_scale(empty)
+    live.description.is_unbuilt = transformers_names.is_unbuilt(empty)
     is_on = this_process.exact_mode_has("prompt-changes")
     live.description.prompt_obstacle = prompt_obstacle(is_on, deployment.generates)
     live.description.other_names = transformers_names.other_names(
@@ -98,6 +109,7 @@ class LiveLayers:
     of_engine: dict[str, EngineLayer]
     engine_heads: list[engine_head.Avoidable]
     holders: dict[tuple[str, Feature], Holder] = field(default_factory=dict)
+    _checked: dict[Hashable, AdapterRefused | None] = field(default_factory=dict)
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -108,7 +120,22 @@ class LiveLayers:
         return not has_targets or wrapping.is_target(self.live, module.name)
 
     def takes_only_the_engines(self, module: ServedModule) -> bool:
-        return module.kind is Kind.EXPERTS or self.live.deployment.absorbs(module.name)
+        return module.kind is Kind.EXPERTS or module.is_absorbed
+
+    def check(self, module: ServedModule, feature: Feature) -> None:
+        """One module stands for its like in the other layers."""
+        layer = type(self.live.modules[module.name])
+        key = (re.sub(r"\.\d+\.", ".", module.name), layer, module.shape, feature)
+        if key not in self._checked:
+            self._checked[key] = None
+            try:
+                self.builder.eligibility.check(module, feature)
+            except AdapterRefused as refusal:
+                self._checked[key] = refusal.copy()
+            except Exception:  # no adapter needs this layer yet, so the engine must still start
+                logger.debug("%s could not be checked.", module.name, exc_info=True)
+        if refused := self._checked[key]:
+            raise refused.copy()
 
     def build(self, module: ServedModule, feature: Feature, size: int) -> None:
         if (module.name, feature) in self.holders:
@@ -138,9 +165,10 @@ def find_layers(
     # Tables cannot be made shorter again, so the head keeps the mask over their added rows.
     head_journal = Journal() if live.deployment.is_grown else journal
     heads = engine_head.prepare(live.manager, head_journal.of("engine-head"))
-    return LiveLayers(
-        live, Builder(live, journal, head_journal, device), engine_layers(live, imagined), heads
-    )
+    builder, of_engine = Builder(live, journal, head_journal, device), engine_layers(live, imagined)
+    for name in live.attentions.keys() & of_engine.keys():
+        builder.latent(name).follow(live.manager.modules[of_engine[name].name])
+    return LiveLayers(live, builder, of_engine, heads)
 
 
 def measure(probe: Probe, layers: LiveLayers, allotment: policy.Allotment, journal: Journal) -> None:

@@ -21,7 +21,7 @@ Place = tuple[dict[str, Any], str]  # a dictionary of attributes, and a name in 
 
 def unify(live: LiveModel, is_wanted: Callable[[str], bool], changes: Changes) -> None:
     """A layer that is not wanted stays as on stock vLLM, and stops counting as one that takes adapters."""
-    registered, deployment = live.manager.modules, live.deployment
+    registered = live.manager.modules
     changes.remember(registered)
     names, places = defaultdict(list), defaultdict(list)
     for name, wrapper in registered.items():
@@ -35,7 +35,7 @@ def unify(live: LiveModel, is_wanted: Callable[[str], bool], changes: Changes) -
         base = live.modules.get(module.name)
         if id(base) in fused:
             module.obstacle = unsupported("the model's fused code reads this router's weight directly")
-        is_skipped = module.obstacle or module.region is Region.POOLER or deployment.absorbs(module.name)
+        is_skipped = module.obstacle or module.region is Region.POOLER or module.is_absorbed
         if module.kind is not Kind.LINEAR or is_skipped or id(base) not in names:
             continue
         own, (first, *others) = live.engine_path(module.name), names[id(base)]

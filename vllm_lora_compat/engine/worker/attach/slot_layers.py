@@ -7,16 +7,25 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from vllm_lora_compat.adapter.changes import Feature, LowRank, ReplacedRows, ReplacedWeight, ScaleShift
+from vllm_lora_compat.adapter.changes import (
+    Feature,
+    InputScale,
+    LowRank,
+    ReplacedRows,
+    ReplacedWeight,
+    ScaleShift,
+)
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.patching.journal import Journal
 from vllm_lora_compat.engine.worker.attach import mixins, pooler
 from vllm_lora_compat.engine.worker.attach.casting import owned, owned_factors
+from vllm_lora_compat.engine.worker.attach.eligibility import Eligibility
+from vllm_lora_compat.engine.worker.attach.latent import Latent
 from vllm_lora_compat.engine.worker.attach.mixins import HeadStack, NormStack, Stack
 from vllm_lora_compat.engine.worker.model import norms
-from vllm_lora_compat.engine.worker.model.bypass import is_bypassed, other_forwards
+from vllm_lora_compat.engine.worker.model.bypass import give_up_fusion, other_forwards
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
-from vllm_lora_compat.engine.worker.model.obstacles import SHARDED_SAMPLING, unsupported
+from vllm_lora_compat.engine.worker.model.obstacles import unsupported
 from vllm_lora_compat.engine.worker.model.offloading import own_values
 from vllm_lora_compat.engine.worker.model.shards import Shard, shard_of
 from vllm_lora_compat.layers.classifier import Classifier, DigitClassifier
@@ -57,36 +66,38 @@ class Builder:
     ) -> None:
         self.live, self.deployment, self.manager = live, live.deployment, live.manager
         self._changes, self._pooler_changes = journal.of("slot-layers"), journal.of("pooler-rows")
-        self._head_changes = head_journal.of("slot-layers")
+        self._head_changes, self._latent_changes = (
+            head_journal.of("slot-layers"),
+            journal.of("latent-attention"),
+        )
+        self.eligibility, self._latents = Eligibility(live), dict[str, Latent]()
         self.layout = Layout(
             self.manager.lora_slots, live.description.dtype, device, live.routing.updates_in_place
         )
 
     def build(self, module: ServedModule, feature: Feature, size: int) -> Holder:
+        self.eligibility.check(module, feature)
         if module.kind in (Kind.HEAD, Kind.DIGITS):
             return self._head(module, feature, size)
-        is_known = module.name in self.live.rows_per_token or self.live.routing.expects_probe
-        if self.deployment.is_encoder_decoder and not is_known:
-            raise unsupported("an encoder-decoder model takes only the engine's own low-rank layers")
-        is_norm = module.kind is Kind.NORM
-        if other_forwards(self.live.model, module.name) - ({"forward_native"} if is_norm else set()):
-            raise unsupported("the model runs this layer through a method other than its forward")
         if module.kind is Kind.EMBEDDING:
             return self._embedding(module, feature, size)
         if module.kind is Kind.CLASSIFIER:
             return self._classifier(module, size)
-        if module.kind not in (Kind.LINEAR, Kind.NORM):
-            raise unsupported("the engine has no LoRA layer for this module")
-        if self.deployment.absorbs(module.name) or is_bypassed(self.live.model, module.name, is_norm):
-            raise unsupported("the model's fused code reads this layer's weight without calling the layer")
-        return self._norm(module) if is_norm else self._linear(module, feature, size)
+        if module.is_absorbed:
+            outputs = shard_of(self.live.modules[module.name]).outputs
+            scales = self.latent(module.name).add_scales(self.layout)
+            return Holder(scales, lambda change: (change.scale[outputs], change.shift[outputs]))
+        if module.kind is Kind.LINEAR:
+            return self._linear(module, feature, size)
+        return self._scaled_norm(module) if module.is_scaled_later else self._norm(module)
+
+    def latent(self, module: str) -> Latent:
+        if module not in self._latents:
+            self._latents[module] = Latent(self.live, module, self._latent_changes)
+        return self._latents[module]
 
     def _head(self, module: ServedModule, feature: Feature, size: int) -> Holder:
         processor = self.live.modules[module.name]
-        if self.deployment.shards_sampling:
-            raise SHARDED_SAMPLING.copy()
-        if processor.logits_as_input:
-            raise unsupported("this model computes its logits in its own way")
         head = self.live.description.table(Kind.HEAD) or module
         tokens, width = head.shape[0], module.shape[1]
         self.live.routing.follow_schedule(self._head_changes)
@@ -121,11 +132,7 @@ class Builder:
     def _linear(self, module: ServedModule, feature: Feature, size: int) -> Holder:
         base = self.live.modules[module.name]
         shard = shard_of(base)
-        if module.has_bias and getattr(base, "skip_bias_add", False) and feature is not Feature.LOW_RANK:
-            raise unsupported("the model adds this layer's bias elsewhere")
         if shard.inputs != slice(None) and not base.input_is_parallel:
-            if not shard.needs_sum:
-                raise unsupported("this layer is sharded in an unusual way")
             shard = replace(shard, inputs=slice(None), needs_sum=False)
         if feature is Feature.LOW_RANK:
             size *= (
@@ -148,8 +155,6 @@ class Builder:
 
     def _embedding(self, module: ServedModule, feature: Feature, size: int) -> Holder:
         base = self.live.modules[module.name]
-        if getattr(base, "tp_size", 1) > 1 and not getattr(base, "reduce_results", True):
-            raise unsupported("this embedding leaves its workers' parts to be summed later")
         stack = Stack(self.live.routing.token_slots(module.name, module.region))
         stack = mixins.hook(self._wrapped_embedding(module), mixins.Embedding, stack, self._changes)
         (tokens, width), dtype = module.shape, self.layout.dtype
@@ -182,14 +187,13 @@ class Builder:
 
     def _norm(self, module: ServedModule) -> Holder:
         norm = self.live.modules[module.name]
-        form = norms.form_of(norm)
-        rows = self.live.rows_per_token.get(module.name) or norms.rows_per_token(self.live, module)
-        is_native = bool(other_forwards(self.live.model, module.name))
-        if form is None or rows is None:
-            raise unsupported("this kind of norm cannot be replaced for one adapter")
+        form, rows = self.eligibility.form_of(module)
         layer = NormWeights(replace(self.layout, dtype=norm.weight.dtype), module.shape[0], form, rows)
         stack = NormStack(self.live.routing.token_slots(module.name, module.region))
-        mixins.hook(norm, mixins.NativeNorm if is_native else mixins.Norm, stack, self._changes).add(layer)
+        give_up_fusion(self.live.model, module.name, self._changes)
+        mixins.hook(norm, mixins.Norm, stack, self._changes).add(layer)
+        for method in sorted(other_forwards(self.live.model, module.name)):
+            self._changes.mix_in(norm, mixins.OTHER_NORM_FORWARDS[method])
 
         def prepare(change: ReplacedWeight) -> tuple[Tensor | None, ...]:
             chosen = (
@@ -201,6 +205,22 @@ class Builder:
             )
 
         return Holder(layer, prepare)
+
+    def _scaled_norm(self, norm: ServedModule) -> Holder:
+        """The scale goes on the inputs of what comes next, so fused code may go on running the norm."""
+        if projection := norms.projection_after(self.live, norm):
+            scales, heads = (
+                self._linear(projection, Feature.INPUT_SCALE, 1),
+                projection.shape[1] // norm.shape[0],
+            )
+            return Holder(scales.layer, lambda change: scales.prepare(InputScale(change.scale.repeat(heads))))
+        (block, _, leaf), layer = norm.name.rpartition("."), self.live.modules[norm.name]
+        rotary = mixins.own_rotary(self.live.model.get_submodule(block), self._changes)
+        stack, width = Stack(self.live.routing.token_slots()), len(layer.weight)
+        stack.add(before_rotary := ChannelScaleShift(replace(self.layout, in_place=False), width))
+        self._changes.set_item(rotary.lora_compat._modules, leaf, stack)
+        own = slice(layer.weight_shard_rank * width, (layer.weight_shard_rank + 1) * width)
+        return Holder(before_rotary, lambda change: (change.scale[own].clone(), torch.zeros(width)))
 
     def _classifier(self, served_module: ServedModule, labels: int) -> Holder:
         module = self._called(served_module)

@@ -1,34 +1,61 @@
-"""Finds modules whose weights a model reads without calling the module, as fused GPU paths do."""
+"""Finds modules whose weights a model reads without calling the module, as fused GPU paths do.
+
+The probe cannot replace this. A model may choose such a path by the number of tokens, or only while it
+decodes from a cache that does not exist yet.
+"""
 
 import ast
 import functools
 import inspect
 import re
 import textwrap
+from collections.abc import Iterator
 
 from torch import nn
 
+from vllm_lora_compat.engine.compat.patching.journal import Changes
+
 _SET_UP = re.compile(r"__init__|.*load.*|.*weights.*|_?init_.*|get_(input|output)_embeddings|extra_repr")
+# Flags of vLLM's models that choose a fused path, and that are settled once the model is built.
+_MAY_BE_SWITCHED_OFF = "use_fused_qk_norm_rope_gate"
+_FLAGS = (_MAY_BE_SWITCHED_OFF, "mlp_output_is_partial")
 
 
-def is_bypassed(model: nn.Module, path: str, is_norm: bool = False) -> bool:
-    """A norm counts once it is handed to a function. A linear layer is handed on to pick a format."""
-    return any(path.rpartition(".")[2] in _read_directly(cls, is_norm) for cls in _users(model, path))
+def is_bypassed(model: nn.Module, path: str, or_handed_on: bool = False) -> bool:
+    """A norm may count once it is handed to a function. A linear layer is handed on to pick a format."""
+    leaf = path.rpartition(".")[2]
+    return any(
+        name == leaf and (not flag or (flag != _MAY_BE_SWITCHED_OFF and getattr(user, flag, True)))
+        for user in _users(model, path)
+        for cls in type(user).__mro__
+        for name, flag in _read_directly(cls, or_handed_on)
+    )
+
+
+def give_up_fusion(model: nn.Module, path: str, changes: Changes) -> None:
+    """Makes the model call this module, where a flag chooses between that and a fused kernel."""
+    read = (path.rpartition(".")[2], _MAY_BE_SWITCHED_OFF)
+    for user in (user for user in _users(model, path) if getattr(user, _MAY_BE_SWITCHED_OFF, False)):
+        if any(read in _read_directly(cls, True) for cls in type(user).__mro__):
+            changes.set(user, _MAY_BE_SWITCHED_OFF, False)
 
 
 def other_forwards(model: nn.Module, path: str) -> frozenset[str]:
     """The methods, such as `forward_native`, that the model calls in place of the module itself."""
+    classes = (cls for user in _users(model, path) for cls in type(user).__mro__)
     leaf = path.rpartition(".")[2]
-    return frozenset(name for cls in _users(model, path) for owner, name in _forwards(cls) if owner == leaf)
+    return frozenset(name for cls in classes for owner, name in _forwards(cls) if owner == leaf)
 
 
-def _users(model: nn.Module, path: str) -> list[type]:
+def _users(model: nn.Module, path: str) -> list[nn.Module]:
     *parents, leaf = path.split(".")
     depths = () if leaf.isdigit() else {len(parents), max(len(parents) - 1, 0)}
-    return [cls for depth in depths for cls in type(model.get_submodule(".".join(parents[:depth]))).__mro__]
+    return [model.get_submodule(".".join(parents[:depth])) for depth in depths]
 
 
-def _running_code(cls: type) -> list[ast.AST]:
+@functools.cache
+def _running_code(cls: type) -> list[tuple[ast.AST, str]]:
+    """Each node, with the flag that must be on for it to run, or ""."""
     if cls.__module__.startswith(("torch.", "builtins", "typing", "transformers.modeling_utils")):
         return []
     try:
@@ -36,23 +63,32 @@ def _running_code(cls: type) -> list[ast.AST]:
     except (OSError, TypeError, SyntaxError):
         return []
     methods = (n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and not _SET_UP.fullmatch(n.name))
-    return [node for method in methods for node in ast.walk(method)]
+    return [node for method in methods for node in _nodes_of(method)]
+
+
+def _nodes_of(tree: ast.AST) -> Iterator[tuple[ast.AST, str]]:
+    flags: dict[ast.AST, str] = {}
+    for node in ast.walk(tree):  # parents first
+        if isinstance(node, ast.If) and (flag := ast.unparse(node.test).removeprefix("self.")) in _FLAGS:
+            flags |= {inner: flag for statement in node.body for inner in ast.walk(statement)}
+        yield node, flags.get(node, "")
 
 
 @functools.cache
 def _forwards(cls: type) -> frozenset[tuple[str, str]]:
-    named = (n for n in _running_code(cls) if isinstance(n, ast.Attribute) and n.attr.startswith("forward_"))
+    nodes = (node for node, _ in _running_code(cls))
+    named = (node for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("forward_"))
     return frozenset((node.value.attr, node.attr) for node in named if isinstance(node.value, ast.Attribute))
 
 
 @functools.cache
-def _read_directly(cls: type, or_handed_on: bool) -> frozenset[str]:
-    """The attributes whose weight a class's methods read."""
-    nodes = _running_code(cls)
-    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    only_described = {id(node.value) for node in attributes if node.attr in ("dtype", "device", "shape")}
-    used = [node.value for node in attributes if node.attr == "weight" and id(node) not in only_described]
-    for call in (node for node in nodes if or_handed_on and isinstance(node, ast.Call)):
+def _read_directly(cls: type, or_handed_on: bool) -> frozenset[tuple[str, str]]:
+    """The attributes whose weight a class's methods read, each with the flag that leads there."""
+    flags = dict(_running_code(cls))
+    attributes = [node for node in flags if isinstance(node, ast.Attribute)]
+    only_described = {node.value for node in attributes if node.attr in ("dtype", "device", "shape")}
+    used = [node.value for node in attributes if node.attr == "weight" and node not in only_described]
+    for call in (node for node in flags if or_handed_on and isinstance(node, ast.Call)):
         if not (isinstance(call.func, ast.Name) and call.func.id in ("isinstance", "hasattr", "getattr")):
             used += [*call.args, *(keyword.value for keyword in call.keywords)]
-    return frozenset(node.attr for node in used if isinstance(node, ast.Attribute))
+    return frozenset((node.attr, flags[node]) for node in used if isinstance(node, ast.Attribute))

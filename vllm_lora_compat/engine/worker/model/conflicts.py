@@ -26,10 +26,8 @@ def _conflicts(live: LiveModel) -> Iterator[tuple[list[ServedModule], AdapterRef
 
     # Prompts otherwise go through a reference to the layer from before the engine wrapped it.
     if not deployment.absorbs_in_prompts:
-        yield (
-            [module for module in model.modules.values() if deployment.absorbs(module.name)],
-            obstacles.ABSORBED,
-        )
+        absorbed = (module for module in model.modules.values() if module.is_absorbed)
+        yield [module for module in absorbed if module.name not in live.attentions], obstacles.ABSORBED
     if features.splits_tokens:
         yield beside_experts(model), obstacles.SPLIT_TOKENS
     for flag, kinds in (

@@ -15,12 +15,19 @@ from vllm_lora_compat.engine.deployment import Deployment
 from vllm_lora_compat.engine.worker.model import obstacles
 from vllm_lora_compat.engine.worker.model.inner_model import model_of, prefix_of
 from vllm_lora_compat.engine.worker.model.routing import Routing
-from vllm_lora_compat.engine.worker.model.shards import input_width, is_linear, output_widths, shard_of
+from vllm_lora_compat.engine.worker.model.shards import (
+    input_width,
+    is_linear,
+    norm_width,
+    output_widths,
+    shard_of,
+)
 from vllm_lora_compat.mappers import embeddings
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan.description import (
     MAX_DIGIT_LABELS,
     UNUSED_BY_TOWER,
+    UNUSED_POOLER,
     Kind,
     ModelDescription,
     Region,
@@ -29,7 +36,7 @@ from vllm_lora_compat.plan.description import (
 )
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRAModelManager
+    from vllm_lora_compat.engine.compat.types import LoRAModelManager, MLAAttention
 
 _NO_POOLING = "Serve it on vLLM 0.10.2 or later with --runner pooling --convert classify."
 _TOWER_ENDS = ("post_layernorm", "head")
@@ -46,6 +53,7 @@ class LiveModel:
     modules: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, list[str]] = field(default_factory=dict)  # every name that the module goes by
     rows_per_token: dict[str, int] = field(default_factory=dict)  # where the probe has measured them
+    attentions: dict[str, MLAAttention] = field(default_factory=dict)  # by the layer that they absorb
     left_as_stock: set[str] = field(default_factory=set)  # modules whose LoRA wrapper the model goes around
 
     @functools.cached_property
@@ -136,7 +144,7 @@ class _Walk:
             self.model.absent[prefix.rstrip(".")] = "the engine does not run this module with adapters"
         is_pooling = symbols.IS_POOLING.of(self.manager)
         if is_pooling and not any(name.endswith("pooler.dense") for name in self.model.targets):
-            self.model.absent["pooler.dense"] = "this server's outputs do not pass through the pooler"
+            self.model.absent["pooler.dense"] = UNUSED_POOLER
 
     def visit(self, name: str, module: nn.Module) -> bool:
         """True if the module's parts are to be skipped."""
@@ -189,9 +197,8 @@ class _Walk:
             served_module = ServedModule(name, Kind.EMBEDDING, tuple(weight.shape))
         else:
             is_norm = weight.ndim == 1 and "norm" in type(module).__name__.lower()
-            served_module = ServedModule(
-                name, Kind.NORM if is_norm else Kind.OTHER, tuple(weight.shape) or (1,)
-            )
+            shape = (norm_width(module),) if is_norm else tuple(weight.shape) or (1,)
+            served_module = ServedModule(name, Kind.NORM if is_norm else Kind.OTHER, shape)
         served_module.region, served_module.has_bias = region, getattr(module, "bias", None) is not None
         served_module.obstacle = served_module.obstacle or self.live.routing.obstacle(name, region)
         if (

@@ -51,10 +51,9 @@ SPLIT_TOKENS = AdapterRefused(
     "under sequence parallelism this layer may see only some of the tokens",
     f"Restart without --enable-expert-parallel. Or: {MERGE_OR_PARTIAL}",
 )
-# https://github.com/vllm-project/vllm/issues/48974
 ABSORBED = AdapterRefused(
     Code.UNSUPPORTED_LAYER,
-    "vLLM's latent attention does not apply adapters to this layer",
+    "this engine's latent attention cannot apply this change to the layer",
     f"Restart with VLLM_MLA_DISABLE=1, which takes a larger KV cache. Or: {MERGE_OR_PARTIAL}",
 )
 SHARED_EXPERTS = AdapterRefused(

@@ -14,6 +14,7 @@ from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.compat.patching.journal import Journal
 from vllm_lora_compat.engine.worker.model import calls
+from vllm_lora_compat.engine.worker.model.bypass import give_up_fusion
 from vllm_lora_compat.engine.worker.model.calls import Call, Rows
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
 from vllm_lora_compat.plan.description import Kind, Region
@@ -90,7 +91,7 @@ def _observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
     modules = {name: live.outermost(name) for name in names}
     observed = Observed(list(modules))
     try:
-        with torch.inference_mode(), _eager(runner):
+        with torch.inference_mode(), _eager(runner, live):
             runs = {tokens: _step(runner, modules, tokens) for tokens in _TOKENS}
             for name in dict.fromkeys(name for run in runs.values() for name in run):
                 observed.in_step[name] = calls.rows_per_token(
@@ -131,9 +132,12 @@ def uncompiled(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _eager(runner: ModelRunner) -> Iterator[None]:
+def _eager(runner: ModelRunner, live: LiveModel) -> Iterator[None]:
     journal = Journal()
     try:
+        for name, module in live.description.modules.items():
+            if module.kind is Kind.NORM:  # as a slot layer on it would
+                give_up_fusion(live.model, name, journal.of("probe"))
         journal.of("probe").set(runner, "speculator", None)
         journal.of("probe").set(runner, "max_num_reqs", min(runner.max_num_reqs, _REQUESTS))
         with uncompiled(runner.model):

@@ -1,10 +1,11 @@
 """Settles whose rows each module sees, from what the probe saw. What it did not show is refused."""
 
+from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.worker.model import norms, obstacles
 from vllm_lora_compat.engine.worker.model.calls import Rows
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
 from vllm_lora_compat.engine.worker.model.probe import Observed
-from vllm_lora_compat.plan.description import Kind, Region, ServedModule
+from vllm_lora_compat.plan.description import UNUSED_POOLER, Kind, Region, ServedModule
 
 _IN_ENCODER = (Region.TOWER, Region.CONNECTOR)
 _NOT_CALLED = obstacles.unsupported("the model does not call this layer where an adapter can reach it")
@@ -25,30 +26,34 @@ def settle(live: LiveModel, observed: Observed | None) -> set[str]:
     watched = []
     for module in map(modules.__getitem__, observed.watched):
         if module.name in observed.on_any_stage - observed.called:
-            _leave_to_another_stage(live, module)
+            if not module.is_token_table:  # every stage plans both tables
+                _mark_absent(live, module)
             continue
         watched.append(module.name)
-        # Latent attention works with this layer only when it has a cache.
-        if not live.deployment.absorbs(module.name):
+        # Neither is changed where it is called.
+        if not (module.is_absorbed or module.is_scaled_later):
             _settle_one(live, module, observed)
-    return {
+    others = {
         name
         for name in watched
         if modules[name].obstacle is _OTHER_ROWS
         or (name in observed.on_many_axes and modules[name].kind is Kind.LINEAR)
         or (observed.in_encoder is not None and modules[name].region is not Region.LANGUAGE)
     }
+    # transformers' own class runs its pooler on the first token, and the engine drops the result.
+    if symbols.POOLING_TASK.of(live.manager) in ("embed", "token_embed"):
+        for name in (name for name in others if name.endswith("pooler.dense")):
+            _mark_absent(live, modules[name], UNUSED_POOLER)
+    return others
 
 
-def _leave_to_another_stage(live: LiveModel, module: ServedModule) -> None:
+def _mark_absent(live: LiveModel, module: ServedModule, reason: str = "") -> None:
     """Many models build the embedding, the last norm or a tower on every stage, and run it on one."""
     model = live.description
-    if module.is_token_table:  # every stage plans both tables
-        return
     del model.modules[module.name]
     for name in [name for name, target in model.targets.items() if target.module is module]:
         del model.targets[name]
-        model.absent[name] = ""
+        model.absent[name] = reason
 
 
 def _settle_one(live: LiveModel, module: ServedModule, observed: Observed) -> None:

@@ -45,6 +45,12 @@ def input_width(layer: Any) -> int:
     return int(layer.in_features if hasattr(layer, "in_features") else layer.input_size)
 
 
+def norm_width(norm: Any) -> int:
+    """A few norms are sharded."""
+    whole = getattr(norm, "full_hidden_size", None)
+    return int(whole or len(norm.weight) * getattr(norm, "weight_shard_world", 1))
+
+
 def shard_of(layer: Any) -> Shard:
     widths, workers = output_widths(layer), _workers(layer)
     everything = torch.arange(sum(widths))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -58,6 +59,34 @@ def linear_names(build: Callable[[], nn.Module]) -> Callable[[], list[str]]:
         ]
 
     return names
+
+
+def is_unbuilt(build: Callable[[], nn.Module]) -> Callable[[str, bool], bool]:
+    """A missing name is no proof, since it may be another name for a module that is there."""
+
+    @functools.cache
+    def known() -> tuple[list[str], set[str]]:
+        try:
+            model = build()
+        except Exception as error:  # as above
+            logger.debug("transformers cannot build this model: %r", error)
+            return [], set()
+        parts = (getattr(each, "_keys_to_ignore_on_load_unexpected", None) for each in model.modules())
+        return [pattern for each in parts for pattern in each or ()], dict(
+            model.named_modules()
+        ).keys() | set()
+
+    def test(name: str, is_in_checkpoint: bool) -> bool:
+        ignored, modules = known()
+        if name in modules:
+            return False
+        if any(re.search(pattern, f"{name}.weight") for pattern in ignored):
+            return True
+        # DeepSeek and GLM save theirs as further layers.
+        layer = re.match(r"(.*?)\.\d+(?=\.)", name)
+        return bool(is_in_checkpoint and layer and f"{layer[1]}.0" in modules and layer[0] not in modules)
+
+    return test
 
 
 def embedding_scale(build: Callable[[], nn.Module]) -> Callable[[], float | None]:

@@ -1,0 +1,124 @@
+"""Applies adapters to `kv_b_proj` inside latent attention, which goes around the engine's LoRA layer.
+
+The engine adds that layer's factors while it decodes. For prompts it calls the layer from before it was
+wrapped, on the new tokens and then on each chunk of the cached ones.
+See https://github.com/vllm-project/vllm/issues/48974.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.compat.patching.journal import Changes
+from vllm_lora_compat.engine.worker.model.describe import LiveModel
+from vllm_lora_compat.layers.latent import LatentScaleShift, add_low_rank
+from vllm_lora_compat.layers.slots import Layout
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import BaseLinearLayerWithLoRA, MLAAttention, MLACommonMetadata
+
+
+class Latent:
+    """For one attention layer. It runs outside compiled code, and only decoding is replayed from graphs."""
+
+    def __init__(self, live: LiveModel, module: str, changes: Changes) -> None:
+        self._attention: MLAAttention = live.attentions[module]
+        self._changes, self._slots = changes, live.routing.token_slots()
+        self._base: Function = live.modules[module]
+        self._wrapper: BaseLinearLayerWithLoRA | None = None
+        self._filled: set[int] = set()  # the slots that have factors here
+        self._scales: LatentScaleShift | None = None
+        live.routing.follow_schedule(changes)
+        impl = self._attention.impl
+        changes.set(impl, "forward_mha", functools.partial(self._read_prompts, impl.forward_mha))
+
+    def follow(self, wrapper: BaseLinearLayerWithLoRA) -> None:
+        """Prompts get the factors that the engine's layer holds."""
+        self._wrapper, write, clear = wrapper, wrapper.set_lora, wrapper.reset_lora
+
+        def set_lora(index: int, *factors: Tensor) -> None:
+            write(index, *factors)
+            self._filled.add(index)
+
+        def reset_lora(index: int) -> None:
+            clear(index)
+            self._filled.discard(index)
+
+        self._changes.set(wrapper, "set_lora", set_lora)
+        self._changes.set(wrapper, "reset_lora", reset_lora)
+
+    def add_scales(self, layout: Layout) -> LatentScaleShift:
+        attention, slots = self._attention, self._slots
+        sizes = (attention.num_heads, attention.qk_nope_head_dim, attention.v_head_dim)
+        scales = self._scales = LatentScaleShift(layout, *sizes)
+        absorb, expand = symbols.ABSORB_QUERIES.of(attention), symbols.EXPAND_VALUES.of(attention)
+
+        def on_queries(queries: Tensor, *args: object, **kwargs: object) -> object:
+            return absorb(scales.on_queries(queries, slots.of(len(queries))), *args, **kwargs)
+
+        def on_values(x: Tensor, out: Tensor) -> None:
+            expand(x, out)
+            scales.on_values(out, slots.of(len(out)))
+
+        self._changes.set_item(attention._modules, "lora_compat", nn.ModuleList([scales]))
+        self._changes.set(attention, symbols.ABSORB_QUERIES.name_on(attention), on_queries)
+        self._changes.set(attention, symbols.EXPAND_VALUES.name_on(attention), on_values)
+        return scales
+
+    def _read_prompts(self, usual: Function, *args: object, **kwargs: object) -> object:
+        queries, metadata = args[0], args[4]
+        assert isinstance(queries, Tensor)
+        if not (active := self._active(metadata.num_decode_tokens + len(queries))):  # type: ignore[attr-defined]
+            return usual(*args, **kwargs)
+        impl, calls = self._attention.impl, self._slots_of_calls(metadata, len(queries))  # type: ignore[arg-type]
+        impl.kv_b_proj = _Projection(
+            self._base, lambda x, output: self._apply(x, output, next(calls), active)
+        )
+        try:
+            return usual(*args, **kwargs)
+        finally:
+            impl.kv_b_proj = self._base
+
+    def _active(self, rows: int) -> set[int]:
+        """The slots of this step that change the layer."""
+        filled = self._filled | (self._scales.filled if self._scales else set())
+        batch = self._slots.batch(rows) if filled else None
+        return filled & batch.counts.keys() if batch else filled
+
+    def _slots_of_calls(self, metadata: MLACommonMetadata, tokens: int) -> Iterator[Tensor]:
+        first, prefill = metadata.num_decode_tokens, metadata.prefill
+        yield (new := self._slots.of(first + tokens)[first:])
+        assert prefill is not None and prefill.chunked_context is not None
+        by_request = new[prefill.query_start_loc[:-1].clamp(max=tokens - 1)]
+        for chunk in prefill.chunked_context.chunks:
+            yield by_request[chunk.request_slice][chunk.token_to_seq[: chunk.num_context_tokens]]
+
+    def _apply(self, x: Tensor, output: Tensor, slots: Tensor, active: set[int]) -> None:
+        if self._wrapper is not None and (with_factors := sorted(active & self._filled)):
+            (a,), (b,) = self._wrapper.lora_a_stacked, self._wrapper.lora_b_stacked
+            if a.shape[2] < b.shape[3]:  # --fully-sharded-loras
+                a = symbols.ALL_GATHER.get()(a, 2)
+            add_low_rank(x, output, ((slot, a[slot, 0], b[slot, 0]) for slot in with_factors), slots)
+        if self._scales and not active.isdisjoint(self._scales.filled):
+            self._scales(x, output, slots)
+
+
+class _Projection:
+    """Stands in for the layer during one call. The engine also asks it for its dtype."""
+
+    def __init__(self, base: Function, apply: Function) -> None:
+        self._base, self._apply = base, apply
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._base, name)
+
+    def __call__(self, x: Tensor) -> object:
+        result = self._base(x)
+        self._apply(x, result[0])
+        return result
