@@ -6,21 +6,30 @@ import os
 import re
 
 PREFIX = "VLLM_LORA_COMPAT_"
-NAMES = tuple(PREFIX + name for name in ("RESERVE", "MODE", "REQUIRE", "DISABLE", "HOST_GIB", "DISK_GIB"))
-RESERVE, MODE, REQUIRE, DISABLE, HOST_GIB, DISK_GIB = NAMES
+_SUFFIXES = ("RESERVE", "EXPECT", "MODE", "REQUIRE", "DISABLE", "HOST_GIB", "DISK_GIB")
+NAMES = tuple(PREFIX + suffix for suffix in _SUFFIXES)
+RESERVE, EXPECT, MODE, REQUIRE, DISABLE, HOST_GIB, DISK_GIB = NAMES
 MODES = ("exact", "partial", "audit")
 YES = ("1", "true", "yes", "y", "on")
 NO = ("0", "false", "no", "n", "off")
 
 
 def reserve() -> list[str]:
+    return _list(RESERVE)
+
+
+def expect() -> list[str]:
+    return _list(EXPECT)
+
+
+def _list(name: str) -> list[str]:
     """Separated by commas, or a JSON list, whose paths may hold commas."""
-    if not re.match(r'\[\s*"', text(RESERVE)):
-        return _items(RESERVE)
+    if not re.match(r'\[\s*"', text(name)):
+        return _items(name)
     try:
-        return [str(item) for item in json.loads(text(RESERVE))]
+        return [str(item) for item in json.loads(text(name))]
     except ValueError as error:
-        raise ValueError(f"{RESERVE} starts like a JSON list, but is not one ({error}).") from None
+        raise ValueError(f"{name} starts like a JSON list, but is not one ({error}).") from None
 
 
 def as_reserve(items: list[str]) -> str:
@@ -72,7 +81,7 @@ def _bytes(name: str, least: int, wanted: str) -> int | None:
 def problems() -> list[str]:
     """One message for each setting whose value means nothing."""
     messages = []
-    for read in (reserve, mode, required, host_bytes, disk_bytes):
+    for read in (reserve, expect, mode, required, host_bytes, disk_bytes):
         try:
             read()
         except ValueError as error:

@@ -37,6 +37,7 @@ def prepare(release):
         actions["vllm.distributed.device_communicators.cpu_communicator"] = uneven_collectives
     if release >= (0, 36):
         actions["vllm.lora.ops.triton_ops.utils"] = device_for_tile_sizes
+        actions["vllm.model_executor.layers.fused_moe.oracle.unquantized"] = experts_without_lora
     if release < (0, 34):
         actions["vllm._custom_ops"] = attention
         actions["vllm.v1.worker.cpu_worker"] = small_cache
@@ -175,6 +176,11 @@ def pytorch_forms(custom_op):
 def experts(triton_moe):
     triton_moe.TritonExperts._supports_current_device = staticmethod(lambda: True)
     expert_helpers(triton_moe.ops)
+
+
+def experts_without_lora(oracle):
+    """The CPU's own kernels are compiled ones, so these get the GPU's too."""
+    oracle._get_priority_backends = lambda _config: [oracle.UnquantizedMoeBackend.TRITON]
 
 
 def device_for_tile_sizes(utils):

@@ -1,6 +1,8 @@
 """An adapter's own labels, activation and pooling, against transformers and sentence-transformers."""
 
 import json
+import shlex
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests.support import in_engine
 from tests.support.adapters import Adapter, train, train_classifier
 from tests.support.command import report
-from tests.support.models import base_model
+from tests.support.models import Base, base_model, scratch
 from tests.support.offline import offline, reference
 from tests.support.oracle import PROMPT, TOLERANCE, logits
 from tests.support.sentence_folders import (
@@ -20,6 +22,7 @@ from tests.support.sentence_folders import (
     PROMPTS,
     SETTINGS,
     SHORT,
+    TEMPLATE,
     TRANSFORMER,
     edited,
     embedder,
@@ -429,3 +432,32 @@ def test_a_cross_encoder_offline():
     adapter = with_longest(with_prompts(with_other_letters(reranker()), "query"), 40)
     with offline(adapter.base, runner="pooling") as engine:
         close(engine.run(_score_offline, reference(adapter)), library(adapter).predict(PAIRS))
+
+
+def test_a_cross_encoder_that_scores_by_the_logits_of_two_tokens():
+    from sentence_transformers import CrossEncoder
+
+    base, pair = base_model("qwen3_tied"), (SHORT, LONG)
+    base = Base(shutil.copytree(base.path, scratch() / "yes-or-no"), base.model_class)
+    words = (
+        (base.path / "tokenizer.json").read_text().replace("<unused300>", "no").replace("<unused310>", "yes")
+    )
+    (base.path / "tokenizer.json").write_text(words)
+    (base.path / "chat_template.jinja").write_text(TEMPLATE)
+    model = CrossEncoder(str(base.path), device="cpu")
+    untuned = float(model.predict([pair])[0])
+    torch.manual_seed(0)
+    model.add_adapter(
+        peft.LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=32, init_lora_weights=False)
+    )
+    model.save(str(path := scratch() / "by-logits"), create_model_card=False)
+    adapter, expected = Adapter(base, path, 0, path).copy(), float(CrossEncoder(str(path)).predict([pair])[0])
+    other = edited(adapter, "1_LogitScore/config.json", true_token_id=311)
+    line = shlex.split(report("check", adapter.path, "--base", base.path)[1]["serve"])
+    with serve(base, *line[line.index("--runner") :], command=FORKED, settings=RUN_TIME_LOADING) as server:
+        server.load(adapter)
+        answer = server.call("/rerank", model=adapter.name, query=pair[0], documents=[pair[1]])
+        with pytest.raises(RequestFailed, match=r"400.*classifier_from_token.*<unused311>"):
+            server.load(other)
+    assert answer["results"][0]["relevance_score"] == pytest.approx(expected, abs=TOLERANCE)
+    assert abs(expected - untuned) > 10 * TOLERANCE

@@ -71,6 +71,11 @@ def reserve(*items):
     return {"VLLM_LORA_COMPAT_RESERVE": ",".join(str(getattr(item, "path", item)) for item in items)}
 
 
+def expect(*items):
+    """Takes names of modules, and adapters."""
+    return {"VLLM_LORA_COMPAT_EXPECT": ",".join(str(getattr(item, "path", item)) for item in items)}
+
+
 def stop_group(leader):
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGKILL)

@@ -42,6 +42,7 @@ class Factors:
 class LowRank:
     feature: ClassVar[Feature] = Feature.LOW_RANK
     slices: tuple[Factors, ...]  # one for each slice of the module's output
+    rows: tuple[range, ...] = ()  # for a linear layer, the outputs that it changes
 
     @property
     def size(self) -> int:

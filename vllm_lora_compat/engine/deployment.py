@@ -80,6 +80,15 @@ class Deployment:
     def is_grown(self) -> bool:
         return self.vocabulary > self.base_vocabulary
 
+    @property
+    def keeps_experts(self) -> bool:
+        """Engines and nodes that share experts must run the same kernels on them."""
+        return self.features.has_other_engines or self.features.has_other_nodes
+
+    @property
+    def leaves_experts_out(self) -> bool:
+        return self.wishes.is_narrow and not (self.outlook.wants_experts or self.keeps_experts)
+
     def trusts(self, path: str) -> bool:
         """The operator named this adapter, as the model was named."""
         return self.is_offline or path in self.wishes.samples
@@ -119,6 +128,11 @@ def deployment_of(lora_config: LoRAConfig) -> Deployment:
         (Deployment().read_config(config) if config else Deployment()).attach(lora_config)
     deployment: Deployment = getattr(lora_config, _ATTRIBUTE)
     return deployment
+
+
+def deployment_being_built() -> Deployment | None:
+    config = _current_config()
+    return deployment_of(config.lora_config) if config and config.lora_config else None
 
 
 def _current_config() -> VllmConfig | None:

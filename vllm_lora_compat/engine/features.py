@@ -25,6 +25,8 @@ class Features:
     graphs_encoders: bool = False
     splits_images: bool = False  # each worker encodes a part of them
     is_eager: bool = False
+    has_other_engines: bool = False  # data-parallel ones
+    has_other_nodes: bool = False  # each with a command line of its own
 
 
 def features_of(config: VllmConfig) -> Features:
@@ -44,6 +46,7 @@ def features_of(config: VllmConfig) -> Features:
     }
     splits_norms = symbols.SPLITS_NORMS.of(getattr(compilation, "pass_config", None))
     equal_slots = symbols.KEEPS_SLOTS_EQUAL.get()
+    engines = symbols.DATA_PARALLEL_SIZE.of(parallel, 1)
     return Features(
         regroups_rows=_first(regrouping),
         regroups_ids=_first({"--enable-prompt-embeds": is_earlier and symbols.TAKES_EMBEDDINGS.of(model)}),
@@ -60,6 +63,9 @@ def features_of(config: VllmConfig) -> Features:
         graphs_encoders=bool(symbols.GRAPHS_ENCODERS.of(compilation)),
         splits_images=symbols.ENCODER_SPLIT_FLAG.of(getattr(model, "multimodal_config", None)) == "data",
         is_eager=bool(model.enforce_eager),
+        has_other_engines=engines > 1,
+        has_other_nodes=symbols.NODES.of(parallel, 1) > 1
+        or symbols.LOCAL_ENGINES.of(parallel, engines) < engines,
     )
 
 

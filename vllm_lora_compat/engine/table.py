@@ -35,9 +35,9 @@ from vllm_lora_compat.engine.compat.releases import (
     Range,
 )
 from vllm_lora_compat.engine.core import next_in_line, prompts, scheduling, workers
-from vllm_lora_compat.engine.frontend import aborts, admission, engine_args, metrics
+from vllm_lora_compat.engine.frontend import aborts, admission, engine_args, metrics, slots
 from vllm_lora_compat.engine.frontend.folder import patches as folder
-from vllm_lora_compat.engine.worker.attach import vocabulary
+from vllm_lora_compat.engine.worker.attach import narrowing, vocabulary
 from vllm_lora_compat.engine.worker.loading import core_calls, loader, weight_updates
 from vllm_lora_compat.engine.worker.model import base_files
 from vllm_lora_compat.engine.worker.startup import self_check, start
@@ -150,6 +150,23 @@ PATCHES = (
         "A plugin can register per-slot layers, and they reach the compile cache's key.",
     ),
     *_LIVE,
+    Patch(
+        "narrow-layers",
+        (Target(symbols.ADD_CLI_ARGS, slots.add_cli_args, ("parser",)),),
+        Range(),
+        "vLLM runs LoRA kernels on every layer, at the highest rank, whatever the adapters change.",
+        SOURCE + "main/vllm/lora/model_manager.py",
+        "`LoRAConfig` can name each layer to wrap, with its rank.",
+    ),
+    Patch(
+        "plain-experts",
+        (Target(symbols.EXPERTS_TAKE_LORA, narrowing.experts_take_lora),),
+        Range("0.36.0"),
+        "Experts get the kernels that can take LoRA, which are slower, even if no adapter changes them.",
+        SOURCE + "main/vllm/model_executor/layers/fused_moe/layer.py",
+        "`LoRAConfig` can name each layer to wrap, with its rank.",
+        needs=("layers",),
+    ),
     Patch(
         "base-files",
         (Target(symbols.PREPARE_WEIGHTS, base_files.prepare_weights, ("model_name_or_path",)),),

@@ -147,6 +147,7 @@ class HeadRows(OutputRows):
     """Outside the graphs, each slot in the batch gets one product on its own rows, and the others none."""
 
     scratch: Tensor
+    may_replace_all = True
 
     def __init__(
         self,
@@ -173,7 +174,6 @@ class HeadRows(OutputRows):
         self._written.pop(slot, None)
 
     def replaces(self, tokens: int, batch: Batch) -> bool:
-        """Whether nothing would be left of the base's logits."""
         return all(slot in self._written and self._written[slot].count == tokens for slot in batch.counts)
 
     def on_batch(self, x: Tensor, output: Tensor, batch: Batch) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 from vllm_lora_compat.layers.classifier import DigitClassifier
 from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
 from vllm_lora_compat.layers.norm import NormWeights
+from vllm_lora_compat.layers.pool import Pool
 from vllm_lora_compat.layers.rows import EmbeddingRows, OutputRows
 from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
 from vllm_lora_compat.layers.slots import SlotLayer
@@ -22,6 +23,8 @@ def noise(*shape: int, seed: int = 0) -> Tensor:
 def sample_for(layer: SlotLayer) -> tuple[object, ...]:
     """What `fill` takes after the slot. Each has an effect on an input of zeros too, where it can."""
     match layer:
+        case Pool():
+            return sample_for(layer.layer)
         case ChannelScaleShift():
             width = layer.gain.shape[1]
             return noise(width).sign() / 2, noise(width, seed=1) / 4

@@ -103,6 +103,7 @@ class FollowingSlots(Slots):
 
 class SlotLayer(nn.Module):
     changes_idle_rows = False
+    may_replace_all = False
     _skip_layerwise_reload = True  # or vLLM takes the buffers away while it replaces the base weights
 
     def __init__(self, layout: Layout) -> None:
@@ -128,6 +129,10 @@ class SlotLayer(nn.Module):
         """`forward`, where the host may choose what runs."""
         is_needed = self.changes_idle_rows or not self.filled.isdisjoint(batch.counts)
         return self.forward(x, output, batch.entries) if is_needed else output
+
+    def replaces(self, tokens: int, batch: Batch) -> bool:
+        """Whether nothing would be left of the base's logits."""
+        return False
 
     def fused(self, x: Tensor, output: Tensor, indices: Tensor) -> Tensor:
         """`forward`, on the engine's own indices, in as few launches as the layer has a way to."""

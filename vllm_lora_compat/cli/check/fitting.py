@@ -68,8 +68,13 @@ class StartUp:
             server.max_lora_cls_labels,
             server.max_expert_lora_rank,
         )
-        allotment = policy.allot(self._wishes, limits, served, self._read)
+        try:
+            allotment = policy.allot(self._wishes, limits, served, self._read)
+        except ValueError as error:
+            raise Stop(f"this server would not start: {error}") from None
         self._unmet = allotment.unmet
+        if allotment.narrow:
+            _share_ranks(allotment.narrow.ranks)
         return policy.make_room(allotment, model, _Likeness(server, model, allotment.rank, self._release))
 
     def warnings(self) -> Iterator[str]:
@@ -95,6 +100,14 @@ class StartUp:
             return AdapterRefused(Code.NOT_FOUND, str(error).rstrip("."), "Check the path or the Hub id.")
         except AdapterRefused as refusal:
             return refusal.copy()
+
+
+def _share_ranks(ranks: dict[str, int]) -> None:
+    """The members of a layer that the engine fuses have one rank."""
+    for name in ranks:
+        parent, _, leaf = name.rpartition(".")
+        members = next((members for members in MEMBERS.values() if leaf in members), ())
+        ranks[name] = max([ranks[name], *(ranks.get(f"{parent}.{member}", 0) for member in members)])
 
 
 @dataclass
@@ -132,5 +145,5 @@ class _Likeness:
         if module.is_absorbed and feature is not Feature.SCALE_SHIFT:
             raise obstacles.ABSORBED.copy()
 
-    def build(self, module: ServedModule, feature: Feature, size: int) -> None:
+    def build(self, module: ServedModule, feature: Feature, size: int, users: int) -> None:
         self.check(module, feature)

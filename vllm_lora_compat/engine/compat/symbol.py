@@ -84,6 +84,10 @@ class Symbol:
     def exists(self) -> bool:
         return any(home.exists() for home in self.homes)
 
+    def locate(self) -> tuple[object, str]:
+        """The module or class that holds it, and its name there."""
+        return next(found for home in self.homes if (found := home.locate()) and hasattr(*found))
+
     def get(self) -> Any:
         """The function, class or value itself, or None if this release has none."""
         for home in self.homes:

@@ -163,6 +163,20 @@ LORA_EXPERTS = at(".lora.layers:FusedMoEWithLoRA", "0.11.1", needed_by="layers")
 LORA_STACKED_EXPERTS = at(".lora.layers:FusedMoE3DWithLoRA", "0.12.0", needed_by="layers")
 EXPERT_RANK = LORA_EXPERTS.member("expert_lora_slot_rank", "layers", "0.35.0")
 
+# Wrapping fewer of them.
+_NARROW = "narrow-layers"
+WRAP_LAYER = at(".lora.model_manager:from_layer", "0.13.0", needed_by=_NARROW) | at(
+    ".lora.models:from_layer", until="0.12.0"
+)
+EXPERTS_TAKE_LORA = at(".lora.utils:is_in_target_modules", "0.19.0", needed_by="plain-experts")
+LAYER_KERNELS = LORA_LAYER.member("punica_wrapper", _NARROW)
+SLICES = at(".lora.layers:MergedColumnParallelLinearWithLoRA").member("output_slices", _NARROW, "0.6.5")
+IS_FULLY_SHARDED = _LORA_CONFIG.member("fully_sharded_loras", _NARROW)
+NODES = _PARALLEL_CONFIG.member("nnodes", _NARROW, "0.11.1")
+LOCAL_ENGINES = _PARALLEL_CONFIG.member("data_parallel_size_local", _NARROW, "0.9.0")
+DEVICE_MEMORY = at(".platforms.interface:Platform").member("get_device_total_memory", _NARROW, "0.6.3")
+ADD_CLI_ARGS = ENGINE_ARGS.member("add_cli_args", _NARROW)
+
 # The model's layers.
 _LAYERS = ".model_executor.layers"
 LINEAR = at(f"{_LAYERS}.linear:LinearBase", needed_by="layers")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
@@ -14,8 +15,8 @@ from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import folder_symbols, package, symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.compat.patching.gate import Decision
-from vllm_lora_compat.engine.deployment import Deployment, deployment_of, is_attached
-from vllm_lora_compat.engine.frontend import late
+from vllm_lora_compat.engine.deployment import Deployment, is_attached
+from vllm_lora_compat.engine.frontend import late, slots
 from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.engine.worker.attach import vocabulary
 from vllm_lora_compat.plan.capacity import policy
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineArgs, VllmConfig
 
 _STATIC = "_lora_compat_static"  # on EngineArgs, which may be sent to another process: --lora-modules
+_DEFAULT_SLOTS = "_lora_compat_default_slots"  # beside it: --max-loras was not given
 
 
 def catch_up() -> None:
@@ -51,6 +53,8 @@ def from_cli_args(original: Function) -> Function:
 def _keep_static(engine_args: object, args: object) -> None:
     modules = getattr(args, "lora_modules", None) or ()
     setattr(engine_args, _STATIC, [module.path for module in modules if hasattr(module, "path")])
+    if isinstance(default := getattr(args, "max_loras", None), slots.Default):
+        vars(engine_args).update({"max_loras": int(default), _DEFAULT_SLOTS: True})
 
 
 def create_engine_config(original: Function) -> Function:
@@ -63,8 +67,10 @@ def create_engine_config(original: Function) -> Function:
             _switch_on_towers(self)
         config = original(self, *args, **kwargs)
         _finish(config, deployment)
+        if getattr(self, _DEFAULT_SLOTS, False) and not settings.is_audit():
+            slots.share_batches(config, len(static), self.max_cpu_loras)
         if not (self.max_cpu_loras or settings.is_audit()):
-            _hold_all(config, len(static))
+            slots.hold_all(config, len(static))
         return config
 
     return create
@@ -101,22 +107,11 @@ def _switch_on_towers(engine_args: EngineArgs) -> None:
         logger.info("Switched on --enable-tower-connector-lora for the start-up adapters.")
 
 
-def _hold_all(config: VllmConfig, named: int) -> None:
-    """Data-parallel engines that share experts keep every adapter in a slot, and none beside."""
-    lora = config.lora_config
-    assert lora is not None
-    if named <= lora.max_loras:
-        return
-    if not deployment_of(lora).features.keeps_slots_equal:
-        lora.max_cpu_loras = named
-        logger.info("Raised --max-cpu-loras to %d to hold the start-up adapters.", named)
-    elif lora.max_loras == 1:
-        lora.max_loras = lora.max_cpu_loras = named
-        logger.info("Raised --max-loras and --max-cpu-loras to %d to hold the start-up adapters.", named)
-
-
 def _finish(config: VllmConfig, deployment: Deployment) -> None:
     assert config.lora_config is not None
+    # vLLM's own loader reads that format, into layers that must all be there.
+    if not this_process.exact_mode_has("narrow-layers") or symbols.SHARED_EXPERT_LORAS.of(config.lora_config):
+        deployment.wishes = replace(deployment.wishes, is_narrow=False)
     base, tokens = deployment.read_config(config).base_vocabulary, deployment.wanted_vocabulary
     if tokens > base and not settings.is_audit():
         vocabulary.grow(config.model_config, tokens)
@@ -133,7 +128,11 @@ def _finish(config: VllmConfig, deployment: Deployment) -> None:
 
 
 def _announce(wishes: policy.Wishes, decision: Decision) -> None:
-    room = [*wishes.reservations, *([f"{len(wishes.samples)} start-up adapters"] * bool(wishes.samples))]
+    room = [
+        *wishes.reservations,
+        *wishes.modules,
+        *([f"{len(wishes.samples)} start-up adapters"] * bool(wishes.samples)),
+    ]
     logger.info(
         "vllm-lora-compat %s is active on %s %s in %s mode. Patches: %s. Room for: %s.",
         __version__,

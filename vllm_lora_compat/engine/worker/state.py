@@ -13,8 +13,10 @@ from vllm_lora_compat.engine.worker.attach.slot_layers import Writable
 from vllm_lora_compat.engine.worker.store.loaded import Loaded, part_of
 from vllm_lora_compat.engine.worker.store.loads import Loads
 from vllm_lora_compat.engine.worker.store.versions import Store
+from vllm_lora_compat.layers.pool import Pool
 from vllm_lora_compat.plan.capacity.room import Room
 from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.refusal import AdapterRefused, Code
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModelManager, LoRARequest
@@ -36,6 +38,7 @@ class WorkerState:
     routes_encoders: bool = False
     follows_prompts: bool = False  # the runner is one that can serve virtual tokens and invocations
     is_warm: bool = False
+    _pool_users: dict[Pool, set[tuple[int, str]]] = field(default_factory=dict)  # ids, with their digests
     _written: dict[int, list[Writable]] = field(default_factory=dict)
 
     def encoder_slot(self, request: LoRARequest | None) -> int:
@@ -46,10 +49,21 @@ class WorkerState:
             self.manager.activate_adapter(lora.id)
         return self.manager.lora_index_to_id.index(lora.id)
 
+    def claim_pools(self, lora_id: int, loaded: Loaded) -> None:
+        """A full pool would stop a step. Only a program that holds the engine can bring further adapters."""
+        pools = [layer for layer, _ in loaded.writes if isinstance(layer, Pool)]
+        user = {(lora_id, loaded.info.digest)}
+        if any(len(self._pool_users.get(pool, set()) | user) > pool.layer.slots for pool in pools):
+            cause = "the room for replaced weights is taken by the start-up adapters"
+            raise AdapterRefused(Code.NO_ROOM, cause, "Restart with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.")
+        for pool in pools:
+            self._pool_users.setdefault(pool, set()).update(user)
+
     def fill_slot(self, slot: int, loaded: Loaded | None) -> None:
         for layer in self._written.pop(slot, []):
             layer.empty(slot)
         if loaded:
+            self.clear_freed_slots()  # this adapter's old slot may still hold its entry of a pool
             self._written[slot] = [layer for layer, _ in loaded.writes]
             for layer, values in loaded.writes:
                 layer.fill(slot, *values)

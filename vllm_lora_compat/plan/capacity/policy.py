@@ -7,6 +7,7 @@
 5. `judge`: whether an adapter fits.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,6 +17,7 @@ from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.mappers.towers import is_in_tower
 from vllm_lora_compat.plan import merging
+from vllm_lora_compat.plan.capacity import narrowing
 from vllm_lora_compat.plan.capacity.room import (
     ADDED_TOKENS,
     ALL,
@@ -35,7 +37,7 @@ from vllm_lora_compat.plan.capacity.room import (
     reserved,
 )
 from vllm_lora_compat.plan.convert.deriving import Derivations, Exchange
-from vllm_lora_compat.plan.convert.planner import Needs, Plan, make_plan, sketch
+from vllm_lora_compat.plan.convert.planner import ChangedRows, Needs, Plan, make_plan, sketch
 from vllm_lora_compat.plan.convert.vocabulary import table_length
 from vllm_lora_compat.plan.description import Kind, ModelDescription, Region, ServedModel, ServedModule
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
@@ -60,11 +62,14 @@ class Wishes:
     unsure: tuple[str, ...] = ()  # the samples that may be misspelt reservations
     may_raise_rank: bool = False
     rank: int = 0  # to raise it to, whatever the samples need
+    modules: tuple[str, ...] = ()  # names of modules to expect factors on
+    is_narrow: bool = False  # the engine's layers get only what the samples and those modules need
+    closed_to: tuple[str, ...] = ()  # the path of each adapter, where no other can be loaded
 
     @property
     def is_exact(self) -> bool:
         """Only what the samples need is reserved."""
-        return bool(self.samples) and not self.reservations
+        return bool(self.samples or self.modules) and not self.reservations
 
 
 def wishes_for(
@@ -75,13 +80,22 @@ def wishes_for(
     items = [item.lower() if item.lower() in known else item for item in settings.reserve()]
     items += RESERVATIONS if ALL in items else ()
     is_closed = bool(static) and not loads_at_run_time
-    defaults = () if is_closed or NONE in items else DEFAULTS
+    expected = settings.expect()
+    defaults = () if is_closed or expected or NONE in items else DEFAULTS
     names = dict.fromkeys([*defaults, *(item for item in items if item in RESERVATIONS)])
-    paths = [item for item in items if item not in known]
+    paths = [*(item for item in items if item not in known), *filter(narrowing.is_path, expected)]
+    others = list(others)
     samples = dict.fromkeys([*static, *paths, *others])
     unsure = (path for path in paths if path not in static)
     return Wishes(
-        tuple(names), tuple(samples), tuple(unsure), rank == DEFAULT_RANK, RANK_FOR_ALL * (ALL in items)
+        tuple(names),
+        tuple(samples),
+        tuple(unsure),
+        rank == DEFAULT_RANK,
+        RANK_FOR_ALL * (ALL in items),
+        modules=tuple(item for item in expected if not narrowing.is_path(item)),
+        is_narrow=(is_closed or bool(expected)) and "narrow-layers" not in settings.disabled(),
+        closed_to=(*static, *others) if is_closed else (),
     )
 
 
@@ -90,6 +104,8 @@ class Outlook:
     wants_towers: bool = False
     tokens: int = 0  # the length of the longest table among the samples
     spare_tokens: int = 0  # beyond the base model's
+    wants_experts: bool = True
+    slot_values: int = 0  # at most; 0 where that is not known
 
     def vocabulary(self, base: int, may_grow: bool) -> int:
         """A draft model or sharded sampling would keep the base's, so the adapter is refused as it loads."""
@@ -100,20 +116,29 @@ def survey(wishes: Wishes, read: Reader) -> Outlook:
     """By names alone, as there is no model yet. Raises ValueError for a reservation that means nothing."""
     wants_towers, tokens = not NEED_TOWER_ROUTING.isdisjoint(wishes.reservations), 0
     spare = TOKEN_ROWS * (ADDED_TOKENS in wishes.reservations)
+    wants_experts, slot = narrowing.may_change_experts(wishes.modules), narrowing.SlotSize()
+    slot.is_known = not (wishes.reservations or wishes.modules)
     for path in wishes.samples:
         try:
             adapter = read(path, Findings())
         except AdapterRefused as refusal:
+            if path in wishes.unsure and path not in settings.reserve():
+                raise ValueError(
+                    f"{settings.EXPECT} lists {path!r}, which is not a sound adapter: {refusal.cause}."
+                ) from None
             if path in wishes.unsure:
                 raise ValueError(
                     f"{settings.RESERVE} lists {path!r}, which is not one of {', '.join(RESERVATIONS)}, "
                     f"{ALL}, {NONE}, and not a sound adapter: {refusal.cause}."
                 ) from None
+            wants_experts, slot.is_known = True, False
             continue  # it is refused when it loads
+        slot.add(adapter)
+        wants_experts |= narrowing.may_change_experts(adapter.changed_names)
         wants_towers |= any(map(is_in_tower, adapter.changed_names))
         tokens = max(tokens, table_length(adapter))
         spare = max(spare, 0 if adapter.virtual_tokens is None else len(adapter.virtual_tokens))
-    return Outlook(wants_towers, tokens, spare)
+    return Outlook(wants_towers, tokens, spare, wants_experts, slot.values)
 
 
 @dataclass(frozen=True)
@@ -124,6 +149,8 @@ class Limits:
     allowed_ranks: tuple[int, ...] = RANKS
     labels: int = 0  # --max-lora-cls-labels, which no reservation overrides
     expert_rank: int = 0  # --max-expert-lora-rank, likewise
+    keeps_ranks: bool = False  # all of its layers must have one rank
+    keeps_experts: bool = False  # and its experts must be wrapped, as on the other engines that share them
 
 
 @dataclass
@@ -133,6 +160,8 @@ class Allotment:
     needs: Needs
     labels: int = 0  # for --max-lora-cls-labels, where the engine's own head needs more
     unmet: dict[str, AdapterRefused] = field(default_factory=dict)  # by the path of a sample
+    narrow: narrowing.Narrowing | None = None
+    users: Needs = field(default_factory=dict)  # how many adapters will ever need each, where that is known
 
 
 def allot(
@@ -141,22 +170,43 @@ def allot(
     """One sample's fault is that sample's alone."""
     model, unmet = served.description, {}
     sampled: Needs = {}
+    rows: ChangedRows = {}
+    users, is_narrow = Counter[tuple[str, Feature]](), wishes.is_narrow
     for path in wishes.samples:
         findings = Findings()
         try:
             merging.merge(adapter := read(path, findings), served, findings, Derivations())
             plan = sketch(adapter, served, findings, Derivations(path, exchange))
             sampled = largest([sampled, plan.needs()])
+            rows = _joined(rows, plan.changed_rows())
+            # One that is only reserved for is counted too, since a program may still load it.
+            users.update(dict.fromkeys(plan.needs(), max(wishes.closed_to.count(path), 1)))
             refusal = findings.refusal()
         except AdapterRefused as error:
-            refusal = error.copy()
+            refusal, is_narrow = error.copy(), False  # it may yet load, with what stock would take
         if refusal:
             unmet[path] = refusal
     rank = limits.rank
     if wishes.may_raise_rank:
         rank = raised_rank(max(rank, wishes.rank), sampled, limits.allowed_ranks)
-    needs = largest([sampled, reserved(wishes.reservations, model, rank)])
+    named, named_rows = narrowing.expected(wishes.modules, model, rank)
+    for_any = reserved(wishes.reservations, model, rank)
+    needs = largest([sampled, named, for_any])
     allotment = Allotment(limits, rank, needs, unmet=unmet)
+    if is_narrow:
+        rows = {
+            name: each
+            for name, each in _joined(rows, named_rows).items()
+            if (name, Feature.LOW_RANK) not in for_any
+        }
+        # Where adapters are still to come, a rank that the user set is the one to expect.
+        is_fixed = limits.keeps_ranks or not (wishes.closed_to or wishes.may_raise_rank)
+        allotment.narrow = narrowing.narrowed(
+            needs, rows, model, rank, () if is_fixed else limits.allowed_ranks
+        )
+        kept = (each for each in model.modules.values() if each.kind is Kind.EXPERTS and limits.keeps_experts)
+        allotment.narrow.ranks |= dict.fromkeys((each.name for each in kept), rank)
+        allotment.users = {key: n for key, n in users.items() if wishes.closed_to and key not in for_any}
     if mask := _mask_of(model):
         needs[mask] = 1
     for module in (module for module in model.modules.values() if module.kind is Kind.CLASSIFIER):
@@ -166,6 +216,10 @@ def allot(
         elif key in needs and module.region is not Region.POOLER:
             allotment.labels = needs[key] = max(needs[key], module.shape[0])
     return allotment
+
+
+def _joined(one: ChangedRows, other: ChangedRows) -> ChangedRows:
+    return {name: one.get(name, set()) | other.get(name, set()) for name in one | other}
 
 
 def _mask_of(model: ModelDescription) -> tuple[str, Feature] | None:
@@ -189,20 +243,23 @@ class Layers(Protocol):
     def check(self, module: ServedModule, feature: Feature) -> None:
         """Raises the refusal that `build` would, so that no adapter is told of a restart that cannot help."""
 
-    def build(self, module: ServedModule, feature: Feature, size: int) -> None:
-        """Puts a slot layer on, or raises the refusal that says why not."""
+    def build(self, module: ServedModule, feature: Feature, size: int, users: int) -> None:
+        """Puts a slot layer on, for this many adapters or, if 0, for every slot. Or raises a refusal."""
 
 
 def make_room(allotment: Allotment, model: ModelDescription, layers: Layers) -> Room:
-    limits, needs = allotment.limits, dict(allotment.needs)
-    sizes = {(module, Feature.LOW_RANK): rank for module, rank in layers.ranks.items()}
+    limits, needs, narrow, ranks = allotment.limits, dict(allotment.needs), allotment.narrow, layers.ranks
+    if narrow:
+        ranks = {name: min(rank, narrow.ranks[name]) for name, rank in ranks.items() if name in narrow.ranks}
+    sizes = {(module, Feature.LOW_RANK): rank for module, rank in ranks.items()}
     room = Room(
         sizes, {}, allotment.rank, limits.allowed_ranks, bool(limits.labels), bool(limits.expert_rank)
     )
+    room.rows = narrow.rows if narrow else None
     for module in (module for module in model.modules.values() if module.is_local and not module.obstacle):
         if not layers.is_target(module):
             room.obstacles[module.name, Feature.LOW_RANK] = _NOT_A_TARGET
-        elif layers.takes_only_the_engines(module):
+        elif layers.takes_only_the_engines(module) and not narrow:
             needs.setdefault((module.name, Feature.LOW_RANK), 1)
         possible = features_of(module)
         for feature in _ORDER:
@@ -212,8 +269,11 @@ def make_room(allotment: Allotment, model: ModelDescription, layers: Layers) -> 
             try:
                 if key in needs:
                     size = min(needs[key], room.rank) if feature is Feature.LOW_RANK else needs[key]
-                    layers.build(module, feature, size)
+                    is_large = feature is Feature.ROWS and (size > TOKEN_ROWS or module.kind is Kind.LINEAR)
+                    users = allotment.users.get(key, 0) * is_large
+                    layers.build(module, feature, size, users)
                     sizes[key] = size
+                    room.pools |= {module.name: users} if users else {}
                 elif feature in possible:
                     layers.check(module, feature)
             except AdapterRefused as obstacle:

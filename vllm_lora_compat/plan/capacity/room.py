@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature, ScaleShift
-from vllm_lora_compat.plan.convert.planner import Needs, Plan
+from vllm_lora_compat.plan.convert.planner import ChangedRows, Needs, Plan
 from vllm_lora_compat.plan.description import MAX_DIGIT_LABELS, Kind, ModelDescription, Region, ServedModule
 from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, Findings
 
@@ -157,6 +157,8 @@ class Room:
     allowed_ranks: tuple[int, ...] = RANKS
     has_label_limit: bool = False  # --max-lora-cls-labels was given, and no reservation overrides it
     has_expert_limit: bool = False  # --max-expert-lora-rank was, so experts do not follow --max-lora-rank
+    rows: ChangedRows | None = None  # the outputs that may have factors, where the layers are narrowed
+    pools: dict[str, int] = field(default_factory=dict)  # by module: how many adapters may replace its weight
 
 
 def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findings) -> None:
@@ -170,17 +172,33 @@ def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findi
             blocked[name] = obstacle
         elif module.is_local and size > room.sizes.get((name, feature), 0):
             lacking[name, feature] = size
+    unexpected = {
+        (name, Feature.LOW_RANK)
+        for name, changed in plan.changed_rows().items()
+        if name not in blocked and room.rows and name in room.rows and not _covers(room.rows[name], changed)
+    }
+    lacking = dict.fromkeys(unexpected, 1) | lacking
     for name, obstacle in blocked.items():
         findings.fault(name, obstacle)
     remedy = _remedy(lacking, model, room, _is_dora(plan)) if lacking else ""
     for (name, feature), size in lacking.items():
         cause = f"no room was reserved for {feature.value}"
-        if available := room.sizes.get((name, feature)):
+        if (name, feature) in unexpected:
+            cause += " on this part of the fused layer"
+        elif available := room.sizes.get((name, feature)):
             unit = {Feature.LOW_RANK: "rank", Feature.ROWS: "replaced rows"}.get(feature, "labels")
             cause = f"needs more room than there is ({unit}: {size}, against {available})"
         findings.fault(name, AdapterRefused(Code.NO_ROOM, cause, remedy))
     for name in {*blocked, *(name for name, _ in lacking)}:
         del plan.changes[name]
+
+
+def _covers(reserved: set[range], changed: set[range]) -> bool:
+    runs: list[range] = []
+    for rows in sorted(reserved, key=lambda rows: rows.start):
+        start = runs[-1].start if runs and rows.start <= runs[-1].stop else rows.start
+        runs.append(range(start, max(rows.stop, runs[-1].stop if runs else 0)))
+    return all(any(run.start <= rows.start and rows.stop <= run.stop for run in runs) for rows in changed)
 
 
 def _is_dora(plan: Plan) -> bool:
@@ -206,7 +224,7 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
         if feature is Feature.LOW_RANK and (available := room.sizes.get((name, feature))):
             if room.has_expert_limit and module.kind is Kind.EXPERTS:
                 steps.append(f"--max-expert-lora-rank {of_experts}")
-            if available == room.rank or module.kind is Kind.EXPERTS:
+            if (available == room.rank and room.rows is None) or module.kind is Kind.EXPERTS:
                 continue
         if module.kind is Kind.CLASSIFIER and feature is Feature.WEIGHT and room.has_label_limit:
             steps.append(f"--max-lora-cls-labels {size}")
@@ -217,7 +235,9 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
             names["tower"] = None
     if "ia3" in names:  # which has room for scales on outputs too
         names.pop("dora", None)
-    if ADAPTER_PATH in names:
+    if ADAPTER_PATH in names and settings.expect():
+        steps.append(f"{ADAPTER_PATH} added to {settings.EXPECT}")
+    elif ADAPTER_PATH in names:
         steps.append(reserving([ADAPTER_PATH, *["tower"] * ("tower" in names)]))
     elif names:
         steps.append(f"{reserving(list(names))} (or the adapter's path, for just what it needs)")

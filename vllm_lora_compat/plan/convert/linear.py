@@ -75,7 +75,8 @@ def combine(module: ServedModule, members: list[Member]) -> list[Change]:
     if any(member.update.factors for member in members):
         widths = module.slices or module.shape[:1]
         edges = zip(accumulate(widths, initial=0), widths, strict=False)
-        changes.append(LowRank(tuple(_slice(module, members, start, width) for start, width in edges)))
+        rows = tuple(range(each.start, each.start + each.rows) for each in members if each.update.factors)
+        changes.append(LowRank(tuple(_slice(module, members, start, width) for start, width in edges), rows))
     if any(member.update.scale_shift for member in members):
         whole = ScaleShift(torch.ones(module.shape[0]), torch.zeros(module.shape[0]))
         for member in members:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.adapter.changes import Change, Feature, ReplacedRows, Vocabulary
+from vllm_lora_compat.adapter.changes import Change, Feature, LowRank, ReplacedRows, Vocabulary
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.plan.convert import (
     counting,
@@ -25,6 +25,7 @@ from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedMode
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 Needs = dict[tuple[str, Feature], int]  # by module and feature: a rank, a number of rows or of labels
+ChangedRows = dict[str, set[range]]  # by module: the outputs that have factors
 
 _CONVERTERS: dict[Kind, Callable[[Job, TargetModule, SavedModule], list[Change]]] = {
     Kind.EMBEDDING: tables.table_changes,
@@ -52,6 +53,10 @@ class Plan:
             for module, found in self.changes.items()
             for change in found
         }
+
+    def changed_rows(self) -> ChangedRows:
+        factors = ((name, each) for name, found in self.changes.items() for each in found)
+        return {name: set(each.rows) for name, each in factors if isinstance(each, LowRank)}
 
     def answers_with_digit(self, model: ModelDescription) -> bool:
         return any(model.modules[module].kind is Kind.DIGITS for module in self.changes)

@@ -40,7 +40,7 @@ class Target:
             raise LookupError(f"{self.symbol.homes[0].place} is not in this engine")
         stored = inspect.getattr_static(*found)
         replacement = functools.wraps(_function(stored))(self.wrap(_function(stored)))
-        is_descriptor = isinstance(stored, classmethod | property)
+        is_descriptor = isinstance(stored, classmethod | staticmethod | property)
         changes.set(*found, type(stored)(replacement) if is_descriptor else replacement)
 
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.patching.journal import Changes, subclass
-from vllm_lora_compat.layers.rows import HeadRows
 from vllm_lora_compat.layers.slots import SlotLayer, Slots
 
 
@@ -44,7 +43,7 @@ class Stack(nn.Module):
 
 
 class SkippingStack(Stack):
-    """For what the engine runs outside its graphs. Layers that no row of the batch uses cost nothing."""
+    """Outside the engine's graphs, layers that no row of the batch uses cost nothing."""
 
     def forward(self, x: Tensor, output: Tensor, rows: int | None = None) -> Tensor:
         if not self.slots.host_may_decide():
@@ -77,7 +76,7 @@ class HeadStack(SkippingStack):
 
     def blank_logits(self, x: Tensor) -> Tensor | None:
         """In place of the base's, where a saved head is about to replace them all."""
-        saved = next((layer for layer in self.layers if isinstance(layer, HeadRows) and layer.filled), None)
+        saved = next((layer for layer in self.each() if layer.filled and layer.may_replace_all), None)
         if not (saved and self.is_on_every_worker and self.usual and self.usual[0] == self.tokens):
             return None
         batch = self.slots.batch(len(x)) if self.slots.host_may_decide() else None

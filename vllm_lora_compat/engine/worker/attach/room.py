@@ -82,7 +82,14 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
 def allot(learnt: Learnt) -> policy.Allotment:
     config = learnt.live.manager.lora_config
     ranks, labels = allowed_ranks(config, RANKS), symbols.MAX_LABELS.of(config) or 0
-    limits = policy.Limits(config.max_lora_rank, ranks, labels, symbols.MAX_EXPERT_RANK.of(config) or 0)
+    limits = policy.Limits(
+        config.max_lora_rank,
+        ranks,
+        labels,
+        symbols.MAX_EXPERT_RANK.of(config) or 0,
+        keeps_ranks=symbols.IS_FULLY_SHARDED.of(config),
+        keeps_experts=learnt.live.deployment.keeps_experts,
+    )
     wishes = learnt.live.deployment.wishes
     exchange = Exchange(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()())
     while True:
@@ -137,11 +144,11 @@ class LiveLayers:
         if refused := self._checked[key]:
             raise refused.copy()
 
-    def build(self, module: ServedModule, feature: Feature, size: int) -> None:
+    def build(self, module: ServedModule, feature: Feature, size: int, users: int) -> None:
         if (module.name, feature) in self.holders:
             return
         try:
-            self.holders[module.name, feature] = self.builder.build(module, feature, size)
+            self.holders[module.name, feature] = self.builder.build(module, feature, size, users)
         except UNUSUAL_MODEL as error:
             logger.exception("No slot layer could be built for %s.", module.name)
             raise unsupported(f"no slot layer could be built for it ({printable(error)})") from None
@@ -176,7 +183,9 @@ def measure(probe: Probe, layers: LiveLayers, allotment: policy.Allotment, journ
     live = layers.live
     others = regions.settle(live, probe.observe(live))
     for module in others & layers.of_engine.keys():
-        allotment.needs[module, Feature.LOW_RANK] = layers.of_engine.pop(module).rank
+        rank = layers.of_engine.pop(module).rank
+        if not allotment.narrow:  # where it needs no more than the samples do
+            allotment.needs[module, Feature.LOW_RANK] = rank
     wrapping.retire(live, others, journal.of("probe"))
     if live.routing.has_own_encoders and (flag := symbols.ROUTES_TOWERS.name_on(live.manager)):
         journal.of("probe").set(live.manager, flag, False)

@@ -21,7 +21,7 @@ from vllm_lora_compat.engine.worker.attach import mixins, pooler
 from vllm_lora_compat.engine.worker.attach.casting import owned, owned_factors
 from vllm_lora_compat.engine.worker.attach.eligibility import Eligibility
 from vllm_lora_compat.engine.worker.attach.latent import Latent
-from vllm_lora_compat.engine.worker.attach.mixins import HeadStack, NormStack, Stack
+from vllm_lora_compat.engine.worker.attach.mixins import HeadStack, NormStack, SkippingStack, Stack
 from vllm_lora_compat.engine.worker.model import norms
 from vllm_lora_compat.engine.worker.model.bypass import give_up_fusion, other_forwards
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
@@ -31,9 +31,10 @@ from vllm_lora_compat.engine.worker.model.shards import Shard, shard_of
 from vllm_lora_compat.layers.classifier import Classifier, DigitClassifier
 from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
 from vllm_lora_compat.layers.norm import NormWeights
+from vllm_lora_compat.layers.pool import Pool
 from vllm_lora_compat.layers.rows import WHOLE, EmbeddingRows, HeadRows, OutputRows, Share
 from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
-from vllm_lora_compat.layers.slots import Layout
+from vllm_lora_compat.layers.slots import Layout, SlotLayer
 from vllm_lora_compat.layers.vocabulary import VocabularyMask
 from vllm_lora_compat.plan.base_weights.checkpoint import unreadable
 from vllm_lora_compat.plan.capacity.room import TOKEN_ROWS
@@ -75,12 +76,13 @@ class Builder:
             self.manager.lora_slots, live.description.dtype, device, live.routing.updates_in_place
         )
 
-    def build(self, module: ServedModule, feature: Feature, size: int) -> Holder:
+    def build(self, module: ServedModule, feature: Feature, size: int, users: int = 0) -> Holder:
+        """`users` is the number of adapters that will ever replace this weight, or 0."""
         self.eligibility.check(module, feature)
         if module.kind in (Kind.HEAD, Kind.DIGITS):
-            return self._head(module, feature, size)
+            return self._head(module, feature, size, users)
         if module.kind is Kind.EMBEDDING:
-            return self._embedding(module, feature, size)
+            return self._embedding(module, feature, size, users)
         if module.kind is Kind.CLASSIFIER:
             return self._classifier(module, size)
         if module.is_absorbed:
@@ -88,7 +90,7 @@ class Builder:
             scales = self.latent(module.name).add_scales(self.layout)
             return Holder(scales, lambda change: (change.scale[outputs], change.shift[outputs]))
         if module.kind is Kind.LINEAR:
-            return self._linear(module, feature, size)
+            return self._linear(module, feature, size, users)
         return self._scaled_norm(module) if module.is_scaled_later else self._norm(module)
 
     def latent(self, module: str) -> Latent:
@@ -96,7 +98,7 @@ class Builder:
             self._latents[module] = Latent(self.live, module, self._latent_changes)
         return self._latents[module]
 
-    def _head(self, module: ServedModule, feature: Feature, size: int) -> Holder:
+    def _head(self, module: ServedModule, feature: Feature, size: int, users: int) -> Holder:
         processor = self.live.modules[module.name]
         head = self.live.description.table(Kind.HEAD) or module
         tokens, width = head.shape[0], module.shape[1]
@@ -114,14 +116,14 @@ class Builder:
             after.add(mask := VocabularyMask(self.layout, base, int(base * (1 - MAX_PADDING)), tokens))
             return Holder(mask, lambda change: (change.tokens,))
         if feature is Feature.ROWS:
-            return self._head_rows(before, min(size, tokens), width)
+            return self._head_rows(before, min(size, tokens), width, users)
         every = torch.arange(tokens)
         return _on_outputs(before, self.layout, Shard(every, every, slice(None)), width, feature, size)
 
-    def _head_rows(self, stack: HeadStack, size: int, width: int) -> Holder:
+    def _head_rows(self, stack: HeadStack, size: int, width: int, users: int) -> Holder:
         share, gather = _share(size) if stack.is_on_every_worker else WHOLE, symbols.ALL_GATHER.get()
         combine = None if share == WHOLE else lambda part: share.in_order(gather(part))
-        stack.add(rows := HeadRows(self.layout, size, width, combine, share))
+        stack.add(rows := _pooled(self.layout, users, lambda own: HeadRows(own, size, width, combine, share)))
 
         def prepare(change: ReplacedRows) -> tuple[Tensor | None, ...]:
             bias = None if change.bias is None else owned(change.bias, rows.dtype)
@@ -129,7 +131,7 @@ class Builder:
 
         return Holder(rows, prepare)
 
-    def _linear(self, module: ServedModule, feature: Feature, size: int) -> Holder:
+    def _linear(self, module: ServedModule, feature: Feature, size: int, users: int = 0) -> Holder:
         base = self.live.modules[module.name]
         shard = shard_of(base)
         if shard.inputs != slice(None) and not base.input_is_parallel:
@@ -151,11 +153,12 @@ class Builder:
             stack.add(scales := ChannelScaleShift(replace(layout, in_place=False), inputs))
             return Holder(scales, lambda change: (change.scale[shard.inputs].clone(), torch.zeros(inputs)))
         stack = mixins.hook(self._called(module), mixins.Linear, Stack(slots), self._changes)
-        return _on_outputs(stack, layout, shard, inputs, feature, size)
+        return _on_outputs(stack, layout, shard, inputs, feature, size, users)
 
-    def _embedding(self, module: ServedModule, feature: Feature, size: int) -> Holder:
+    def _embedding(self, module: ServedModule, feature: Feature, size: int, users: int) -> Holder:
         base = self.live.modules[module.name]
-        stack = Stack(self.live.routing.token_slots(module.name, module.region))
+        self.live.routing.follow_schedule(self._changes)
+        stack = SkippingStack(self.live.routing.token_slots(module.name, module.region))
         stack = mixins.hook(self._wrapped_embedding(module), mixins.Embedding, stack, self._changes)
         (tokens, width), dtype = module.shape, self.layout.dtype
         scale = float(torch.as_tensor(getattr(base, "embed_scale", 1.0)).to(dtype))
@@ -163,7 +166,10 @@ class Builder:
             # Every worker calls an embedding that the engine shards over them all.
             share = _share(size) if getattr(base, "tp_size", 1) == symbols.TENSOR_WORKERS.get()() else WHOLE
             reduce = None if share == WHOLE else symbols.ALL_REDUCE.get()
-            stack.add(rows := EmbeddingRows(self.layout, size, tokens, width, scale, share, reduce))
+            rows = _pooled(
+                self.layout, users, lambda own: EmbeddingRows(own, size, tokens, width, scale, share, reduce)
+            )
+            stack.add(rows)
             return Holder(rows, lambda change: (change.ids, owned(share.of(change.rows), dtype)))
         if feature is Feature.LOW_RANK:
             stack.add(low_rank := EmbeddingLowRank(self.layout, size, tokens, width, scale))
@@ -264,13 +270,17 @@ def _kept(norm: nn.Module, parameter: str) -> Tensor | None:
     return own
 
 
+def _pooled(layout: Layout, users: int, build: Callable[[Layout], SlotLayer]) -> SlotLayer:
+    return Pool(layout, build(replace(layout, slots=users))) if 0 < users < layout.slots else build(layout)
+
+
 def _share(rows: int) -> Share:
     """A few rows are not worth a collective."""
     return Share(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()()) if rows > TOKEN_ROWS else WHOLE
 
 
 def _on_outputs(
-    stack: Stack, layout: Layout, shard: Shard, inputs: int, feature: Feature, size: int
+    stack: Stack, layout: Layout, shard: Shard, inputs: int, feature: Feature, size: int, users: int = 0
 ) -> Holder:
     """For a linear layer or the head. Changes are whole, and are cut to this worker's shard here."""
     outputs, dtype = shard.outputs, layout.dtype
@@ -298,7 +308,8 @@ def _on_outputs(
     if feature is Feature.SCALE_SHIFT:
         stack.add(scales := ChannelScaleShift(layout, len(outputs)))
         return Holder(scales, scale_shift)
-    stack.add(replaced := OutputRows(layout, min(size, len(outputs)), inputs, summed))
+    replaced = _pooled(layout, users, lambda own: OutputRows(own, min(size, len(outputs)), inputs, summed))
+    stack.add(replaced)
     return Holder(replaced, rows)
 
 

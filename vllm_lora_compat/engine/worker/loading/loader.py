@@ -89,6 +89,7 @@ def _load(
     _add_old_engine_parts(worker_manager, adapter, lora, request, original)
     state.manager._create_merged_loras_inplace(lora)  # its checks, before any request runs
     loaded.info, loaded.uses_base = reading.with_version(loaded.info, request, digests()), uses_base
+    state.claim_pools(request.lora_int_id, loaded)
     if symbols.TENSOR_RANK.get()() == 0:
         name = printable(request.lora_name)
         notes = "".join(f"; {note}" for note in findings.notes)

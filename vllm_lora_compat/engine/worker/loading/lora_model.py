@@ -62,7 +62,11 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel, is_partial: bool) -> 
                 holder = state.layers.holders[module, change.feature]
                 attached = attached or set(map(id, manager.model.modules()))
                 _check_usable(holder.layer, attached)
-                overflow.check(change, holder.layer.dtype, getattr(holder.layer, "scale", 1.0))
+                overflow.check(
+                    change,
+                    holder.layer.dtype,
+                    getattr(getattr(holder.layer, "layer", holder.layer), "scale", 1.0),
+                )
                 values = holder.prepare(change)
                 loaded.writes.append((holder.layer, tuple(map(_pinned, values)) if pins else values))
             except AdapterRefused as refusal:

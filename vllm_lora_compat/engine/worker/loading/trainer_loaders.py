@@ -29,7 +29,11 @@ _EXPERTS = re.compile(r"(?<=\.experts)\..*")
 def adopt(state: WorkerState, lora: LoRAModel, name: str) -> Loaded:
     """Factors that the engine will apply stay as they are. The others are planned like a saved adapter's."""
     manager, findings = state.manager, Findings()
-    taken = {key: lora.loras.pop(key) for key in strays(manager, lora)}
+    keys = strays(manager, lora)
+    if state.room.rows is not None:  # a narrowed layer may lack the rank, or pass over a slice
+        kept = INPUT_NAMES | OUTPUT_NAMES
+        keys += (key for key in lora.loras if ".experts" not in key and key.rpartition(".")[2] not in kept)
+    taken = {key: lora.loras.pop(key) for key in dict.fromkeys(keys)}
     adapter = _as_adapter(taken | _take_head(state, lora))
     rows = state.served.description.vocabulary
     for module in adapter.modules:
@@ -50,7 +54,7 @@ def adopt(state: WorkerState, lora: LoRAModel, name: str) -> Loaded:
     refusal = findings.refusal()
     if refusal and settings.mode() != "partial":
         raise refusal
-    if plan.changes:
+    if plan.changes and state.room.rows is None:
         summary = plan.summary(state.served.description)
         logger.info(
             "Adapter '%s' has another loader, which would drop %s. Applied.", printable(name), summary

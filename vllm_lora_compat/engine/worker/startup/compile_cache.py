@@ -26,7 +26,10 @@ def mark(runner: ModelRunner, model: nn.Module, room: Room) -> None:
     layout = sorted(
         (served_module, feature.name, size) for (served_module, feature), size in room.sizes.items()
     )
-    ours = {"version": __version__, "layout": _digest(layout)}
+    rows = sorted(
+        (name, each.start, each.stop) for name, found in (room.rows or {}).items() for each in found
+    )
+    ours = {"version": __version__, "layout": _digest((layout, rows, sorted(room.pools.items())))}
     whole = symbols.WHOLE_CONFIG.of(runner)
     held = (value for module in model.modules() for value in vars(module).values())
     for config in (whole, *(value for value in held if isinstance(value, type(whole)))):

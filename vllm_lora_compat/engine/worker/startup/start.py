@@ -14,7 +14,7 @@ from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.compat.patching.journal import Journal
 from vllm_lora_compat.engine.deployment import deployment_of
 from vllm_lora_compat.engine.process import this_process
-from vllm_lora_compat.engine.worker.attach import encoders, room, wrapping
+from vllm_lora_compat.engine.worker.attach import encoders, narrowing, room, wrapping
 from vllm_lora_compat.engine.worker.loading import manager_hooks, weight_updates
 from vllm_lora_compat.engine.worker.model import base_weights
 from vllm_lora_compat.engine.worker.model.probe import Probe, encoder_runner
@@ -46,7 +46,7 @@ def create_lora_modules(original: Function) -> Function:
         agreement.check_layout(allotment)
         _raise_limits(manager.lora_config, allotment)
         wrapping.leave_out_heads(learnt.live)
-        with wrapping.hiding_unwrappable(learnt.live):
+        with wrapping.hiding_unwrappable(learnt.live), narrowing.narrowed(learnt.live, allotment.narrow):
             result = original(manager)
         _attach(learnt, allotment)
         return result
@@ -69,6 +69,9 @@ def _raise_limits(config: LoRAConfig, allotment: policy.Allotment) -> None:
 def _attach(learnt: room.Learnt, allotment: policy.Allotment) -> None:
     live, journal = learnt.live, Journal()
     layers = room.find_layers(live, allotment, journal, live.routing.token_slots().indices.device)
+    if allotment.narrow:
+        narrowing.skip_unchanged_slices(live, allotment.narrow, layers.of_engine, journal.of("narrow-layers"))
+        narrowing.take_wrapped_names(live, journal.of("narrow-layers"))
     state = WorkerState(live.manager, learnt.served, layers, Room(), journal)
     if (later := this_process.after_loading) is None:
         _make_room(state, allotment)

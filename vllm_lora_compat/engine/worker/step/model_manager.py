@@ -28,8 +28,10 @@ def merge_once(original: Function) -> Function:
     """An adapter that was held across an eviction is added again, and may have no factors at all."""
 
     def merge(manager: LoRAModelManager, lora_model: LoRAModel) -> object:
+        if state_of(manager) and not lora_model.loras:
+            return None
         if state_of(manager) and (loaded := part_of(lora_model)):
-            if loaded.is_merged or not lora_model.loras:
+            if loaded.is_merged:
                 return None
             loaded.is_merged = True
         return original(manager, lora_model)

@@ -1,0 +1,189 @@
+"""A deployment that knows its adapters runs LoRA kernels only where they change something."""
+
+import dataclasses
+import functools
+import re
+
+import pytest
+
+from tests.support import counting, in_engine
+from tests.support.adapters import ATTENTION, TABLES, train
+from tests.support.compiling import compiled, name_at_start_up
+from tests.support.kinds import assert_mixed_batch
+from tests.support.machine import FOR_TRITON, FORK, STOCK, TRITON, expect
+from tests.support.models import base_model, retrained
+from tests.support.offline import EngineError, offline, planted, reference
+from tests.support.oracle import HALF_TOLERANCE, PROMPT, assert_matches_peft
+from tests.support.server import FORKED, serve
+
+QKV, DOWN = "model.layers.{}.self_attn.qkv_proj", "model.layers.{}.mlp.down_proj"
+counts_kernels = pytest.mark.releases(">=0.14")
+
+
+@pytest.fixture(scope="module")
+def base():
+    return base_model("qwen2")
+
+
+@pytest.fixture(scope="module")
+def default(base):
+    """As PEFT makes it when it is told nothing."""
+    return train(base, target_modules=["q_proj", "v_proj"], r=8, lora_alpha=16)
+
+
+def closed(adapters, settings=None, **options):
+    habit = functools.partial(name_at_start_up, [str(adapter.path) for adapter in adapters])
+    return planted(habit, adapters[0].base, settings, **options)
+
+
+@counts_kernels
+def test_a_closed_deployment_runs_a_quarter_of_stocks_kernels_at_half_the_rank(base, default):
+    with offline(base, STOCK) as engine:
+        assert engine.run(counting.kernel_calls, PROMPT, reference(default))[0] >= 8
+    with closed([default]) as engine:
+        assert engine.run(counting.ranks) == {QKV.format(0): 8, QKV.format(1): 8}
+        assert engine.run(counting.kernel_calls, PROMPT, reference(default)) == (2, 6)
+        assert_mixed_batch(engine, base, [default])
+
+
+@pytest.mark.parametrize(
+    "workers", [1, pytest.param(2, marks=[pytest.mark.two_workers, pytest.mark.releases(">=0.34")])]
+)
+def test_each_layer_has_the_rank_and_the_slices_that_it_needs(base, workers):
+    adapters = [
+        train(base, target_modules=["v_proj"], layers_to_transform=[0], r=24),
+        train(base, target_modules=["up_proj", "down_proj"], layers_to_transform=[1], seed=1),
+        train(base, target_modules=["k_proj"], layers_to_transform=[0], use_dora=True, seed=2),
+    ]
+    with closed(adapters, FORK, tensor_parallel_size=workers) as engine:
+        assert_mixed_batch(engine, base, adapters)
+        if workers == 1:
+            layers = {name: rank for name, rank in engine.run(counting.ranks).items() if ".layers." in name}
+            assert layers == {QKV.format(0): 32, "model.layers.1.mlp.gate_up_proj": 8, DOWN.format(1): 8}
+
+
+@counts_kernels
+def test_the_gpus_kernels_leave_out_the_slices_that_nothing_changes(base):
+    adapter = train(base, target_modules=["k_proj", "v_proj", "up_proj"], lora_alpha=16)
+    with closed([adapter], TRITON, **FOR_TRITON) as engine:
+        assert engine.run(counting.kernel_calls, PROMPT, reference(adapter)) == (4, 6)
+        assert_matches_peft(adapter, *engine.complete([adapter], max_tokens=1), HALF_TOLERANCE)
+
+
+def test_adapters_that_change_no_linear_layer_get_no_lora_layer(base):
+    adapter = train(base, target_modules=["embed_tokens"], modules_to_save=["norm"])
+    with closed([adapter]) as engine:
+        assert not [name for name in engine.run(counting.ranks) if ".layers." in name]
+        assert_mixed_batch(engine, base, [adapter])
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.36")
+def test_experts_that_no_adapter_changes_keep_the_kernels_without_lora():
+    adapter = train(base_model("qwen2_moe"), target_modules=ATTENTION, lora_alpha=32)
+    with closed([adapter], TRITON, **FOR_TRITON) as engine:
+        assert engine.run(counting.experts_take_lora) == {False}
+        assert all(".self_attn." in name for name in engine.run(counting.ranks))
+        assert_mixed_batch(engine, adapter.base, [adapter], HALF_TOLERANCE)
+
+
+def test_an_open_deployment_takes_what_it_expects_and_names_the_restart_for_more(base, default):
+    like_it = train(base, target_modules=["v_proj", "down_proj"], seed=1)
+    beyond = [
+        train(base, target_modules=["k_proj"]),
+        train(base, target_modules=["o_proj"]),
+        train(base, target_modules=["q_proj"], r=16),
+    ]
+    with offline(base, expect(default, "down_proj")) as engine:
+        assert_mixed_batch(engine, base, [default, like_it])
+        for adapter in beyond:
+            with pytest.raises(
+                EngineError, match=r"no-room.*Restart with ADAPTER_PATH added to \w+_EXPECT\."
+            ):
+                engine.complete([adapter])
+    with offline(base, expect(default, "down_proj", *beyond)) as engine:
+        assert_mixed_batch(engine, base, beyond)
+
+
+def test_a_rank_that_the_user_set_wins_where_adapters_are_still_to_come(base, default):
+    with offline(base, expect(default), max_lora_rank=32) as engine:
+        assert_mixed_batch(engine, base, [train(base, target_modules=["q_proj"], r=32)])
+
+
+def test_a_misspelt_module_stops_start_up(base):
+    with pytest.raises(EngineError, match="lists 'q_porj', which is neither a folder nor a module"):
+        with offline(base, expect("q_porj")):
+            pass
+
+
+@pytest.mark.releases(">=0.34")
+def test_idle_room_runs_no_operator_outside_graphs(base, default):
+    counts = []
+    for settings in (STOCK, {}):
+        with offline(base, settings) as engine:
+            counts.append(engine.run(counting.operators, PROMPT, reference(default)))
+    views = {"aten::view", "aten::flatten", "aten::to", "aten::slice", "aten::as_strided", "aten::alias"}
+    assert (counts[1] - counts[0]).keys() <= views | {"aten::_to_copy", "aten::copy_", "aten::empty_strided"}
+
+
+@pytest.mark.releases(">=0.34")
+def test_replaced_weights_have_room_only_for_the_adapters_that_have_them(base, default):
+    saved = [
+        train(base, target_modules=["q_proj"], modules_to_save=[*TABLES, "o_proj"], seed=s) for s in (1, 2)
+    ]
+    adapters = [default, saved[0], default.copy(), saved[1]]
+    with closed(adapters, max_loras=3) as engine:
+        assert {shape[0] for shape in engine.run(counting.replaced_rows)} == {2}
+        for turn in (adapters, adapters[::-1], adapters[1:], adapters[:2]):  # so that they change slots
+            assert_mixed_batch(engine, base, turn)
+        with pytest.raises(EngineError, match=r"no-room.*taken by the start-up adapters"):
+            engine.complete([saved[0].copy()])
+
+
+@pytest.mark.releases(">=0.11")
+@pytest.mark.parametrize(("given", "slots"), [(None, 3), (1, 1)])
+def test_start_up_adapters_share_a_batch_unless_the_user_set_the_slots(base, default, given, slots):
+    adapters = [default, default.copy(), train(base, target_modules=["o_proj"])]
+    with serve(base, static=adapters, command=FORKED, max_loras=given) as server:
+        for adapter in adapters:
+            assert_matches_peft(adapter, server.complete(adapter))
+        assert re.search(r'max_lora="(\d+)"', server.call("/metrics"))[1] == str(slots)
+        assert ("Raised --max-loras to 3" in server.log()) == (given is None)
+
+
+@pytest.mark.releases(">=0.35")
+@pytest.mark.parametrize("through", ["path", "verl"])
+def test_base_weights_are_replaced_on_a_narrowed_model(base, default, through):
+    moved = retrained(base, f"narrowed-{through}", lambda key: ".mlp." in key or through == "path")
+    with offline(base, expect(default)) as engine:
+        engine.complete([default])
+        if through == "verl":
+            engine.run(counting.load_as_verl, str(moved.path))
+        else:
+            engine.run(in_engine.reload_base, str(moved.path), through)
+        assert_mixed_batch(engine, moved, [dataclasses.replace(default, base=moved)])
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_when_replayed_from_graphs(base, tmp_path):
+    adapters = [
+        train(base, target_modules=["v_proj"], lora_alpha=32),
+        train(base, target_modules=["up_proj"], modules_to_save=["embed_tokens"], seed=1),
+    ]
+    habit = functools.partial(name_at_start_up, [str(adapter.path) for adapter in adapters])
+    with compiled(base, {}, tmp_path, habit) as engine:
+        assert_mixed_batch(engine, base, adapters, HALF_TOLERANCE)
+        assert engine.run(in_engine.replays)
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_with_a_compile_cache_that_other_slices_warmed(tmp_path):
+    base, keys = base_model("qwen3_shallow"), []
+    for member in ("gate_proj", "up_proj"):  # the same layer at the same rank
+        adapter = train(base, target_modules=[member], lora_alpha=32)
+        with compiled(base, {}, tmp_path, static=[adapter]) as engine:
+            assert_matches_peft(adapter, *engine.complete([adapter], max_tokens=1), HALF_TOLERANCE)
+            keys.append(engine.run(in_engine.cache_key))
+    assert keys[0] != keys[1]

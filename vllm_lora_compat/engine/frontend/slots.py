@@ -1,0 +1,67 @@
+"""Raises the defaults of --max-loras and --max-cpu-loras for the start-up adapters."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser
+from typing import TYPE_CHECKING
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.deployment import deployment_of
+from vllm_lora_compat.plan.capacity.narrowing import MEMORY_SHARE, slots_for
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import VllmConfig
+
+
+class Default(int):
+    """Tells a default from the same number on the command line."""
+
+
+def add_cli_args(original: Function) -> Function:
+    def add(parser: ArgumentParser, *args: object, **kwargs: object) -> object:
+        result = original(parser, *args, **kwargs)
+        if isinstance(default := parser.get_default("max_loras"), int):
+            parser.set_defaults(max_loras=Default(default))
+        return result
+
+    return add
+
+
+def share_batches(config: VllmConfig, named: int, on_host: int | None) -> None:
+    """`on_host` is --max-cpu-loras. Other nodes read their own flags, and must end up with the same."""
+    lora = config.lora_config
+    assert lora is not None
+    deployment = deployment_of(lora)
+    values, is_alone = deployment.outlook.slot_values, not deployment.features.has_other_nodes
+    if not (named > lora.max_loras and values and is_alone and deployment.wishes.is_narrow):
+        return
+    try:
+        memory = symbols.DEVICE_MEMORY.of(symbols.PLATFORM.get())()
+    except Exception:  # a platform may not tell, or this process may have no device
+        logger.info("--max-loras stays at %d, as the size of the device is not known.", lora.max_loras)
+        return
+    size = values * symbols.LORA_DTYPE.of(lora).itemsize
+    if (slots := slots_for(min(named, on_host or named), size, memory)) > lora.max_loras:
+        lora.max_loras, lora.max_cpu_loras = slots, max(lora.max_cpu_loras or 0, slots)
+        logger.info(
+            "Raised --max-loras to %d, so that the start-up adapters share a batch. "
+            "The slots take at most %.1f MiB, and may take %.0f%% of the device's memory.",
+            slots,
+            slots * size / 2**20,
+            100 * MEMORY_SHARE,
+        )
+
+
+def hold_all(config: VllmConfig, named: int) -> None:
+    """Data-parallel engines that share experts keep every adapter in a slot, and none beside."""
+    lora = config.lora_config
+    assert lora is not None
+    if named <= lora.max_loras:
+        return
+    if not deployment_of(lora).features.keeps_slots_equal:
+        lora.max_cpu_loras = named
+        logger.info("Raised --max-cpu-loras to %d to hold the start-up adapters.", named)
+    elif lora.max_loras == 1:
+        lora.max_loras = lora.max_cpu_loras = named
+        logger.info("Raised --max-loras and --max-cpu-loras to %d to hold the start-up adapters.", named)

@@ -1,0 +1,153 @@
+"""Has the engine wrap only the layers that the deployment's adapters change, each at the rank that it needs."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.compat.patching.journal import Changes, Journal
+from vllm_lora_compat.engine.deployment import deployment_being_built
+from vllm_lora_compat.engine.worker.attach.engine_layers import EngineLayer
+from vllm_lora_compat.engine.worker.model.describe import LiveModel
+from vllm_lora_compat.plan.capacity.narrowing import Narrowing
+from vllm_lora_compat.plan.capacity.room import is_engines_own
+from vllm_lora_compat.plan.resolve.names import Found, Resolver
+from vllm_lora_compat.refusal import AdapterRefused
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LoRAConfig
+
+_TAKE_AN_OFFSET = ("PunicaWrapperGPU", "PunicaWrapperCPU")  # other platforms' kernels might ignore it
+_WRAPPED = ".base_layer."
+
+
+def experts_take_lora(original: Function) -> Function:
+    """A block of experts asks this as it is built, and chooses its kernels by the answer."""
+
+    def ask(*args: object, **kwargs: object) -> object:
+        is_from_experts = len(args) == 2 and not kwargs  # the manager also gives its fused layers
+        deployment = deployment_being_built() if is_from_experts else None
+        return False if deployment and deployment.leaves_experts_out else original(*args, **kwargs)
+
+    return ask
+
+
+@contextmanager
+def narrowed(live: LiveModel, narrow: Narrowing | None) -> Iterator[None]:
+    """While the engine wraps the model."""
+    if narrow is None:
+        yield
+        return
+    own = [name for name, module in live.description.modules.items() if is_engines_own(module)]
+    live.unwrapped = {name for name in own if name not in narrow.ranks}
+    left_out = {id(live.modules[name]) for name in live.unwrapped}
+    if not symbols.EXTRA_VOCABULARY.exists():  # old engines pad their tables, and mask that in these layers
+        left_out |= set(map(id, filter(symbols.EMBEDDING.is_class_of, live.model.modules())))
+    ranks = {id(live.modules[name]): rank for name, rank in narrow.ranks.items()}
+    model, journal = live.manager.model, Journal()
+    list_modules, wrap = model.named_modules, symbols.WRAP_LAYER.get()
+
+    def named_modules(*args: object, **kwargs: object) -> Iterator[tuple[str, nn.Module]]:
+        return (each for each in list_modules(*args, **kwargs) if id(each[1]) not in left_out)  # type: ignore[arg-type]
+
+    def from_layer(
+        layer: nn.Module, slots: int, config: LoRAConfig, *args: object, **kwargs: object
+    ) -> object:
+        if (rank := ranks.get(id(layer), config.max_lora_rank)) < config.max_lora_rank:
+            config = copy.copy(config)
+            config.max_lora_rank = rank  # type: ignore[assignment]
+        return wrap(layer, slots, config, *args, **kwargs)
+
+    try:
+        journal.of("narrow-layers").set(model, "named_modules", named_modules)
+        journal.of("narrow-layers").set(*symbols.WRAP_LAYER.locate(), from_layer)
+        yield
+    finally:
+        journal.undo()
+    logger.info(
+        "Only %d of %d layers get LoRA kernels, as no adapter changes the others.", len(ranks), len(own)
+    )
+
+
+def skip_unchanged_slices(
+    live: LiveModel, narrow: Narrowing, layers: dict[str, EngineLayer], changes: Changes
+) -> None:
+    """The engine's kernels take one run of slices, so an unchanged one between two others stays."""
+    for name in narrow.rows.keys() & layers.keys():
+        wrapper, widths = live.manager.modules[layers[name].name], live.description.modules[name].slices
+        kernels = symbols.LAYER_KERNELS.of(wrapper)
+        if type(kernels).__name__ not in _TAKE_AN_OFFSET or len(widths) != len(
+            symbols.SLICES.of(wrapper, ())
+        ):
+            continue
+        edges = list(accumulate(widths, initial=0))
+        changed = [
+            index
+            for index in range(len(widths))
+            if any(rows.start < edges[index + 1] and edges[index] < rows.stop for rows in narrow.rows[name])
+        ]
+        if changed and changed[-1] - changed[0] + 1 < len(widths):
+            some = _SomeSlices(kernels, changed[0], changed[-1] + 1)
+            changes.set(wrapper, symbols.LAYER_KERNELS.name_on(wrapper), some)
+
+
+class _SomeSlices:
+    """One layer's view of the engine's kernels."""
+
+    def __init__(self, kernels: object, first: int, end: int) -> None:
+        self._kernels, self._first, self._end = kernels, first, end
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._kernels, name)
+
+    def add_lora_linear(
+        self,
+        y: Tensor,
+        x: Tensor,
+        a: tuple[Tensor, ...],
+        b: tuple[Tensor, ...],
+        scale: float,
+        widths: tuple[int, ...],
+        **options: object,
+    ) -> object:
+        first, end = self._first, self._end
+        return self._kernels.add_lora_linear(  # type: ignore[attr-defined]
+            y,
+            x,
+            a[first:end],
+            b[first:end],
+            scale,
+            widths[first:end],
+            offset_start=sum(widths[:first]),
+            **options,
+        )
+
+
+def take_wrapped_names(live: LiveModel, changes: Changes) -> None:
+    """verl names each weight as if its layer were wrapped. Some models would pass over such a name."""
+    usual, resolver = live.model.load_weights, Resolver(live.description, asks_transformers=False)
+
+    @functools.cache
+    def rename(name: str) -> str:
+        module = name.partition(_WRAPPED)[0]
+        block, experts, _ = module.partition(".experts")
+        try:
+            found = resolver.resolve(block + experts)
+        except AdapterRefused:
+            return name
+        is_unwrapped = isinstance(found, Found) and found.target.module.name in live.unwrapped
+        return name.replace(_WRAPPED, ".") if is_unwrapped else name
+
+    @functools.wraps(usual)
+    def load_weights(weights: Iterable[tuple[str, Tensor]], *args: object, **kwargs: object) -> object:
+        return usual(((rename(n) if _WRAPPED in n else n, weight) for n, weight in weights), *args, **kwargs)
+
+    changes.set(live.model, "load_weights", load_weights)

@@ -1,0 +1,112 @@
+"""A deployment that knows its adapters gives the engine's LoRA layers only what those adapters need."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+from vllm_lora_compat import settings
+from vllm_lora_compat.adapter.changes import Feature
+from vllm_lora_compat.adapter.saved import Adapter
+from vllm_lora_compat.plan.capacity.room import RANKS, is_engines_own, next_rank
+from vllm_lora_compat.plan.convert.planner import ChangedRows, Needs
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Region, ServedModule, TargetModule
+
+ALL_LINEAR = "all-linear"
+MEMORY_SHARE = 0.05  # of one device, that a raised --max-loras may take
+MOST_SLOTS = 16
+_IN_EXPERT_BLOCK = re.compile(r"expert|moe|router|latent|shared_mlp|\.gate(\.|$)")
+_MOST_SLICES = 3  # a fused layer has factors for each of its parts, changed or not
+
+
+@dataclass
+class Narrowing:
+    ranks: dict[str, int] = field(default_factory=dict)  # of the modules that the engine wraps
+    rows: ChangedRows = field(default_factory=dict)
+
+
+def is_path(item: str) -> bool:
+    """Among the items of EXPECT, whose others are names of modules."""
+    return "/" in item or Path(item).expanduser().is_dir()
+
+
+def expected(names: Iterable[str], model: ModelDescription, rank: int) -> tuple[Needs, ChangedRows]:
+    """A name matches as in PEFT's `target_modules`. Raises ValueError for one that matches nothing."""
+    needs: Needs = {}
+    rows: ChangedRows = {}
+    for name in names:
+        targets = [target for known, target in model.targets.items() if _matches(name, known, target.module)]
+        if not targets and "" not in model.absent.values():  # or another pipeline stage may have it
+            raise ValueError(
+                f"{settings.EXPECT} lists {name!r}, which is neither a folder nor a module of this model that "
+                "takes LoRA. `vllm-lora-compat layers MODEL` lists the modules."
+            )
+        for target in targets:
+            needs[target.module.name, Feature.LOW_RANK] = rank
+            rows.setdefault(target.module.name, set()).add(_rows_of(target))
+    return needs, rows
+
+
+def _matches(name: str, known: str, module: ServedModule) -> bool:
+    if name == ALL_LINEAR:
+        return is_engines_own(module) and module.region is Region.LANGUAGE
+    takes_factors = module.kind in (Kind.LINEAR, Kind.EXPERTS) or module.is_token_table
+    return takes_factors and f".{known}".endswith(f".{name}")
+
+
+def _rows_of(target: TargetModule) -> range:
+    is_known = target.rows is not None and not target.repeats
+    return range(target.start, target.start + target.shape[0]) if is_known else range(target.module.shape[0])
+
+
+def narrowed(
+    needs: Needs, rows: ChangedRows, model: ModelDescription, rank: int, allowed: Sequence[int]
+) -> Narrowing:
+    """`allowed` are the ranks that a layer may have, of which `rank` is the highest."""
+    found = Narrowing()
+    for (name, feature), size in needs.items():
+        if feature is Feature.LOW_RANK and is_engines_own(module := model.modules[name]):
+            own = next_rank(size, allowed) if module.kind is Kind.LINEAR else None
+            found.ranks[name] = min(own or rank, rank)
+            if module.kind is Kind.LINEAR and name in rows:
+                found.rows[name] = rows[name]
+    return found
+
+
+def may_change_experts(names: Iterable[str]) -> bool:
+    """Or their routers and shared experts, which vLLM may fuse into experts that take no LoRA."""
+    return any(name == ALL_LINEAR or _IN_EXPERT_BLOCK.search(f".{name}") for name in names)
+
+
+class SlotSize:
+    """The most values that one slot takes, from the adapters' files alone."""
+
+    def __init__(self) -> None:
+        self._widths: dict[str, int] = {}
+        self._others: dict[str, int] = {}
+        self._rank, self.is_known = 0, True
+
+    def add(self, adapter: Adapter) -> None:
+        # Slots hold every expert, and a method's rank shows only once it is merged.
+        has_experts = any("expert" in name for name in adapter.changed_names)
+        self.is_known &= not (has_experts or adapter.unmerged or adapter.virtual_tokens is not None)
+        for saved in adapter.modules:
+            others = (each for name, each in vars(saved).items() if name not in ("a", "b"))
+            # Twice, for a table that is tied to another, or a scale that comes with a shift.
+            size = 2 * sum(each.numel() for each in others if isinstance(each, Tensor))
+            self._others[saved.name] = max(size, self._others.get(saved.name, 0))
+            if saved.a is not None and saved.b is not None:
+                self._widths[saved.name] = saved.a.shape[-1] + saved.b.shape[-2]
+                self._rank = max(self._rank, saved.a.shape[-2] * (2 if adapter.config.residual_init else 1))
+
+    @property
+    def values(self) -> int:
+        """0 where that is not known."""
+        factors = _MOST_SLICES * (next_rank(self._rank) or RANKS[-1]) * sum(self._widths.values())
+        return (factors + sum(self._others.values())) * self.is_known
+
+
+def slots_for(adapters: int, slot_bytes: int, device_bytes: int) -> int:
+    return max(1, min(adapters, MOST_SLOTS, int(MEMORY_SHARE * device_bytes) // slot_bytes))
