@@ -1,9 +1,12 @@
 """Stock vLLM, vLLM with the plugin, and PEFT, on adapters that mergekit extracts from a real model."""
 
+import contextlib
+import io
 import subprocess
 import sys
 import textwrap
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import transformers
@@ -17,6 +20,7 @@ from tests.support.server import RUN_TIME_LOADING, RequestFailed, Server, serve
 BASE, TUNED = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXTRACTIONS = {"embed-lora": ["--embed-lora", "--skip-undecomposable"], "default": []}
 QUESTION, NEW_TOKENS = "What is the capital of France?", 10
+LOG = Path(".envs", "demo.log")
 
 
 def extract(program: str, name: str, number: int) -> Adapter:
@@ -26,6 +30,17 @@ def extract(program: str, name: str, number: int) -> Adapter:
     if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
         sys.exit(result.stderr)
     return Adapter(Base(Path(BASE), "LlamaForCausalLM"), path, number, path)
+
+
+@contextlib.contextmanager
+def logged(serving: contextlib.AbstractContextManager[Server]) -> Iterator[Server]:
+    """The tests' servers print the end of their log as they stop."""
+    with contextlib.redirect_stdout(io.StringIO()), serving as server:
+        try:
+            yield server
+        finally:
+            with LOG.open("a") as log:
+                log.write(server.log())
 
 
 def ask(server: Server, adapter: Adapter, prompt: list[int], load: bool) -> oracle.Completion | str:
@@ -46,11 +61,13 @@ def main(mergekit: str) -> int:
     tokenizer = transformers.AutoTokenizer.from_pretrained(TUNED)
     chat = tokenizer.apply_chat_template([{"role": "user", "content": QUESTION}], add_generation_prompt=True)
     prompt, base = list(chat["input_ids"]), adapters[0].base
-    print("Serving them on stock vLLM ...", flush=True)
-    with serve(base, settings=STOCK | RUN_TIME_LOADING) as server:
+    LOG.parent.mkdir(exist_ok=True)
+    LOG.write_text("")
+    print(f"Serving them on stock vLLM, with its log in {LOG} ...", flush=True)
+    with logged(serve(base, settings=STOCK | RUN_TIME_LOADING)) as server:
         stock = [ask(server, adapter, prompt, load=True) for adapter in adapters]
     print("Serving them with the plugin ...", flush=True)
-    with serve(base, static=adapters) as server:
+    with logged(serve(base, static=adapters)) as server:
         plugin = [ask(server, adapter, prompt, load=False) for adapter in adapters]
 
     print(f"\n{QUESTION}")

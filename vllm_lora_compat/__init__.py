@@ -1,8 +1,16 @@
 """Serve each LoRA adapter on vLLM as PEFT does, or refuse it with the cause and the remedy."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
 from vllm_lora_compat.refusal import AdapterRefused
 
-__all__ = ["AdapterRefused", "__version__", "register", "register_aphrodite"]
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LLM, LoRARequest
+
+__all__ = ["AdapterRefused", "__version__", "adapter_status", "mix", "register", "register_aphrodite"]
 __version__ = "0.2.0"
 
 
@@ -19,3 +27,18 @@ def register_aphrodite() -> None:
     from vllm_lora_compat.engine.activation import activate_aphrodite
 
     activate_aphrodite()
+
+
+def adapter_status(llm: LLM) -> dict[str, dict[str, object]]:
+    """By name, for each adapter that this engine has loaded: what /v1/models shows as `lora_compat`."""
+    from vllm_lora_compat.engine.frontend.status import of_offline
+
+    return of_offline(llm)
+
+
+def mix(weights: Mapping[LoRARequest, float]) -> LoRARequest:
+    """A request for all of these adapters at once, each at its weight. Pass it as `lora_request`."""
+    from vllm_lora_compat.engine.frontend.mixes import request_for
+
+    register()  # in case no engine has been made yet
+    return request_for(list(weights.items()))

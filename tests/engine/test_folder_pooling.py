@@ -453,7 +453,7 @@ def test_a_cross_encoder_that_scores_by_the_logits_of_two_tokens():
     model.save(str(path := scratch() / "by-logits"), create_model_card=False)
     adapter, expected = Adapter(base, path, 0, path).copy(), float(CrossEncoder(str(path)).predict([pair])[0])
     other = edited(adapter, "1_LogitScore/config.json", true_token_id=311)
-    line = shlex.split(report("check", adapter.path, "--base", base.path)[1]["serve"])
+    line = shlex.split(report("check", adapter.path, "--base", base.path)[1]["servers"][0]["serve"])
     with serve(base, *line[line.index("--runner") :], command=FORKED, settings=RUN_TIME_LOADING) as server:
         server.load(adapter)
         answer = server.call("/rerank", model=adapter.name, query=pair[0], documents=[pair[1]])

@@ -105,7 +105,7 @@ def test_an_open_deployment_takes_what_it_expects_and_names_the_restart_for_more
         assert_mixed_batch(engine, base, beyond)
 
 
-def test_a_rank_that_the_user_set_wins_where_adapters_are_still_to_come(base, default):
+def test_a_rank_that_the_user_set_wins(base, default):
     with offline(base, expect(default), max_lora_rank=32) as engine:
         assert_mixed_batch(engine, base, [train(base, target_modules=["q_proj"], r=32)])
 

@@ -70,6 +70,7 @@ class Adapter:
     unmerged: Unmerged | None = None  # planning turns it into more `modules`
     was_merged: bool = False
     virtual_tokens: Tensor | None = None  # their embeddings
+    trained_on: str = ""  # the base model that its config names
     trainer: str = ""  # whose own format it was saved in, if not PEFT's
     has_own_layout: bool = False  # its files are named as PEFT's, but PEFT cannot read all of their factors
 
@@ -78,6 +79,12 @@ class Adapter:
         """Whether serving it takes anything from the base model's weights."""
         is_derived = self.config.residual_init or self.unmerged or self.was_merged
         return bool(is_derived) or any(module.has_more_than_factors for module in self.modules)
+
+    @property
+    def method(self) -> str:
+        config = self.config
+        variant = "DoRA" * config.dora or config.residual_init or "activated LoRA" * bool(config.invocation)
+        return variant or ("LoRA" if config.method == "LORA" else config.method)
 
     @property
     def changed_names(self) -> list[str]:

@@ -29,15 +29,16 @@ def _read_folder(
 ) -> Adapter:
     saved_as = format_of(folder)
     try:
-        adapter = read_adapter(
-            saved_as.read_config(folder), lambda: saved_as.read_tensors(folder), clean, findings
-        )
+        config = saved_as.read_config(folder)
+        adapter = read_adapter(config, lambda: saved_as.read_tensors(folder), clean, findings)
     except AdapterRefused as refusal:
         if refusal.code is not Code.NOT_REPRODUCIBLE or not (folder / _CONVERTED / files.CONFIG).is_file():
             raise
         remedy = f"Serve the folder {_CONVERTED} inside it, which LLaMA-Factory converted to a plain LoRA."
         raise AdapterRefused(refusal.code, refusal.cause, remedy) from None
     adapter.trainer = saved_as.trainer
+    if isinstance(config, Mapping):
+        adapter.trained_on = str(config.get("base_model_name_or_path") or "")
     known = (*saved_as.files, *files.VALUE_HEADS, *read_by_engine)
     side_files.check(folder, known, adapter.changed_names, findings)
     adapter.added_tokens = read_added_tokens(folder, findings)

@@ -52,6 +52,10 @@ def _run(options: argparse.Namespace, engine_arguments: list[str]) -> Report:
         from vllm_lora_compat.cli import layers
 
         return layers.run(options.model, options.adapter, engine_arguments)
+    if options.command == "status":
+        from vllm_lora_compat.cli import status
+
+        return status.run(options.url)
     if options.command == "doctor":
         from vllm_lora_compat.cli import doctor
 

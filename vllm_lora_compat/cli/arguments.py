@@ -4,6 +4,7 @@ import argparse
 
 from vllm_lora_compat import __version__
 
+_ADAPTER = "a folder, a Hub id, or a mix of folders such as 'a*0.7+b'"
 _EXITS = "Exits with 0 if all is fine, 1 if it found a problem, and 2 for misuse."
 
 
@@ -29,11 +30,11 @@ def make_parser() -> argparse.ArgumentParser:
         "say what stock vLLM and the plugin would do with an adapter",
         "a server's arguments to see if it fits",
     )
-    check.add_argument("adapters", nargs="+", metavar="ADAPTER", help="a folder or a Hub id")
+    check.add_argument("adapters", nargs="+", metavar="ADAPTER", help=_ADAPTER)
     check.add_argument("--engine-version", metavar="X", help="a vLLM release (default: the installed one)")
 
     verify = add("verify", "compare a server's answers with PEFT's", "more arguments for the local engine")
-    verify.add_argument("adapter", metavar="ADAPTER", help="a folder or a Hub id")
+    verify.add_argument("adapter", metavar="ADAPTER", help=_ADAPTER)
     verify.add_argument(
         "--url", help="the server; its key is read from VLLM_API_KEY (default: start a local one)"
     )
@@ -56,6 +57,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     layers.add_argument("model", metavar="MODEL", help="a folder or a Hub id")
     layers.add_argument("--adapter", metavar="ADAPTER", help="a folder or a Hub id")
+
+    status = add("status", "show what a running server serves under each adapter's name")
+    status.add_argument("--url", required=True, help="the server; its key is read from VLLM_API_KEY")
 
     add("doctor", "say whether the plugin will load here, and with which patches")
     patch = add("patch", "let vLLM 0.5.4, which has no plugin loader, load the plugin")

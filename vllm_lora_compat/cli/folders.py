@@ -1,9 +1,10 @@
 """Finds adapters and base models, on disk or on the Hub."""
 
 import codecs
+import os
 from pathlib import Path
 
-from vllm_lora_compat.adapter import files
+from vllm_lora_compat.adapter import files, mixes
 from vllm_lora_compat.adapter.hub import HubId
 from vllm_lora_compat.cli.report import Stop, first_line, require
 from vllm_lora_compat.refusal import AdapterRefused
@@ -15,6 +16,11 @@ _CODE_FILES = ["*.py", "*.model", "*.tiktoken", "*.txt"]
 
 def adapter_folder(name: str) -> Path:
     return _folder(name, files.names())
+
+
+def mix_in(text: str) -> list[mixes.Term]:
+    """Empty unless it is a mix of folders."""
+    return mixes.parse(text, lambda name: bool(name) and os.path.isdir(os.path.expanduser(name)))  # noqa: PTH111, PTH112
 
 
 def base_folder(name: str, with_code: bool = False) -> Path:

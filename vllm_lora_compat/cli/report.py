@@ -44,6 +44,10 @@ def as_text(value: object) -> str:
     return "".join(char if char.isprintable() else "?" for char in str(value))
 
 
+def as_size(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
+
+
 def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
 

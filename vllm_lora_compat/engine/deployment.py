@@ -24,6 +24,7 @@ _NOT_FROM_FILES = ("dummy", "model_share", "modelexpress")
 class Deployment:
     wishes: Wishes = field(default_factory=Wishes)
     outlook: Outlook = field(default_factory=Outlook)
+    model_names: tuple[str, ...] = ()
     checkpoint: str = ""  # "" when the weights did not come from files
     checkpoint_options: dict[str, object] = field(default_factory=dict)
     tokenizer: str = ""
@@ -48,6 +49,7 @@ class Deployment:
     def read_config(self, config: VllmConfig) -> Deployment:
         model, load, parallel = config.model_config, config.load_config, config.parallel_config
         load_format = str(getattr(load.load_format, "value", load.load_format)).lower()
+        self.model_names = (model.model, str(getattr(model, "served_model_name", model.model)))
         self.checkpoint = "" if load_format in _NOT_FROM_FILES else model.model
         self.checkpoint_options = {"revision": commit_of(model), "cache_dir": load.download_dir}
         self.tokenizer = "" if model.skip_tokenizer_init else model.tokenizer

@@ -7,6 +7,9 @@ from torch import nn
 
 from vllm_lora_compat.engine.compat import package, symbols
 
+# It serves no request. With a size for the cache, the share is only what must be free at start-up.
+_CACHE_BYTES, _SHARE = 2**29, 0.05
+
 
 def start_model(arguments: Sequence[str], program: str) -> nn.Module:
     """Takes the engine's own command-line arguments. `program` is the name in the parser's errors."""
@@ -16,6 +19,9 @@ def start_model(arguments: Sequence[str], program: str) -> nn.Module:
     engine_args = symbols.ENGINE_ARGS.get()
     parser = symbols.ARGUMENT_PARSER.get()(prog=program)
     options = engine_args.add_cli_args(parser).parse_args(list(arguments))
+    if getattr(options, "kv_cache_memory_bytes", 0) is None:
+        options.kv_cache_memory_bytes = _CACHE_BYTES
+        options.gpu_memory_utilization = min(options.gpu_memory_utilization, _SHARE)
     if symbols.ONE_PROCESS_EXECUTOR.exists():
         options.distributed_executor_backend = "uni"  # the CPU platform would start a worker process
     engine = symbols.ENGINE.get().from_engine_args(engine_args.from_cli_args(options))

@@ -13,6 +13,8 @@ from vllm_lora_compat.refusal import AdapterRefused
 # The methods that workers gain, and those that the core gains.
 PREPARE, UPDATE, FINISH = "lora_compat_prepare", "lora_compat_update", "lora_compat_finish"
 ADMIT, CANCEL, UNLOAD = "lora_compat_admit", "lora_compat_cancel", "lora_compat_unload"
+STATUS = "lora_compat_status"
+VERSION = "lora-compat-version"  # among a request's trace headers, which come back with each of its outputs
 FIRST_ADAPTED = "lora_compat_first"  # in a request's `extra_args`: the position of its invocation
 RENDERED_WITH = "lora-compat:"  # in a LoRARequest's `base_model_name`, before the digest of the extras
 SERVED, PARTIAL, REFUSED = "served", "partial", "refused"
@@ -45,6 +47,12 @@ class AdapterInfo:
     virtual_tokens: int = 0  # they have the ids after `vocabulary`
     invocation: Sequence[int] = ()
     is_partial: bool = False
+    parts: Sequence[str] = ()  # of a mix: each one's digest
+    # For the status alone.
+    method: str = ""
+    rank: int = 0
+    applied: str = ""
+    other_base: str = ""  # the one that its config names, if that may not be the served one
 
     @property
     def has_files(self) -> bool:
@@ -108,6 +116,21 @@ class StoreReport:
     stored: Mapping[int, Stored]
     # What a trainer has added or removed since the last report, by calling the worker itself.
     changed: Mapping[int, AdapterInfo | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Status:
+    """The core's answer to `STATUS` has one for each adapter."""
+
+    lora_id: int
+    name: str
+    state: str
+    size: int  # in bytes, on the worker that holds the most
+    info: AdapterInfo
+
+    @classmethod
+    def from_wire(cls, data: dict[str, Any]) -> Status:
+        return cls(**data | {"info": AdapterInfo(**data["info"])})
 
 
 @dataclass(frozen=True)

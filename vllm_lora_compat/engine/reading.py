@@ -38,6 +38,11 @@ def load_key(request: LoRARequest) -> str:
     return uuid.uuid4().hex if is_reload else f"{request.lora_int_id}:{path_of(request)}"
 
 
+def request_for(name: str, lora_id: int, path: str) -> LoRARequest:
+    request: LoRARequest = symbols.REQUEST.get()(name, lora_id, path)
+    return request
+
+
 def without_reload(request: LoRARequest) -> LoRARequest:
     """Once the reload has been done, so that nothing further on reads the files again."""
     if symbols.LOAD_INPLACE.of(request):
@@ -80,8 +85,14 @@ def read_request(
         return read_memory(
             config_of(request), _field(request, _TENSOR_FIELDS), clean_key, findings
         ), lambda: None
-    folder = folder_of(request.lora_name, path_of(request), is_needed=True)
-    with pickles.trusting(trusts(path_of(request))), digests.beside_reading(folder) as found:
+    return read_files(request.lora_name, path_of(request), findings, trusts)
+
+
+def read_files(
+    name: str, path: str, findings: Findings, trusts: Callable[[str], bool]
+) -> tuple[Adapter, Callable[[], Digests]]:
+    folder = folder_of(name, path, is_needed=True)
+    with pickles.trusting(trusts(path)), digests.beside_reading(folder) as found:
         return _read_folder(folder, findings), found.result
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.engine import audit
-from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat import folder_symbols, pooling_symbols, symbols
 from vllm_lora_compat.engine.compat.fixes import (
     adapter_tokenizer,
     cpu_kernels,
@@ -30,12 +30,24 @@ from vllm_lora_compat.engine.compat.patching.patch import SOURCE, Patch, Target
 from vllm_lora_compat.engine.compat.releases import (
     FIRST_PROBED,
     FIRST_SELF_CHECKED,
+    FIRST_WITH_FINGERPRINT,
+    FIRST_WITH_FOLDERS,
     FIRST_WITH_LATENT,
     FIRST_WITH_PROMPTS,
+    FIRST_WITH_STATUS,
     Range,
 )
 from vllm_lora_compat.engine.core import next_in_line, prompts, scheduling, workers
-from vllm_lora_compat.engine.frontend import aborts, admission, engine_args, metrics, slots
+from vllm_lora_compat.engine.frontend import (
+    aborts,
+    admission,
+    engine_args,
+    fingerprint,
+    metrics,
+    mixes,
+    slots,
+    status,
+)
 from vllm_lora_compat.engine.frontend.folder import patches as folder
 from vllm_lora_compat.engine.worker.attach import narrowing, vocabulary
 from vllm_lora_compat.engine.worker.loading import core_calls, loader, weight_updates
@@ -277,7 +289,45 @@ PATCHES = (
         SOURCE + "main/vllm/v1/engine/async_llm.py",
         "Requests wait for their adapters in the scheduler.",
     ),
+    # Before the folder's patches, which wrap the same check of a request's model.
+    Patch(
+        "mixes",
+        (
+            Target(folder_symbols.CHECK_MODEL, mixes.check_model, ("request",)),
+            Target(pooling_symbols.CHECK_POOLING_MODEL, mixes.check_model, ("request",)),
+            Target(symbols.GET_ADAPTERS, mixes.get_adapters, ("request",)),
+            Target(folder_symbols.NEW_REQUEST_STATE, mixes.new_request_state),
+        ),
+        Range(FIRST_WITH_FOLDERS),
+        "A request can name only one adapter, at its full strength.",
+        "https://github.com/vllm-project/vllm/issues/51940",
+        "A request can name several adapters, each with a weight.",
+    ),
     *folder.PATCHES,
+    Patch(
+        "status",
+        (Target(symbols.SHOW_MODELS, status.show_models),),
+        Range(FIRST_WITH_STATUS),
+        "/v1/models does not say which weights a name serves, or what of them is applied.",
+        SOURCE + "main/vllm/entrypoints/openai/models/serving.py",
+        "A plugin can add to a model's card.",
+    ),
+    Patch(
+        "fingerprint",
+        (
+            Target(symbols.PROCESS_OUTPUTS, fingerprint.process_outputs, ("engine_core_outputs",)),
+            Target(symbols.NEW_OUTPUT, fingerprint.new_output),
+            Target(symbols.ANSWER_CHAT, fingerprint.answering, ("result_generator",)),
+            Target(symbols.STREAM_CHAT, fingerprint.answering, ("result_generator",)),
+            Target(symbols.ANSWER_CHATS, fingerprint.answering, ("generators",)),
+            Target(symbols.ANSWER_COMPLETION, fingerprint.answering, ("final_res_batch",)),
+            Target(symbols.STREAM_COMPLETION, fingerprint.answering, ("result_generator",)),
+        ),
+        Range(FIRST_WITH_FINGERPRINT),
+        "An answer does not say which version of its adapter produced it.",
+        SOURCE + "main/vllm/entrypoints/serve/utils/fingerprint.py",
+        "An output names the weights of its adapter.",
+    ),
     Patch(
         "prompt-changes",
         (
@@ -343,7 +393,7 @@ PATCHES = (
     ),
     Patch(
         "http-status",
-        (Target(symbols.LOAD_OVER_HTTP, http_status.load_lora_adapter),),
+        (Target(symbols.LOAD_OVER_HTTP, http_status.load_lora_adapter, ("request",)),),
         Range("0.23.0"),
         "A refused load is answered with 500, so controllers retry it.",
         SOURCE + "main/vllm/entrypoints/openai/models/serving.py",

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_lora_compat.adapter import extras
+from vllm_lora_compat.adapter import extras, mixes
+from vllm_lora_compat.adapter.base_names import is_same_model
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.cli import folders
 from vllm_lora_compat.cli.check import (
-    differences,
     fitting,
     folder_text,
+    mix,
     new_embeddings,
     outline,
     pooling,
@@ -23,11 +24,11 @@ from vllm_lora_compat.cli.check import (
 )
 from vllm_lora_compat.cli.check.stock import Prediction
 from vllm_lora_compat.cli.installed import find_engine, left_out
-from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table
+from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, as_size
 from vllm_lora_compat.cli.task import CLASSIFY, GENERATE, engine_task, task_flags
 from vllm_lora_compat.engine.compat import aphrodite, releases
 from vllm_lora_compat.plan import merging
-from vllm_lora_compat.plan.capacity.room import extra_bytes, fit_to_room, largest
+from vllm_lora_compat.plan.capacity.room import extra_bytes, fit_to_room, largest, next_rank, rank_for_mixes
 from vllm_lora_compat.plan.convert.deriving import Derivations
 from vllm_lora_compat.plan.convert.planner import Needs, Plan, sketch
 from vllm_lora_compat.plan.convert.vocabulary import table_length
@@ -82,10 +83,14 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
     )
     results, servers = [], list[_Served]()
     for name in options.adapters:
-        folder, result = folders.adapter_folder(name), Result(name)
-        result.checkpoints = [str(path) for path in folders.checkpoints_in(folder)]
+        result = Result(name)
         try:
-            own = _check(result, folder, release, server, options, has_template)
+            if terms := folders.mix_in(name):
+                own = _check_mix(result, terms, release, server, options, has_template)
+            else:
+                folder = folders.adapter_folder(name)
+                result.checkpoints = [str(path) for path in folders.checkpoints_in(folder)]
+                own = _check(result, folder, release, server, options, has_template)
             if own and not any(each.take(own) for each in servers):
                 servers.append(own)
         except AdapterRefused as refusal:
@@ -129,10 +134,10 @@ def _check(
     whole = new_embeddings.read(folder, release, findings)
     adapter = new_embeddings.as_planned(whole)
     is_trusted = options.trust_remote_code or server.trust_remote_code
-    result.base = folders.base_of(folder, options.base or server.model)
+    result.base = folders.base_of(folder, options.base or server.model or result.base)
     base = outline.read_base(folders.base_folder(result.base, is_trusted), is_trusted)
     trained_on = folders.raw_config(folder).get("base_model_name_or_path")
-    if trained_on and not differences.is_same_model(str(trained_on), result.base):
+    if trained_on and not is_same_model(str(trained_on), result.base):
         result.warnings.append(f"It was trained on {trained_on}, which may not be {result.base}.")
     saved, has_folders = extras.read_extras(folder, findings), folder_text.serves_folders(release)
 
@@ -194,6 +199,43 @@ def _check(
     return _Served(line, needs, served.description, result.is_upper_bound)
 
 
+def _check_mix(
+    result: Result,
+    terms: list[mixes.Term],
+    release: Version,
+    given: serving.Server | None,
+    options: argparse.Namespace,
+    has_template: bool,
+) -> _Served | None:
+    if release not in releases.Range(releases.FIRST_WITH_FOLDERS):
+        remedy = f"Serve it on vLLM {releases.FIRST_WITH_FOLDERS} or later."
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, "this engine cannot mix adapters", remedy)
+    parts, alone = [], []
+    for name, weight in terms:
+        folder, own = folders.adapter_folder(name), Result(name, result.base)
+        alone.append(_check(own, folder, release, given, options, has_template))
+        result.base, result.warnings = own.base, result.warnings + own.warnings
+        result.brings = list(dict.fromkeys([*result.brings, *own.brings]))
+        result.refused_requests |= own.refused_requests
+        parts.append(mix.Part(name, folder, weight, own.brings))
+    is_trusted = options.trust_remote_code or bool(given and given.trust_remote_code)
+    base = outline.read_base(folders.base_folder(result.base, is_trusted), is_trusted)
+    plan, served = mix.planned(parts, base, release, given)
+    result.holds = f"a mix of rank {plan.rank}: {plan.summary(served.description)}"
+    result.extra_bytes_per_slot = extra_bytes(
+        plan.needs(), served.description, served.description.dtype.itemsize
+    )
+    if given:
+        return None
+    rank = ("--max-lora-rank", str(rank_for_mixes(next_rank(plan.rank) or plan.rank))) * (len(parts) > 1)
+    flags = max((each.line.flags for each in alone if each), key=len)
+    line = serving.Line(result.base, (*flags, *rank), tuple(name for name, _ in terms))
+    result.serve = str(line)
+    return _Served(
+        line, plan.needs(), served.description, any(each and each.is_upper_bound for each in alone)
+    )
+
+
 def _holds(adapter: Adapter, plan: Plan, served: ServedModel) -> str:
     parts = [plan.summary(served.description)] if plan.changes else []
     parts += [
@@ -206,8 +248,7 @@ def _holds(adapter: Adapter, plan: Plan, served: ServedModel) -> str:
 def _memory(size: int | None, is_upper_bound: bool) -> str:
     if not size:
         return "none"
-    amount = f"{size / 2**20:.1f} MiB" if size >= 2**20 else f"{size / 2**10:.1f} KiB"
-    return f"{'at most ' * is_upper_bound}{amount} for each of --max-loras"
+    return f"{'at most ' * is_upper_bound}{as_size(size)} for each of --max-loras"
 
 
 def _table(result: Result, release: Version, has_server: bool) -> Table:

@@ -10,7 +10,7 @@ import transformers
 
 from vllm_lora_compat.adapter.extras import POOLING, Extras, swift, text
 from vllm_lora_compat.adapter.readers import find
-from vllm_lora_compat.cli.verify.client import Client, ServerError
+from vllm_lora_compat.cli.client import Client, ServerError
 from vllm_lora_compat.refusal import AdapterRefused, printable
 
 _MOST_TOKENS = 8  # of the added ones

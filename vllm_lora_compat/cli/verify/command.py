@@ -12,17 +12,18 @@ import torch
 import transformers
 from packaging.version import Version
 
+from vllm_lora_compat.adapter import mixes
 from vllm_lora_compat.adapter.extras import Extras, read_extras
 from vllm_lora_compat.adapter.extras.pooling import COSINE, named_labels
 from vllm_lora_compat.adapter.extras.sentences import MODULES
 from vllm_lora_compat.adapter.extras.settings_file import missing
 from vllm_lora_compat.adapter.saved import Adapter, read_folder
 from vllm_lora_compat.cli import folders
+from vllm_lora_compat.cli.client import Client, ServerError
 from vllm_lora_compat.cli.installed import find_engine
 from vllm_lora_compat.cli.report import FINE, PROBLEM, Report, Stop, Table, counted, first_line, require
 from vllm_lora_compat.cli.task import CLASSIFY, EMBED, GENERATE, engine_task, has_head, task_flags
 from vllm_lora_compat.cli.verify import activations, chat, judging, library, reference
-from vllm_lora_compat.cli.verify.client import Client, ServerError
 from vllm_lora_compat.cli.verify.local import local_server
 from vllm_lora_compat.cli.verify.tasks import (
     PROMPTS,
@@ -36,6 +37,8 @@ from vllm_lora_compat.cli.verify.tasks import (
 from vllm_lora_compat.engine.compat import releases
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
+from vllm_lora_compat.plan.capacity.room import RANKS, next_rank, rank_for_mixes
+from vllm_lora_compat.plan.convert.vocabulary import table_length
 from vllm_lora_compat.refusal import Findings, printable
 
 _OTHER_TEXT = "other text"
@@ -60,10 +63,10 @@ _FIELDS_FOR_SOUND = ("audio_config", "audio_token_id", "num_mel_bins")
 
 
 def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
-    folder = folders.adapter_folder(options.adapter)
-    findings = Findings()
-    adapter, base = read_folder(folder, clean_key, findings), folders.base_of(folder, options.base)
-    if adapter.has_own_layout:
+    findings, terms = Findings(), folders.mix_in(options.adapter)
+    parts = _read_parts(terms or [(options.adapter, 1.0)], findings)
+    folder, adapter, base = parts[0].folder, parts[0].adapter, folders.base_of(parts[0].folder, options.base)
+    if any(part.adapter.has_own_layout for part in parts):
         raise Stop("PEFT cannot read this trainer's layout, so there is no answer to compare with.")
     try:
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=options.trust_remote_code)
@@ -90,7 +93,12 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
             client = Client(options.url)
         else:
             flags = [*server_flags(kind, release), *["--trust-remote-code"] * options.trust_remote_code]
-            client = running.enter_context(local_server(base, name, folder, [*flags, *serve_arguments]))
+            named = {f"{name}-{index}" if terms else name: part for index, part in enumerate(parts, 1)}
+            if terms:
+                name = mixes.name_of((each, part.weight) for each, part in named.items())
+                flags += ["--max-lora-rank", str(_rank_for(parts))]
+            modules = {each: part.folder for each, part in named.items()}
+            client = running.enter_context(local_server(base, modules, [*flags, *serve_arguments]))
         base_name = client.base_name(name)
         kind = options.task or _task_on_server(kind, client, base_name)
         _check_readable(saved, kind)
@@ -112,7 +120,7 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
             replies = asking.replies()
             faults += _similarity_faults(asking, saved, base)
     try:
-        tuned, untuned = reference.answers(task, folder, adapter, saved, served, served_base, options.device)
+        tuned, untuned = reference.answers(task, parts, saved, served, served_base, options.device)
     except Exception as error:  # nor have PEFT's
         raise Stop(f"PEFT cannot run this adapter on {base}: {first_line(error)}", PROBLEM) from None
     activation = None
@@ -140,6 +148,26 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
         repairs = "; ".join(findings.notes)
         report.blocks.append(f"PEFT may itself misread this adapter. The plugin has {repairs}; PEFT has not.")
     return report
+
+
+def _read_parts(terms: list[mixes.Term], findings: Findings) -> list[reference.Part]:
+    """The one that brings the most comes first: its tables, head and template are the mix's."""
+
+    def brought(part: reference.Part) -> tuple[int, bool, bool]:
+        templates = read_extras(part.folder, Findings()).templates if len(terms) > 1 else None
+        return table_length(part.adapter), has_head(part.adapter), bool(templates)
+
+    found = ((folders.adapter_folder(name), weight) for name, weight in terms)
+    parts = [
+        reference.Part(folder, read_folder(folder, clean_key, findings), weight) for folder, weight in found
+    ]
+    return sorted(parts, key=brought, reverse=True)
+
+
+def _rank_for(parts: list[reference.Part]) -> int:
+    factors = ([each.a for each in part.adapter.modules if each.a is not None] for part in parts)
+    rank = sum(max((a.shape[-2] for a in each), default=0) for each in factors)
+    return rank_for_mixes(next_rank(rank) or RANKS[-1])
 
 
 def _check_readable(saved: Extras, kind: str) -> None:

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_lora_compat.adapter.extras.inputs import DOCUMENT, QUERY, Inputs
+from vllm_lora_compat.cli.client import Client, ServerError, scaled
 from vllm_lora_compat.cli.verify import judging
-from vllm_lora_compat.cli.verify.client import Client, ServerError, scaled
 from vllm_lora_compat.refusal import printable
 
 _MOST_PROMPTS = 8

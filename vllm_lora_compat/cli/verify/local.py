@@ -8,13 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
+from vllm_lora_compat.cli.client import Client, ServerError
 from vllm_lora_compat.cli.installed import use_engine
 from vllm_lora_compat.cli.report import PROBLEM, Stop, progress
-from vllm_lora_compat.cli.verify.client import Client, ServerError
 
 _LOG_LINES = 15
 # As a console script does. The working folder, which `-c` puts on the path, may hold another engine.
@@ -36,7 +36,7 @@ def script_command(name: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def local_server(base: str, name: str, folder: Path, arguments: Sequence[str]) -> Iterator[Client]:
+def local_server(base: str, adapters: Mapping[str, Path], arguments: Sequence[str]) -> Iterator[Client]:
     engine = use_engine().package
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -47,7 +47,7 @@ def local_server(base: str, name: str, folder: Path, arguments: Sequence[str]) -
     progress(f"Starting {engine} on {base} ...")
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(
-            [*command, "--lora-modules", f"{name}={folder}"],
+            [*command, "--lora-modules", *(f"{name}={folder}" for name, folder in adapters.items())],
             env=local_only | dict(os.environ),
             stdout=log,
             stderr=log,

@@ -4,7 +4,8 @@ import contextlib
 import math
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,26 @@ from vllm_lora_compat.mappers.trainer_prefixes import PEFT_PREFIX
 from vllm_lora_compat.plan.convert.vocabulary import table_length
 
 
+@dataclass(frozen=True)
+class Part:
+    """An adapter, alone or in a mix."""
+
+    folder: Path
+    adapter: Adapter
+    weight: float = 1.0
+
+
 @torch.no_grad()
 def answers(
     task: Task,
-    folder: Path,
-    adapter: Adapter,
+    parts: Sequence[Part],
     saved: Extras,
     served: Answers,
     served_base: Answers,
     device: str,
 ) -> tuple[Asked, Asked]:
     """With the adapter and without, each beside the server's."""
-    subject = task.subject
+    subject, folder, adapter = task.subject, parts[0].folder, parts[0].adapter
     progress(f"Loading {subject.base} in float32 on {device} ...")
     model, is_random = _load(task, task.base_class or task.model_class, device)
     task.calibrate(model, served_base)
@@ -59,8 +68,22 @@ def answers(
         model.resize_token_embeddings(tokens)
     with warnings.catch_warnings(), _as_pefts(folder, adapter) as readable:
         warnings.simplefilter("ignore", FutureWarning)
-        tuned = peft.PeftModel.from_pretrained(model, str(readable), torch_device=device).eval()
-    return _ask(task, tuned, "PEFT", served, also_rounded), base
+        tuned = peft.PeftModel.from_pretrained(model, str(readable), torch_device=device)
+        if len(parts) > 1 or parts[0].weight != 1:
+            _mix(tuned, parts, device)
+    return _ask(task, tuned.eval(), "PEFT", served, also_rounded), base
+
+
+def _mix(model: peft.PeftModel, parts: Sequence[Part], device: str) -> None:
+    weights = {"default": parts[0].weight}
+    for index, part in enumerate(parts[1:]):
+        with _as_pefts(part.folder, part.adapter) as readable:
+            model.load_adapter(str(readable), f"part{index}", torch_device=device)
+        weights[f"part{index}"] = part.weight
+    model.base_model.set_adapter(list(weights))
+    for layer in (each for each in model.modules() if isinstance(each, peft.tuners.lora.LoraLayer)):
+        for name, weight in weights.items():
+            layer.set_scale(name, weight)
 
 
 @contextlib.contextmanager

@@ -16,8 +16,8 @@ import transformers
 from vllm_lora_compat.adapter.extras import Extras
 from vllm_lora_compat.adapter.extras.inputs import DOCUMENT, QUERY
 from vllm_lora_compat.adapter.extras.sentences import MODULES
+from vllm_lora_compat.cli.client import TOP, Client, scaled
 from vllm_lora_compat.cli.verify import chat, library, media
-from vllm_lora_compat.cli.verify.client import TOP, Client, scaled
 from vllm_lora_compat.cli.verify.judging import LEAST_PROBES, Answers, distance
 
 if TYPE_CHECKING:

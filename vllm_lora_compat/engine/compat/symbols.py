@@ -447,8 +447,32 @@ NAMED_ADAPTERS = _ANY_MODELS.member("lora_requests", "unloading")
 SERVED_ENGINE = _ANY_MODELS.member("engine_client", "unloading")
 RESOLVE = _ANY_MODELS.member("resolve_lora", "resolver-cause", "0.8.5")
 ERROR_RESPONSE = at(
-    ".entrypoints.openai.models.serving:create_error_response", "0.15.0", needed_by="resolver-cause"
+    ".entrypoints.openai.models.serving:create_error_response",
+    "0.15.0",
+    needed_by="resolver-cause http-status",
 ) | at(".entrypoints.openai.serving_models:create_error_response", "0.7.0", "0.14.1")
+
+# The status, the fingerprint and mixes.
+SHOW_MODELS = _ANY_MODELS.member("show_available_models", "status")
+RESOLVER_LOCKS = _MODELS.member("lora_resolver_lock", "mixes")
+GET_ADAPTERS = at(".entrypoints.serve.engine.serving:BaseServing._maybe_get_adapters", "0.24.0")
+_OUTPUTS, _OPENAI = ".v1.engine.output_processor", ".entrypoints.openai"
+NAME_IN_METRICS = at(f"{_OUTPUTS}:RequestState.lora_name", "0.14.0", needed_by="mixes")
+PROCESS_OUTPUTS = at(f"{_OUTPUTS}:OutputProcessor.process_outputs", "0.7.0")
+NEW_OUTPUT = at(f"{_OUTPUTS}:RequestState._new_request_output", "0.8.0")
+TRACE_HEADERS = _SCHEDULED.member("trace_headers", "fingerprint", "0.10.2")
+OUTPUT_HEADERS = CORE_OUTPUT.member("trace_headers", "fingerprint", "0.10.2")
+FINGERPRINT_MODE = at(".entrypoints.serve.utils.fingerprint:_DEFAULT_MODE", "0.23.0", needed_by="fingerprint")
+_CHAT = at(f"{_OPENAI}.chat_completion.serving:OpenAIServingChat", "0.15.0")
+_COMPLETION = at(f"{_OPENAI}.completion.serving:OpenAIServingCompletion", "0.15.0")
+ANSWER_CHAT = _CHAT.member("chat_completion_full_generator", "")
+STREAM_CHAT = _CHAT.member("chat_completion_stream_generator", "")
+ANSWER_CHATS = at(
+    f"{_OPENAI}.chat_completion.batch_serving:OpenAIServingChatBatch.chat_completion_full_generator_batch",
+    "0.19.0",
+)
+ANSWER_COMPLETION = _COMPLETION.member("request_output_to_completion_response", "")
+STREAM_COMPLETION = _COMPLETION.member("completion_stream_generator", "")
 
 # Virtual tokens and activated LoRA.
 _PROMPTS, _CORE_REQUEST = "prompt-changes", at(".v1.request:Request", "0.6.4")

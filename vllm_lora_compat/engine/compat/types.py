@@ -27,11 +27,12 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.renderers import BaseRenderer
 from vllm.renderers.params import ChatParams
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.engine.llm_engine import LLMEngine
+from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.pool.metadata import PoolingMetadata
 from vllm.v1.request import Request
@@ -46,6 +47,7 @@ __all__ = [
     "ChatParams",
     "EngineArgs",
     "EngineCore",
+    "EngineCoreOutput",
     "EngineCoreRequest",
     "Executor",
     "FrontEnd",
@@ -62,6 +64,7 @@ __all__ = [
     "ModelRunner",
     "OpenAIServingChat",
     "OpenAIServingModels",
+    "OutputProcessor",
     "PoolingIOProcessor",
     "PoolingMetadata",
     "PoolingParams",

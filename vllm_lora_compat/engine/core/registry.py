@@ -14,12 +14,13 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from vllm_lora_compat.adapter.digests import changed_since_loaded, changed_while_read
-from vllm_lora_compat.engine.core import eviction
+from vllm_lora_compat.engine.core import eviction, mixes
 from vllm_lora_compat.engine.core.salts import Salts
 from vllm_lora_compat.engine.messages import (
     AdapterInfo,
     LoadRequest,
     Prepared,
+    Status,
     Stored,
     StoreReport,
     StoreUpdate,
@@ -27,6 +28,7 @@ from vllm_lora_compat.engine.messages import (
 from vllm_lora_compat.refusal import AdapterRefused
 
 _ABANDONED_SECONDS = 600
+_ARRIVAL_SECONDS = 10  # for a request, once its adapter was admitted
 _LARGEST_ID = 2**31 - 1
 
 
@@ -40,6 +42,7 @@ class Source:
     is_reload: bool = False
     extras: str | None = None  # their digest, where the front end has just read them
     request: object = None  # for the workers, since it may hold the tensors
+    parts: mixes.Parts = ()
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Version:
     path: str
     info: AdapterInfo
     salt: str  # for vLLM's caches, where other weights have gone by its name or id
+    parts: mixes.Parts = ()
 
 
 class Engine(Protocol):
@@ -93,6 +97,7 @@ class Registry:
         self._stored: dict[int, Stored] = {}  # what every worker has
         self._missing: set[int] = set()  # versions that some worker lacks
         self._awaited: set[int] = set()  # those of them that unfinished requests need
+        self._admitted: dict[int, float] = {}  # mixes whose request is on its way: since when, by their ids
         self._spare_ids = itertools.count(_LARGEST_ID, -1)
         self._is_outdated = False
 
@@ -104,12 +109,18 @@ class Registry:
         version = self._find(source)
         if version and self._in_memory(version.engine_id):
             self.cancel(key)
-            return version, False
-        return self._load(source, key, version, waits)
+            found: tuple[Version, bool] | None = version, False
+        else:
+            found = self._load(source, key, version, waits)
+        if found and source.parts:
+            self._admitted[source.lora_id] = time.monotonic()
+        return found
 
     def version_for(self, source: Source) -> Version:
         """For a request as it arrives. Its adapter may have been dropped since it was admitted."""
-        if (version := self._find(source)) and version.engine_id not in self._missing:
+        version = self._find(source)
+        self._admitted.pop(source.lora_id, None)
+        if version and version.engine_id not in self._missing:
             return version
         loaded = self._load(source, uuid.uuid4().hex, version, waits=True)
         assert loaded is not None
@@ -151,7 +162,7 @@ class Registry:
     def read_again(self, engine_id: int, request: object) -> None:
         """For unfinished requests. Raises the refusal."""
         version = self._versions[engine_id]
-        source = Source(version.lora_id, version.name, version.path, request=request)
+        source = Source(version.lora_id, version.name, version.path, request=request, parts=version.parts)
         self._load(source, uuid.uuid4().hex, version, waits=True, is_bound=True)
 
     def workers_changed(self) -> None:
@@ -172,6 +183,17 @@ class Registry:
             each.lora_id for each in known if self._is_current(each)
         }
 
+    def status(self) -> list[Status]:
+        """Of each id's current version."""
+        self._refresh()
+        found = []
+        for lora_id, engine_id in self._current.items():
+            version, stored = self._versions[engine_id], self._stored.get(engine_id)
+            state = "in folder" if stored is None else "in memory" if stored.in_memory else "on disk"
+            if lora_id not in self._unloaded and not self._is_behind(version):
+                found.append(Status(lora_id, version.name, state, stored.size if stored else 0, version.info))
+        return found
+
     def memory_bytes(self) -> int:
         return sum(each.size for each in self._stored.values() if each.in_memory)
 
@@ -180,6 +202,11 @@ class Registry:
         if source.is_reload or source.lora_id not in self._current:
             return None
         version = self._versions[self._current[source.lora_id]]
+        if (source.parts or version.parts) and (source.path != version.path or self._is_behind(version)):
+            if source.path != version.path and (not version.parts or version.engine_id in self._busy()):
+                raise mixes.id_is_taken().of(source.name)
+            self._retire(source.lora_id)
+            return None
         # A request that was made before a reload still names the old folder.
         if source.path != version.path and hash(source.path) not in self._earlier_paths.get(
             source.lora_id, ()
@@ -199,6 +226,8 @@ class Registry:
         if key in self._loads and self._loads[key].version != version:  # another load has ended since
             self.cancel(key)
         if key not in self._loads:
+            if source.parts and not version:
+                self._drop_mixes(source, may_refuse=not waits)
             self._make_room(source.lora_id)
             self._loads[key] = _Load(source, version, self._stored_as(source, version))
         load = self._loads[key]
@@ -206,6 +235,8 @@ class Registry:
         replies = self._engine.prepare(source.request, path, LoadRequest(load.load_id, load.stored_as, waits))
         try:
             info = _agreed(replies, load)
+            if info and source.parts and not version:
+                self._check_mix(source, info)
         except AdapterRefused as refusal:
             self.cancel(key)
             raise refusal.of(source.name) from None
@@ -217,6 +248,40 @@ class Registry:
         else:
             version = self._commit(load, info)
         return version, not all(reply.was_in_memory for reply in replies)
+
+    def _drop_mixes(self, source: Source, may_refuse: bool) -> None:
+        """A caller that waits for its loads is the engine's own program, or a request that was admitted."""
+        busy, versions = self._busy(), [each for each in self._versions.values() if each.parts]
+        idle = {v.lora_id: v.parts for v in versions if self._is_current(v) and v.engine_id not in busy}
+        others = [each.parts for each in versions if each.engine_id in busy]
+        others += [load.source.parts for load in self._loads.values() if load.source.parts]
+        try:
+            dropped = mixes.to_drop(source.parts, idle, others, may_refuse)
+        except AdapterRefused as refusal:
+            raise refusal.of(source.name) from None
+        for lora_id in dropped:
+            self._retire(lora_id)
+
+    def _check_mix(self, source: Source, info: AdapterInfo) -> None:
+        if self._differ(source.parts, info.parts):
+            raise changed_since_loaded()
+        holder = self._versions.get(self._current.get(source.lora_id, 0))
+        if holder and holder.path != source.path:
+            raise mixes.id_is_taken()
+
+    def _is_behind(self, version: Version) -> bool:
+        """It is a mix, and one of its adapters has been replaced."""
+        return self._differ(version.parts, version.info.parts) if version.parts else False
+
+    def _differ(self, lora_ids: Sequence[int], digests: Sequence[str]) -> bool:
+        """Offline, a mix may have adapters that were never loaded by themselves."""
+        loaded = ((self._current.get(each), digest) for each, digest in zip(lora_ids, digests, strict=False))
+        return any(each and self._versions[each].info.digest != digest for each, digest in loaded)
+
+    def _busy(self) -> set[int]:
+        earliest = time.monotonic() - _ARRIVAL_SECONDS
+        self._admitted = {each: since for each, since in self._admitted.items() if since > earliest}
+        return {*self._engine.in_use(), *map(self.engine_id_of, self._admitted)}
 
     def _stored_as(self, source: Source, version: Version | None) -> int:
         if version:
@@ -238,15 +303,18 @@ class Registry:
             engine_id = next(self._spare_ids) if is_taken else source.lora_id
         if old and source.is_reload:
             self._earlier_paths.setdefault(source.lora_id, set()).add(hash(old.path))
-        version = self._make_current(source.lora_id, engine_id, source.name, source.path, info)
+        version = self._make_current(source, engine_id, info)
         if old and has_waiting:
             self._engine.move_waiting(old.engine_id, version)
         replaced = frozenset([old.engine_id] if old and old.engine_id != engine_id else ())
         self._update(StoreUpdate({load.load_id: engine_id}, replaced))
         return version
 
-    def _make_current(self, lora_id: int, engine_id: int, name: str, path: str, info: AdapterInfo) -> Version:
-        version = Version(lora_id, engine_id, name, path, info, self._salts.of(name, lora_id, info.digest))
+    def _make_current(self, source: Source, engine_id: int, info: AdapterInfo) -> Version:
+        lora_id, name = source.lora_id, source.name
+        # There is no end of mixes, so nothing is remembered of them.
+        salt = info.digest[:32] if source.parts else self._salts.of(name, lora_id, info.digest)
+        version = Version(lora_id, engine_id, name, source.path, info, salt, source.parts)
         self._versions.pop(engine_id, None)
         self._versions[engine_id], self._current[lora_id] = version, engine_id
         self._unloaded.discard(lora_id)
@@ -256,6 +324,7 @@ class Registry:
         self._current.pop(lora_id, None)
         self._earlier_paths.pop(lora_id, None)
         self._unloaded.discard(lora_id)
+        self._admitted.pop(lora_id, None)
 
     def _make_room(self, lora_id: int) -> None:
         """Before a load, which is refused if it does not fit beside what vLLM has cached."""
@@ -307,7 +376,7 @@ class Registry:
 
     def _follow_trainer(self, engine_id: int, info: AdapterInfo | None) -> None:
         if (version := self._versions.get(engine_id)) and version.lora_id == engine_id and info:
-            self._make_current(engine_id, engine_id, version.name, version.path, info)
+            self._make_current(Source(engine_id, version.name, version.path), engine_id, info)
         elif engine_id in self._current:  # whichever id that version has in the workers
             self._retire(engine_id)
 

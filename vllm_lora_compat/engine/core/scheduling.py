@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from vllm_lora_compat.adapter import limits
@@ -22,7 +22,9 @@ from vllm_lora_compat.engine.messages import (
     PARTIAL,
     RENDERED_WITH,
     SERVED,
+    STATUS,
     UNLOAD,
+    VERSION,
     LoadRequest,
     LoadResult,
     Prepared,
@@ -66,6 +68,8 @@ class _Engine(Workers):
                 if symbols.MM_FEATURES.of(request):  # trying to schedule it may have claimed cached encodings
                     symbols.ENCODER_CACHE.of(self._core.scheduler).free(request)
                 _bind(request, version)
+            elif engine_id == version.engine_id:  # in a paused engine, it goes on with the new weights
+                _mark(request, version)
 
 
 def registry_of(core: EngineCore) -> Registry | None:
@@ -100,10 +104,21 @@ def _bind(request: Request, version: Version) -> None:
     assert request.lora_request is not None
     named, request.lora_request = request.lora_request, bound_to(request.lora_request, version)
     cache_keys.follow(request, version, is_renamed=named is not request.lora_request)
+    _mark(request, version)
+
+
+def _mark(request: Request, version: Version) -> None:
+    if this_process.exact_mode_has("fingerprint"):
+        request.trace_headers = {**(request.trace_headers or {}), VERSION: version.info.digest}
 
 
 def add_core_methods(changes: Changes) -> None:
-    for name, method in ((ADMIT, _admit_over_the_wire), (CANCEL, _cancel), (UNLOAD, _unload)):
+    for name, method in (
+        (ADMIT, _admit_over_the_wire),
+        (CANCEL, _cancel),
+        (UNLOAD, _unload),
+        (STATUS, status),
+    ):
         changes.set(symbols.CORE.get(), name, method)
 
 
@@ -114,6 +129,11 @@ def _admit_over_the_wire(
 
     request = msgspec.convert(fields, symbols.REQUEST.get()) if isinstance(fields, list) else fields
     return admit(core, cast("LoRARequest", request), extras, key).to_wire()
+
+
+def status(core: EngineCore) -> list[dict[str, object]]:
+    registry = registry_of(core)
+    return [asdict(each) for each in registry.status()] if registry else []
 
 
 def _cancel(core: EngineCore, key: str) -> None:

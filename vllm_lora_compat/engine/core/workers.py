@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
+from vllm_lora_compat.adapter import mixes
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
@@ -20,9 +21,9 @@ if TYPE_CHECKING:
 
 def source_of(request: LoRARequest, extras: str | None = None) -> Source:
     is_reload = bool(symbols.LOAD_INPLACE.of(request))
-    return Source(
-        request.lora_int_id, request.lora_name, reading.path_of(request), is_reload, extras, request
-    )
+    path = reading.path_of(request)
+    parts = tuple(part.lora_id for part in mixes.parts_of(path))
+    return Source(request.lora_int_id, request.lora_name, path, is_reload, extras, request, parts)
 
 
 def bound_to(request: LoRARequest, version: Version) -> LoRARequest:

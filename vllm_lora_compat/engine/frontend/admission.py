@@ -20,7 +20,7 @@ from vllm_lora_compat.engine.frontend.folder.profile import ANY, BASE, current, 
 from vllm_lora_compat.engine.frontend.folder.profiles import profiles_of
 from vllm_lora_compat.engine.frontend.folder.store import Store
 from vllm_lora_compat.engine.frontend.known import known_to
-from vllm_lora_compat.engine.messages import ADMIT, REFUSED, LoadResult
+from vllm_lora_compat.engine.messages import ADMIT, LoadResult
 from vllm_lora_compat.engine.process import last_refusal, this_process
 from vllm_lora_compat.refusal import AdapterRefused
 
@@ -107,7 +107,7 @@ def remove_lora(original: Function) -> Function:
     def remove(front: FrontEnd, lora_id: int) -> object:
         if (processor := _processor(front)).lora_config:
             known_to(processor).forget(lora_id)
-            if profiles := _profiles(processor):
+            if profiles := profiles_in(processor):
                 profiles.forget(lora_id)
         return original(front, lora_id)
 
@@ -130,7 +130,7 @@ class _Call:
     def __init__(self, front: FrontEnd, bound: inspect.BoundArguments) -> None:
         self.bound, self.processor = bound, _processor(front)
         self.prompt: Any = bound.arguments.get("prompt")  # text, tokens, a dictionary or a processed request
-        self.known, self.profiles = known_to(self.processor), _profiles(self.processor)
+        self.known, self.profiles = known_to(self.processor), profiles_in(self.processor)
         given = bound.arguments.get("lora_request")
         self.adapter: LoRARequest | None = given or getattr(self.prompt, "lora_request", None)
         self.info = None if self.adapter is None or self.needs_admission() else self.known.get(self.adapter)
@@ -143,10 +143,11 @@ class _Call:
         try:
             yield
         except AdapterRefused as refusal:
+            named = refusal.of(self.adapter.lora_name if self.adapter else "")
             if not self.is_counted:
-                metrics.count_load(REFUSED, refusal.code.value, time.monotonic() - self.started)
+                metrics.count_refusal(named, time.monotonic() - self.started)
             _forget_images(self.processor, self.prompt)
-            last_refusal.set(str(named := refusal.of(self.adapter.lora_name if self.adapter else "")))
+            last_refusal.set(str(named))
             raise requests.as_client_error(named) from None
 
     def abortable_id(self) -> str | None:
@@ -171,8 +172,11 @@ class _Call:
             self.known.record(self.adapter, result.info)
         if self.profiles and result.outcome:
             self.profiles.trim(set(result.ready))
-        outcome, code = (REFUSED, result.refusal.code) if result.refusal else (result.outcome, "")
-        metrics.count_load(outcome, code, time.monotonic() - self.started, result.cached_bytes)
+        seconds = time.monotonic() - self.started
+        if result.refusal:
+            metrics.count_refusal(result.refusal.error(self.adapter.lora_name), seconds, result.cached_bytes)
+        else:
+            metrics.count_load(result.outcome, "", seconds, result.cached_bytes)
         return result
 
     def take(self, result: LoadResult) -> None:
@@ -235,7 +239,7 @@ def _processor(front: FrontEnd) -> InputProcessor:
     return processor
 
 
-def _profiles(processor: InputProcessor) -> Store | None:
+def profiles_in(processor: InputProcessor) -> Store | None:
     return profiles_of(processor) or weights_only.store_for(processor.model_config)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from vllm_lora_compat.adapter import mixes
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.deployment import deployment_of
@@ -24,7 +25,9 @@ class KnownAdapters:
         return info if path == reading.path_of(request) else None
 
     def needs_admission(self, request: LoRARequest) -> bool:
-        return bool(symbols.LOAD_INPLACE.of(request)) or self.get(request) is None
+        """The core drops a mix when it likes, and keeps one for a request that it has admitted."""
+        is_always = symbols.LOAD_INPLACE.of(request) or mixes.is_mix(reading.path_of(request))
+        return bool(is_always) or self.get(request) is None
 
     def record(self, request: LoRARequest, info: AdapterInfo) -> None:
         self._by_id[request.lora_int_id] = (reading.path_of(request), info)

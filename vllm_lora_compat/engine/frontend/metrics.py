@@ -7,7 +7,7 @@ from vllm_lora_compat.engine.compat import package
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.messages import PARTIAL, REFUSED, SERVED
 from vllm_lora_compat.engine.process import this_process
-from vllm_lora_compat.refusal import Code
+from vllm_lora_compat.refusal import AdapterRefused, Code
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
@@ -47,6 +47,12 @@ def _register() -> None:
         f"{prefix}_cached_bytes", "Host memory that adapters take on a worker.", multiprocess_mode="max"
     )
     this_process.metrics = info, loads, seconds, cached
+
+
+def count_refusal(refusal: AdapterRefused, seconds: float, cached_bytes: int | None = None) -> None:
+    """And logs it, since otherwise only the client would know."""
+    package.logger.warning("%s", refusal)
+    count_load(REFUSED, refusal.code.value, seconds, cached_bytes)
 
 
 def count_load(outcome: str, code: str = "", seconds: float = 0, cached_bytes: int | None = None) -> None:

@@ -40,8 +40,8 @@ def expected(names: Iterable[str], model: ModelDescription, rank: int) -> tuple[
         targets = [target for known, target in model.targets.items() if _matches(name, known, target.module)]
         if not targets and "" not in model.absent.values():  # or another pipeline stage may have it
             raise ValueError(
-                f"{settings.EXPECT} lists {name!r}, which is neither a folder nor a module of this model that "
-                "takes LoRA. `vllm-lora-compat layers MODEL` lists the modules."
+                f"{settings.EXPECT} lists {name!r}, which is neither a folder nor a module of this model "
+                "that takes LoRA. `vllm-lora-compat layers MODEL` lists the modules."
             )
         for target in targets:
             needs[target.module.name, Feature.LOW_RANK] = rank

@@ -199,8 +199,9 @@ def allot(
             for name, each in _joined(rows, named_rows).items()
             if (name, Feature.LOW_RANK) not in for_any
         }
-        # Where adapters are still to come, a rank that the user set is the one to expect.
-        is_fixed = limits.keeps_ranks or not (wishes.closed_to or wishes.may_raise_rank)
+        if not wishes.may_raise_rank:  # the user set it
+            needs |= {key: rank for key in needs if key[1] is Feature.LOW_RANK}
+        is_fixed = limits.keeps_ranks or not wishes.may_raise_rank
         allotment.narrow = narrowing.narrowed(
             needs, rows, model, rank, () if is_fixed else limits.allowed_ranks
         )

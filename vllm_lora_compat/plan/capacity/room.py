@@ -161,7 +161,9 @@ class Room:
     pools: dict[str, int] = field(default_factory=dict)  # by module: how many adapters may replace its weight
 
 
-def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findings) -> None:
+def fit_to_room(
+    plan: Plan, model: ModelDescription, room: Room, findings: Findings, is_mix: bool = False
+) -> None:
     """Takes out of the plan, and records, each module that this server cannot change as planned."""
     lacking: Needs = {}
     blocked = {}
@@ -180,7 +182,7 @@ def fit_to_room(plan: Plan, model: ModelDescription, room: Room, findings: Findi
     lacking = dict.fromkeys(unexpected, 1) | lacking
     for name, obstacle in blocked.items():
         findings.fault(name, obstacle)
-    remedy = _remedy(lacking, model, room, _is_dora(plan)) if lacking else ""
+    remedy = _remedy(lacking, model, room, _is_dora(plan), is_mix) if lacking else ""
     for (name, feature), size in lacking.items():
         cause = f"no room was reserved for {feature.value}"
         if (name, feature) in unexpected:
@@ -206,7 +208,7 @@ def _is_dora(plan: Plan) -> bool:
     return any(isinstance(change, ScaleShift) and bool((change.scale != 1).any()) for change in changes)
 
 
-def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) -> str:
+def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool, is_mix: bool) -> str:
     """One restart that makes room for everything."""
     needed = max((size for (_, feature), size in lacking.items() if feature is Feature.LOW_RANK), default=0)
     rank = max(room.rank, next_rank(needed, room.allowed_ranks) or 0)
@@ -215,6 +217,8 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
             f"This engine takes ranks up to {max(room.allowed_ranks)}: merge the adapter, or lower its rank."
         )
     steps = [f"--max-lora-rank {rank}"] if rank > room.rank else []
+    if is_narrow_mix := is_mix and needed and room.rows is not None:
+        steps = [f"--max-lora-rank {rank_for_mixes(rank)}"]
     of_experts = max(
         (size for (name, _), size in lacking.items() if model.modules[name].kind is Kind.EXPERTS), default=0
     )
@@ -224,7 +228,7 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
         if feature is Feature.LOW_RANK and (available := room.sizes.get((name, feature))):
             if room.has_expert_limit and module.kind is Kind.EXPERTS:
                 steps.append(f"--max-expert-lora-rank {of_experts}")
-            if (available == room.rank and room.rows is None) or module.kind is Kind.EXPERTS:
+            if (available == room.rank and room.rows is None) or is_narrow_mix or module.kind is Kind.EXPERTS:
                 continue
         if module.kind is Kind.CLASSIFIER and feature is Feature.WEIGHT and room.has_label_limit:
             steps.append(f"--max-lora-cls-labels {size}")
@@ -242,6 +246,11 @@ def _remedy(lacking: Needs, model: ModelDescription, room: Room, is_dora: bool) 
     elif names:
         steps.append(f"{reserving(list(names))} (or the adapter's path, for just what it needs)")
     return f"Restart with {' and '.join(dict.fromkeys(steps))}."
+
+
+def rank_for_mixes(rank: int) -> int:
+    """A rank other than the default goes to every layer that a narrowed deployment wraps."""
+    return max(rank, 2 * DEFAULT_RANK)
 
 
 def reserving(more: list[str]) -> str:

@@ -54,6 +54,12 @@ class Plan:
             for change in found
         }
 
+    @property
+    def rank(self) -> int:
+        return max(
+            (size for (_, feature), size in self.needs().items() if feature is Feature.LOW_RANK), default=0
+        )
+
     def changed_rows(self) -> ChangedRows:
         factors = ((name, each) for name, found in self.changes.items() for each in found)
         return {name: set(each.rows) for name, each in factors if isinstance(each, LowRank)}

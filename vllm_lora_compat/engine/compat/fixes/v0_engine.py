@@ -20,7 +20,7 @@ from vllm_lora_compat.engine.core.workers import Workers, bound_to, source_of
 from vllm_lora_compat.engine.frontend import metrics
 from vllm_lora_compat.engine.frontend.folder import weights_only
 from vllm_lora_compat.engine.frontend.folder.profile import BASE, Profile
-from vllm_lora_compat.engine.messages import PARTIAL, REFUSED, SERVED
+from vllm_lora_compat.engine.messages import PARTIAL, SERVED
 from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import AdapterRefused
 
@@ -90,7 +90,7 @@ def _admit(engine: V0Engine, request: LoRARequest) -> tuple[Version, Profile]:
             profile = profiles.find(request, again=True)
         profile = profiles.keep(request, profile, version.info, is_loaded) if profiles else BASE
     except AdapterRefused as refusal:
-        metrics.count_load(REFUSED, refusal.code.value, time.monotonic() - started)
+        metrics.count_refusal(refusal.of(request.lora_name), time.monotonic() - started)
         raise
     if is_loaded:
         outcome = PARTIAL if version.info.is_partial else SERVED

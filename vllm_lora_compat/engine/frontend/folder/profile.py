@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from vllm_lora_compat.adapter import mixes
 from vllm_lora_compat.engine.frontend.folder.comparing import Checks
 from vllm_lora_compat.engine.frontend.folder.pooling_profile import Pooling
 from vllm_lora_compat.engine.frontend.folder.refusals import of_request
 from vllm_lora_compat.engine.frontend.folder.templates import Template
 from vllm_lora_compat.engine.frontend.folder.tokenizers import Found
-from vllm_lora_compat.refusal import AdapterRefused
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 # Kinds of request, beside the media and the chats of `differences`.
 STRUCTURED = "structured output"
@@ -37,6 +38,7 @@ class Profile:
     unlogged_warnings: list[str] = field(default_factory=list)
     checks: Checks = field(default_factory=Checks)  # where its template and tokenizer cannot be applied
     faults: dict[str, AdapterRefused] = field(default_factory=dict)  # by the kind of request that they fail
+    taken_from: int = 0  # for a mix: the id() of the profile that it copies, whose thread it shares
 
     def require(self, *kinds: str) -> None:
         """Raises the error for a request of these kinds."""
@@ -65,6 +67,34 @@ class Profile:
         return ", ".join(name for name, part in parts.items() if part)
 
 
+def of_mix(name: str, parts: list[Profile]) -> Profile:
+    """An adapter that brings nothing of its own goes along with the others. Raises a refusal."""
+    first, *others = [each for each in parts if each.summary() or each.checks != Checks()] or parts[:1]
+    for other in (each for each in others if each.digest != first.digest):
+        if differing := [
+            what for what, key in _ONE_OF_EACH.items() if getattr(first, key) != getattr(other, key)
+        ]:
+            cause = f"'{first.name}' and '{other.name}' differ in their {' and '.join(differing)}"
+            raise AdapterRefused(Code.AMBIGUOUS, cause, "Mix adapters that were trained on text of one form.")
+    return replace(
+        first,
+        name=printable(name),
+        digest=mixes.joined(each.digest for each in parts),
+        faults={kind: fault for each in parts for kind, fault in each.faults.items()},
+        unlogged_warnings=[],
+        taken_from=id(first),
+    )
+
+
+_ONE_OF_EACH = {
+    "chat template": "templates",
+    "system prompt": "system",
+    "tokenizer": "tokens",
+    "end token": "end_ids",
+    "image settings": "image_arguments",
+    "labels or pooling": "pooling",
+    "handling of text": "checks",
+}
 BASE = Profile()
 current: ContextVar[Profile] = ContextVar("profile", default=BASE)
 

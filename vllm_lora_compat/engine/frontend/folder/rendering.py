@@ -18,6 +18,7 @@ from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CH
 from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE, TOOL_TEMPLATE
 from vllm_lora_compat.engine.compat import folder_symbols
 from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.frontend import metrics, mixes
 from vllm_lora_compat.engine.frontend.folder import templates
 from vllm_lora_compat.engine.frontend.folder.keyed_executor import KeyedExecutor
 from vllm_lora_compat.engine.frontend.folder.profile import BASE, OWN_CHAT, Profile, current, using
@@ -170,8 +171,10 @@ def _apply_apart(usual: Function) -> Function:
     async def apply(*args: object, **kwargs: object) -> object:
         if not isinstance(kwargs.get("chat_template"), templates.Template):
             return await usual(*args, **kwargs)
-        call = functools.partial(folder_symbols.APPLY_TEMPLATE.get(), *args, **kwargs)
-        return await asyncio.wrap_future(_threads.submit(("template", id(current.get())), call))
+        call, profile = functools.partial(folder_symbols.APPLY_TEMPLATE.get(), *args, **kwargs), current.get()
+        return await asyncio.wrap_future(
+            _threads.submit(("template", profile.taken_from or id(profile)), call)
+        )
 
     return apply
 
@@ -179,12 +182,15 @@ def _apply_apart(usual: Function) -> Function:
 async def _choose(handler: Any, request: Any) -> None:
     """For the rest of this HTTP request's task."""
     if profiles := profiles_of(handler.models):
-        adapter = handler.models.lora_requests.get(request.model)
+        adapter = handler.models.lora_requests.get(request.model) or mixes.named(
+            handler.models, request.model
+        )
         if adapter is None and folder_symbols.CREATE_CHAT.name_on(handler):
             adapter = folder_symbols.ADAPTER_BY_MEDIUM.of(handler)(request)
         try:
             current.set(profile := await profiles.find_async(adapter))
         except AdapterRefused as refusal:
+            metrics.count_refusal(refusal, 0)
             raise of_request(refusal) from None
         if hasattr(request, "messages") or hasattr(request, "instructions"):
             profile.require(OWN_CHAT)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.adapter import digests, extras
+from vllm_lora_compat.adapter import digests, extras, mixes
 from vllm_lora_compat.adapter.extras import documents, media
 from vllm_lora_compat.adapter.extras.differences import ONLY_WEIGHTS
 from vllm_lora_compat.adapter.extras.documents import Documents
@@ -19,7 +19,7 @@ from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.frontend.folder.keyed_executor import KeyedExecutor
-from vllm_lora_compat.engine.frontend.folder.profile import ANY, BASE, Profile
+from vllm_lora_compat.engine.frontend.folder.profile import ANY, BASE, Profile, of_mix
 from vllm_lora_compat.engine.frontend.folder.served import Served
 from vllm_lora_compat.engine.messages import AdapterInfo
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
@@ -82,6 +82,8 @@ class Store(abc.ABC):
         kept, is_lacking = self._by_id.get(request.lora_int_id), self.lacks(request, profile, info)
         if is_lacking and profile is not BASE and profile is not kept:
             raise digests.changed_since_loaded()
+        if info.parts:  # it is put together again for each request, from its adapters' profiles
+            return profile
         if kept and (kept.digest == info.extras or not (info.has_files or is_loaded)):
             profile = kept
         elif is_lacking:
@@ -94,6 +96,9 @@ class Store(abc.ABC):
         self._by_id.pop(request.lora_int_id, None)  # so that the most recent comes last
         self._by_id[request.lora_int_id], self._paths[request.lora_int_id] = profile, reading.path_of(request)
         return profile
+
+    def summary_of(self, lora_id: int) -> str:
+        return self._by_id.get(lora_id, BASE).summary()
 
     def forget(self, lora_id: int) -> None:
         self._by_id.pop(lora_id, None)
@@ -122,6 +127,12 @@ class Store(abc.ABC):
     def _read(self, request: LoRARequest) -> Profile | None:
         if reading.is_in_memory(request):
             return BASE
+        if parts := mixes.parts_of(reading.path_of(request)):
+            own = [self.find(reading.request_for(part.name, part.lora_id, part.path)) for part in parts]
+            try:
+                return of_mix(request.lora_name, own)
+            except AdapterRefused as refusal:
+                raise refusal.of(request.lora_name) from None
         try:
             folder = reading.folder_of(request.lora_name, reading.path_of(request))
         except AdapterRefused:

@@ -1,4 +1,4 @@
-"""Has the engine wrap only the layers that the deployment's adapters change, each at the rank that it needs."""
+"""Has the engine wrap only the layers that the adapters change, each at the rank that it needs."""
 
 from __future__ import annotations
 

@@ -9,6 +9,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat import settings
+from vllm_lora_compat.adapter import mixes
+from vllm_lora_compat.adapter.base_names import is_same_model
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
@@ -19,8 +21,9 @@ from vllm_lora_compat.engine.worker.loading import engine_loader, folder_check, 
 from vllm_lora_compat.engine.worker.model import base_weights
 from vllm_lora_compat.engine.worker.state import UNREADABLE, WorkerState, state_of
 from vllm_lora_compat.engine.worker.store import loads
+from vllm_lora_compat.engine.worker.store.loaded import Loaded
 from vllm_lora_compat.mappers.heads import is_in_head
-from vllm_lora_compat.plan import merging
+from vllm_lora_compat.plan import merging, mixing
 from vllm_lora_compat.plan.base_weights.checkpoint import unreadable
 from vllm_lora_compat.plan.capacity import policy
 from vllm_lora_compat.plan.capacity.room import Room
@@ -45,6 +48,8 @@ def load_adapter(original: Function) -> Function:
                 if state
                 else "the plugin cannot read this model"
             )
+            if state and not why and (parts := mixes.parts_of(reading.path_of(lora_request))):
+                return _load_mix(worker_manager, state, lora_request, parts)
             if state and not why:
                 return _load(worker_manager, state, lora_request, original)
             lora = engine_loader.load_plain(lora_request, deployment_of(manager.lora_config), why, by_engine)
@@ -71,29 +76,83 @@ def _load(
     assert isinstance(weights, base_weights.EngineWeights)
     adapter, digests = reading.read_request(request, findings, deployment.trusts)
     folder_check.check_in_worker(deployment, request, weights.checkpoint.config_folder, findings)
-    if adapter.uses_base and this_process.has_lost("base-files"):
-        raise unreadable("the plugin cannot tell which files this engine loaded them from")
-    served, load = as_served_to(request, adapter, state.served), loads.current()
-    if load and load.is_asleep:
-        served = base_weights.without_the_device(served)
+    served = _as_it_is_now(as_served_to(request, adapter, state.served), [adapter])
     plan = _judge(request, adapter, served, state.room, findings, digests)
     is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
     if (refusal := findings.refusal()) and not is_partial:
         raise refusal
-    summary = plan.summary(state.served.description)
+    shown = {"method": adapter.method, "rank": plan.rank, "applied": plan.summary(served.description)}
+    if (
+        adapter.trained_on
+        and deployment.model_names
+        and not any(is_same_model(adapter.trained_on, n) for n in deployment.model_names)
+    ):
+        shown["other_base"] = other = printable(adapter.trained_on)
+        findings.warnings.append(f"it was trained on {other}, which may not be {deployment.model_names[0]}")
     findings.warnings += merging.cost_warnings(adapter, served)
-    uses_base = adapter.uses_base or any(is_in_head(module.name) for module in adapter.modules)
+    uses_base = _uses_base(adapter)
     adapter.modules.clear()  # so that each saved tensor is freed once it has been converted
     lora = worker_manager._lora_model_cls(request.lora_int_id, 1, {})
     loaded = lora_model.build(state, plan, lora, is_partial=refusal is not None)
     _add_old_engine_parts(worker_manager, adapter, lora, request, original)
+    loaded.info = reading.with_version(replace(loaded.info, **shown), request, digests())  # type: ignore[arg-type]
+    loaded.uses_base = uses_base
+    return _finished(state, request, lora, loaded, findings)
+
+
+def _load_mix(
+    worker_manager: WorkerLoRAManager, state: WorkerState, request: LoRARequest, parts: list[mixes.Part]
+) -> LoRAModel:
+    """From its adapters' files. The registry makes sure that those are the versions that it serves."""
+    findings, deployment, weights = Findings(), state.layers.live.deployment, state.served.base
+    assert isinstance(weights, base_weights.EngineWeights)
+    weighted, found = [], []
+    for part in parts:
+        adapter, digests = reading.read_files(part.name, part.path, findings, deployment.trusts)
+        own = reading.request_for(part.name, part.lora_id, part.path)
+        folder_check.check_in_worker(deployment, own, weights.checkpoint.config_folder, findings)
+        weighted.append(mixing.Weighted(part.name, adapter, part.weight))
+        found.append(digests())
+    served = _as_it_is_now(state.served, [each.adapter for each in weighted])
+    plan = mixing.judge(weighted, served, state.room, findings)
+    if refusal := findings.refusal():
+        raise refusal
+    rank, applied = plan.rank, plan.summary(served.description)
+    lora = worker_manager._lora_model_cls(request.lora_int_id, 1, {})
+    loaded = lora_model.build(state, plan, lora, is_partial=False)
+    loaded.info = replace(
+        loaded.info,
+        digest=mixes.joined((each.whole, part.weight) for each, part in zip(found, parts, strict=True)),
+        extras=mixes.joined(each.extras for each in found),
+        parts=[each.whole for each in found],
+        method="mix",
+        rank=rank,
+        applied=applied,
+    )
+    loaded.uses_base = any(_uses_base(each.adapter) for each in weighted)
+    return _finished(state, request, lora, loaded, Findings())
+
+
+def _as_it_is_now(served: ServedModel, adapters: list[Adapter]) -> ServedModel:
+    if any(adapter.uses_base for adapter in adapters) and this_process.has_lost("base-files"):
+        raise unreadable("the plugin cannot tell which files this engine loaded them from")
+    load = loads.current()
+    return base_weights.without_the_device(served) if load and load.is_asleep else served
+
+
+def _uses_base(adapter: Adapter) -> bool:
+    return adapter.uses_base or any(is_in_head(module.name) for module in adapter.modules)
+
+
+def _finished(
+    state: WorkerState, request: LoRARequest, lora: LoRAModel, loaded: Loaded, findings: Findings
+) -> LoRAModel:
     state.manager._create_merged_loras_inplace(lora)  # its checks, before any request runs
-    loaded.info, loaded.uses_base = reading.with_version(loaded.info, request, digests()), uses_base
     state.claim_pools(request.lora_int_id, loaded)
     if symbols.TENSOR_RANK.get()() == 0:
         name = printable(request.lora_name)
         notes = "".join(f"; {note}" for note in findings.notes)
-        logger.info("Adapter '%s' applies %s%s.", name, summary, notes)
+        logger.info("Adapter '%s' applies %s%s.", name, loaded.info.applied, notes)
         for warning in (*findings.left_out(), *findings.warnings):
             logger.warning("Adapter '%s': %s", name, warning)
     return lora

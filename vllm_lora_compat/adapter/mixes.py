@@ -1,0 +1,104 @@
+"""A mix of adapters, such as `a*0.7+b`: how it is written, and how it travels in place of a path."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, dataclass
+
+from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+
+MOST_PARTS = 8
+MOST_LIVE, MOST_LIVE_FOR_EACH = 32, 8  # mixes in one engine, and those that one adapter is a part of
+_PREFIX = "lora-compat-mix:"
+_FIRST_ID, _IDS = 2**30, 2**29  # above those that servers count up, and below the registry's spare ones
+_LONGEST, _MOST_SIGNS = 4096, 32
+_NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+_IS_NUMBER = re.compile(_NUMBER, re.ASCII).fullmatch
+Term = tuple[str, float]  # a name, and its weight
+
+
+@dataclass(frozen=True, order=True)
+class Part:
+    lora_id: int
+    name: str
+    path: str
+    weight: float
+
+
+def parse(text: str, is_known: Callable[[str], bool]) -> list[Term]:
+    """Empty unless it is made of known names. A name may itself hold `+` or `*`. Raises a refusal."""
+    pieces = text.split("+")
+    if len(text) > _LONGEST or len(pieces) > _MOST_SIGNS or is_known(text):
+        return []
+    readings: list[list[list[Term]]] = [[[]]]  # for each number of pieces, up to two
+    for end in range(1, len(pieces) + 1):
+        found = (
+            [*earlier, term]
+            for start in range(end)
+            for term in _terms("+".join(pieces[start:end]).strip(), is_known)
+            for earlier in readings[start]
+        )
+        readings.append(list(found)[:2])
+    if len(readings[-1]) > 1:
+        cause = "the adapters' names let it be read in two ways"
+        raise AdapterRefused(Code.AMBIGUOUS, cause, "Load them under names without + and *.", text)
+    terms = next(iter(readings[-1]), [])
+    check(terms, text)
+    return terms
+
+
+def _terms(text: str, is_known: Callable[[str], bool]) -> Iterable[Term]:
+    if is_known(text):
+        yield text, 1.0
+    for name, weight in (text.rpartition("*")[::2], text.partition("*")[::-2]):
+        if "*" in text and _IS_NUMBER(weight.strip()) and is_known(name.strip()):
+            yield name.strip(), float(weight)
+
+
+def check(terms: Sequence[Term], name: str) -> None:
+    if len(terms) > MOST_PARTS:
+        cause = f"it mixes {len(terms)} adapters, and the limit is {MOST_PARTS}"
+        raise AdapterRefused(Code.TOO_LARGE, cause, "Combine some with PEFT's add_weighted_adapter.", name)
+    if len(dict(terms)) < len(terms):
+        raise AdapterRefused(Code.AMBIGUOUS, "it names an adapter twice", "Give each one weight.", name)
+    if not all(math.isfinite(weight) for _, weight in terms):
+        raise AdapterRefused(Code.NOT_FINITE, "one of its weights is not finite", "Use a smaller one.", name)
+
+
+def name_of(terms: Iterable[Term]) -> str:
+    return "+".join(name if weight == 1 else f"{name}*{weight!r}" for name, weight in terms)
+
+
+def path_of(parts: Iterable[Part]) -> str:
+    """The same for any order of the parts."""
+    return _PREFIX + json.dumps([astuple(part) for part in sorted(parts)])
+
+
+def id_of(path: str) -> int:
+    """Every front end works out the same one. The registry refuses a mix whose id another has."""
+    return _FIRST_ID + int.from_bytes(hashlib.sha256(path.encode()).digest()[:8], "big") % _IDS
+
+
+def is_mix(path: str) -> bool:
+    return path.startswith(_PREFIX)
+
+
+def parts_of(path: str) -> list[Part]:
+    """Empty for an adapter's path. Raises a refusal."""
+    if not is_mix(path):
+        return []
+    try:
+        parts = [Part(int(i), str(n), str(p), float(w)) for i, n, p, w in json.loads(path[len(_PREFIX) :])]
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        parts = []
+    if not parts:
+        raise AdapterRefused(Code.NOT_FOUND, f"{printable(path)} is not a folder", "Check the path.")
+    check([(part.name, part.weight) for part in parts], "")
+    return parts
+
+
+def joined(digests: Iterable[object]) -> str:
+    """Of its parts' digests. It does not depend on their ids."""
+    return hashlib.sha256(repr(sorted(map(repr, digests))).encode()).hexdigest()

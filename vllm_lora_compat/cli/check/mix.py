@@ -1,0 +1,63 @@
+"""Whether adapters that can each be served can also be mixed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from vllm_lora_compat.adapter import digests, extras
+from vllm_lora_compat.cli.check import fitting, new_embeddings, outline, precision, serving
+from vllm_lora_compat.cli.task import GENERATE, engine_task
+from vllm_lora_compat.plan import mixing
+from vllm_lora_compat.plan.capacity.room import fit_to_room, next_rank, rank_for_mixes
+from vllm_lora_compat.plan.convert.planner import Plan
+from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    folder: Path
+    weight: float
+    brings: list[str]
+
+
+def planned(
+    parts: Sequence[Part], base: outline.Base, release: Version, given: serving.Server | None
+) -> tuple[Plan, ServedModel]:
+    """Raises the refusal that the server would. Without one, a server is started for these adapters."""
+    _check_folders([part for part in parts if part.brings])
+    weighted = [
+        mixing.Weighted(p.name, new_embeddings.read(p.folder, release, Findings()), p.weight) for p in parts
+    ]
+    server = given or serving.Server(lora_modules=[f"part={part.folder}" for part in parts])
+    chosen = (given.pooling_task or GENERATE) if given else None
+    task = engine_task(weighted[0].adapter, base.config.architectures, release, chosen)
+    dtype = precision.named("--dtype", server.dtype) or precision.automatic(base, release, task != GENERATE)
+    start_up = fitting.StartUp(server, release, parts[0].folder, weighted[0].adapter)
+    served, findings = outline.outline(base, release, task, dtype, start_up.tokens, base.folder), Findings()
+    served.reads_adapter_tokenizer = True
+    plan = mixing.sketch_of(weighted, served, findings)
+    if not given:
+        server.max_lora_rank = rank_for_mixes(next_rank(plan.rank) or 0)
+        start_up = fitting.StartUp(server, release, parts[0].folder, weighted[0].adapter)
+    fit_to_room(plan, served.description, start_up.make_room(served), findings, is_mix=True)
+    if refusal := findings.refusal():
+        raise refusal
+    return plan, served
+
+
+def _check_folders(parts: Sequence[Part]) -> None:
+    """A server compares what it has read of them. Without one, the files have to do."""
+
+    def brought(part: Part) -> object:
+        saved = extras.read_extras(part.folder, Findings())
+        tokenizer = "tokenizer" in part.brings and digests.of_extra(part.folder / "tokenizer.json")
+        pooled = saved.pooling.labels, saved.pooling.inputs and digests.of_extras(part.folder)
+        return part.brings, saved.templates, saved.swift, saved.end_token, saved.end_ids, tokenizer, pooled
+
+    for other in (part for part in parts[1:] if brought(part) != brought(parts[0])):
+        cause = f"{parts[0].name} and {other.name} differ in their template, tokenizer or settings"
+        raise AdapterRefused(Code.AMBIGUOUS, cause, "Mix adapters that were trained on text of one form.")

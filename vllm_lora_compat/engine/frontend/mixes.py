@@ -1,0 +1,88 @@
+"""Takes a request's model name, such as `a*0.7+b`, for a mix of the adapters that are loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import TYPE_CHECKING
+
+from vllm_lora_compat.adapter import mixes
+from vllm_lora_compat.engine import reading
+from vllm_lora_compat.engine.compat import releases
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.core.requests import as_client_error
+from vllm_lora_compat.engine.frontend import metrics
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.refusal import AdapterRefused, Code
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import (
+        ChatCompletionRequest,
+        LoRARequest,
+        OpenAIServingChat,
+        OpenAIServingModels,
+    )
+
+IN_METRICS = "mix"
+
+
+def request_for(weighted: Sequence[tuple[LoRARequest, float]], name: str = "") -> LoRARequest:
+    parts = sorted(mixes.Part(r.lora_int_id, r.lora_name, reading.path_of(r), float(w)) for r, w in weighted)
+    terms = [(part.name, part.weight) for part in parts]
+    name = name or mixes.name_of(terms)
+    if not parts:
+        raise ValueError("A mix needs at least one adapter.")
+    if not this_process.exact_mode_has("mixes"):
+        remedy = (
+            f"Serve it on vLLM {releases.FIRST_WITH_FOLDERS} or later, with all of the plugin's patches on."
+        )
+        raise AdapterRefused(Code.UNSUPPORTED_METHOD, "this engine cannot mix adapters", remedy, name)
+    mixes.check(terms, name)
+    return reading.request_for(name, mixes.id_of(path := mixes.path_of(parts)), path)
+
+
+def named(models: OpenAIServingModels, name: str | None) -> LoRARequest | None:
+    """None unless it is a mix. A model or an adapter that has this very name comes first."""
+    if not name or models.is_base_model(name) or not this_process.exact_mode_has("mixes"):
+        return None
+    loaded = models.lora_requests
+    try:
+        terms = mixes.parse(name, loaded.__contains__)
+    except AdapterRefused as refusal:
+        metrics.count_refusal(refusal, 0)
+        raise as_client_error(refusal) from None
+    return request_for([(loaded[each], weight) for each, weight in terms], name) if terms else None
+
+
+def check_model(original: Function) -> Function:
+    async def check(handler: OpenAIServingChat, request: ChatCompletionRequest) -> object:
+        error = await original(handler, request)  # in which a resolver may find an adapter of this name
+        if (error and error.error.code != HTTPStatus.NOT_FOUND) or not named(handler.models, request.model):
+            return error
+        locks = handler.models.lora_resolver_lock  # it keeps one for each name that it has looked for
+        if request.model in locks and not locks[request.model].locked():
+            del locks[request.model]
+        return None
+
+    return check
+
+
+def get_adapters(original: Function) -> Function:
+    def get(
+        handler: OpenAIServingChat, request: ChatCompletionRequest, *args: object, **kwargs: object
+    ) -> object:
+        return named(handler.models, request.model) or original(handler, request, *args, **kwargs)
+
+    return get
+
+
+def new_request_state(original: Function) -> Function:
+    """The engine's metrics keep a series for each name that they have seen."""
+
+    def create(*args: object, **kwargs: object) -> object:
+        state = original(*args, **kwargs)
+        if state.lora_request and mixes.is_mix(reading.path_of(state.lora_request)):
+            state.lora_name = IN_METRICS
+        return state
+
+    return create

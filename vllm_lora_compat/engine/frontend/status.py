@@ -1,0 +1,63 @@
+"""What is served under each adapter's name: on /v1/models, and for the offline `LLM`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import TYPE_CHECKING
+
+from vllm_lora_compat.engine.compat import releases, symbols
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.core import scheduling
+from vllm_lora_compat.engine.frontend.admission import profiles_in
+from vllm_lora_compat.engine.messages import STATUS, Status
+from vllm_lora_compat.engine.process import this_process
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import LLM, FrontEnd, OpenAIServingModels
+
+FIELD = "lora_compat"
+_SECONDS = 2  # the core answers between steps, and probes use this route
+
+
+def show_models(original: Function) -> Function:
+    async def show(models: OpenAIServingModels, *args: object, **kwargs: object) -> object:
+        front, found = models.engine_client, []
+        if not models.lora_requests or not (ask := symbols.CALL_CORE_ASYNC.of(symbols.ASYNC_CORE.of(front))):
+            return await original(models, *args, **kwargs)
+        with contextlib.suppress(Exception):  # stock vLLM lists its models even when the core is dead
+            found = await asyncio.wait_for(asyncio.shield(ask(STATUS)), _SECONDS)
+        by_id = {each.lora_id: each for each in map(Status.from_wire, found)}
+        listed = await original(models, *args, **kwargs)
+        for card in (card for card in listed.data if card.id in models.lora_requests):
+            status = by_id.get(models.lora_requests[card.id].lora_int_id)
+            setattr(card, FIELD, _shown(front, status) if status else {"state": "unknown"})  # type: ignore[arg-type]
+        return listed
+
+    return show
+
+
+def of_offline(llm: LLM) -> dict[str, dict[str, object]]:
+    if not this_process.exact_mode_has("status"):
+        first = releases.FIRST_WITH_STATUS
+        raise RuntimeError(f"The status needs vLLM {first} or later, with all of the plugin's patches on.")
+    front = llm.llm_engine
+    core = symbols.LOCAL_CORE.of(front.engine_core)
+    found = scheduling.status(core) if core else symbols.CALL_CORE.of(front.engine_core)(STATUS)
+    return {each.name: _shown(front, each) for each in map(Status.from_wire, found)}
+
+
+def _shown(front: FrontEnd, status: Status) -> dict[str, object]:
+    info, profiles = status.info, profiles_in(symbols.SYNC_PROCESSOR.of(front))
+    brought = profiles.summary_of(status.lora_id) if profiles else ""
+    return {
+        "version": info.digest,
+        "state": status.state,
+        "method": info.method or None,
+        "rank": info.rank,
+        "applied": info.applied or None,
+        "is_partial": info.is_partial,
+        "brings": brought.split(", ") if brought else [],
+        "bytes": status.size,
+        "other_base": info.other_base or None,
+    }

@@ -1,0 +1,117 @@
+"""Plans a mix: what PEFT computes with all of its adapters active, and `set_scale` on each."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from vllm_lora_compat.adapter.changes import Change, Factors, LowRank, ScaleShift
+from vllm_lora_compat.adapter.saved import Adapter
+from vllm_lora_compat.plan.capacity.room import Room, fit_to_room
+from vllm_lora_compat.plan.convert.deriving import Derivations
+from vllm_lora_compat.plan.convert.planner import Plan, make_plan, sketch
+from vllm_lora_compat.plan.description import ServedModel
+from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
+
+_COMBINE = "Combine them into one adapter with PEFT, and load that."
+
+
+@dataclass(frozen=True)
+class Weighted:
+    name: str
+    adapter: Adapter
+    weight: float
+
+    @functools.cached_property
+    def has_only_factors(self) -> bool:
+        """On its outputs: no DoRA, and no bias in place of the base's."""
+        return all(each.bias is None and each.magnitude is None for each in self.adapter.modules)
+
+
+def judge(parts: Sequence[Weighted], served: ServedModel, room: Room, findings: Findings) -> Plan:
+    """A mix is served whole or not at all, so a fault in `findings` refuses it."""
+    fit_to_room(plan := sketch_of(parts, served, findings), served.description, room, findings, is_mix=True)
+    if findings.refusal():
+        return plan
+    plans = [make_plan(_scaled(part), served, findings, Derivations(part.name)) for part in parts]
+    return _joined(parts, plans, served, findings)
+
+
+def sketch_of(parts: Sequence[Weighted], served: ServedModel, findings: Findings) -> Plan:
+    for part in parts:
+        _check_method(part, len(parts))
+    return _joined(parts, [sketch(_scaled(part), served, findings) for part in parts], served, findings)
+
+
+def _check_method(part: Weighted, count: int) -> None:
+    config, name = part.adapter.config, printable(part.name)
+    if config.method != "LORA":
+        cause = f"'{name}' is {printable(config.method)}, and PEFT scales and adds only LoRA"
+    elif config.residual_init:
+        cause = f"'{name}' ({config.residual_init}) also changes the base weights, which has no scale"
+    elif config.invocation and count > 1:
+        cause = f"'{name}' is an activated LoRA, which applies to only some of the tokens"
+    else:
+        return
+    raise AdapterRefused(Code.UNSUPPORTED_METHOD, cause, _COMBINE)
+
+
+def _scaled(part: Weighted) -> Adapter:
+    """As in PEFT, whatever it saved beside its factors keeps its full strength."""
+    modules = [
+        replace(
+            saved,
+            **{
+                name: each.float() * part.weight
+                for name in ("b", "b_bias")
+                if (each := getattr(saved, name)) is not None
+            },
+        )
+        for saved in part.adapter.modules
+    ]
+    return replace(part.adapter, modules=modules)
+
+
+def _joined(
+    parts: Sequence[Weighted], plans: Sequence[Plan], served: ServedModel, findings: Findings
+) -> Plan:
+    usual = served.description.vocabulary
+    if len(lengths := {plan.vocabulary for plan in plans} - {usual}) > 1:
+        raise AdapterRefused(Code.VOCABULARY, "its adapters have vocabularies of different lengths", _COMBINE)
+    whole = Plan(max(lengths, default=usual), invocation=plans[0].invocation)
+    for module in dict.fromkeys(name for plan in plans for name in plan.changes):
+        changing = [(part, plan) for part, plan in zip(parts, plans, strict=True) if module in plan.changes]
+        changes = [change for _, plan in changing for change in plan.changes[module]]
+        if len(changing) > 1 and not all(_adds_up(*each, module) for each in changing):
+            names = " and ".join(f"'{printable(part.name)}'" for part, _ in changing)
+            cause = f"{names} change it, and only low-rank factors add up"
+            findings.fault(module, AdapterRefused(Code.AMBIGUOUS, cause, _COMBINE))
+            continue
+        whole.changes[module] = _summed(changes) if len(changing) > 1 else changes
+        whole.sources[module] = [each for _, plan in changing for each in plan.sources.get(module, ())]
+    return whole
+
+
+def _adds_up(part: Weighted, plan: Plan, module: str) -> bool:
+    """A bias on B adds up too."""
+    kinds = (LowRank, ScaleShift) if part.has_only_factors else (LowRank,)
+    return all(isinstance(change, kinds) for change in plan.changes[module])
+
+
+def _summed(changes: list[Change]) -> list[Change]:
+    summed: list[Change] = []
+    if factors := [each for each in changes if isinstance(each, LowRank)]:
+        slices = tuple(map(_side_by_side, zip(*(each.slices for each in factors), strict=True)))
+        summed.append(LowRank(slices, tuple(rows for each in factors for rows in each.rows)))
+    if shifts := [each for each in changes if isinstance(each, ScaleShift)]:
+        summed.append(ScaleShift(shifts[0].scale, torch.stack([each.shift for each in shifts]).sum(0)))
+    return summed
+
+
+def _side_by_side(parts: Sequence[Factors]) -> Factors:
+    """An unchanged slice has one column of zeros, which need not take up a rank."""
+    used = [each for each in parts if each.rank > 1 or each.a.any()] or parts[:1]
+    return Factors(
+        torch.cat([each.a.float() for each in used], -2), torch.cat([each.scaled_b() for each in used], -1)
+    )
