@@ -28,7 +28,7 @@ ALSO_ON_V1 = ("features", "fleet", "gates", "refusals", "reloading", "trainers",
 ON_GPU = (
     *("traffic", "compile", "features", "architectures", "towers", "encoders", "experts", "aliases"),
     *("measured", "quantised", "vocabulary", "classifiers", "batching", "reloading", "fleet"),
-    *("other_features", "isolation", "versions"),
+    *("other_features", "isolation", "versions", "latent_attention", "fused_norms", "narrowing"),
 )
 TRAINERS = {
     "trl": ("trl==1.20.0", "peft"),
@@ -144,6 +144,13 @@ def aphrodite(session: nox.Session, release: str) -> None:
 
 
 @nox.session(python=False)
+def bitsandbytes(session: nox.Session) -> None:
+    """QLoRA's base. vLLM has moved that format to a plugin, which the other sessions leave out."""
+    with engine(session, NEWEST, "vllm-bnb-plugin==0.0.3") as programs:
+        python(session, programs, "pytest", "-q", "tests/engine/test_quantised.py", "-k", "bitsandbytes")
+
+
+@nox.session(python=False)
 def unit(session: nox.Session) -> None:
     """The tests that start no engine."""
     pytest(session, NEWEST, "tests/unit", *session.posargs)
@@ -186,6 +193,8 @@ def newest(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Times stock vLLM and the plugin side by side. The steps run on a GPU if there is one."""
     parts = session.posargs or [
+        "speed",
+        "special-layers",
         "steps",
         "methods",
         "activated",
@@ -202,7 +211,7 @@ def benchmarks(session: nox.Session) -> None:
     ]
     with engine(session, NEWEST) as programs:
         for part in parts:
-            on_gpu = part == "steps" and has_gpu(programs)
+            on_gpu = part in ("speed", "steps") and has_gpu(programs)
             python(session, programs, "benchmarks.run", part, TEST_GPU="bfloat16" if on_gpu else None)
 
 

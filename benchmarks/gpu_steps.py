@@ -74,25 +74,24 @@ def _compare(closed: Deployment, wave: list[Deployment]) -> Iterator[tuple[str, 
     def start(deployment: Deployment) -> Engine:
         settings = deployment.settings | {"OMP_NUM_THREADS": "3"}
         engine = running.enter_context(offline(deployment.adapter.base, settings, **OPTIONS))
-        _round(engine, deployment)  # loads the adapter, and compiles what is left
+        one_round(engine, [reference(deployment.adapter)])  # loads the adapter, and compiles what is left
         return engine
 
     deployments = [closed, *wave]
     with contextlib.ExitStack() as running, ThreadPoolExecutor() as pool:
         engines = list(zip(pool.map(start, deployments), deployments, strict=True))
-        rounds = [[_round(*each) for each in engines] for _ in range(ROUNDS)]
-        kernels = [e.run(in_engine.kernels, _prompts(8, 16), reference(d.adapter)) for e, d in engines]
+        rounds = [[one_round(e, [reference(d.adapter)]) for e, d in engines] for _ in range(ROUNDS)]
+        kernels = [e.run(in_engine.kernels, _prompts(8, 16), [reference(d.adapter)]) for e, d in engines]
     for index, deployment in enumerate(deployments):
         for step in rounds[0][0]:
             yield f"{deployment.name}: {step}", summary([[t[step] for t in turn] for turn in rounds], index)
         yield f"{deployment.name}: launches", f"{sum(count for count, _ in kernels[index].values()):.0f}"
 
 
-def _round(engine: Engine, deployment: Deployment) -> dict[str, float]:
+def one_round(engine: Engine, adapters: in_engine.Adapters) -> dict[str, float]:
     def steps(requests: int, tokens: int, count: int) -> list[float]:
-        return engine.run(in_engine.wall_seconds, _prompts(requests, tokens), adapter, count)
+        return engine.run(in_engine.wall_seconds, _prompts(requests, tokens), adapters, count)
 
-    adapter = reference(deployment.adapter)
     times = {name: statistics.median(steps(size, 16, STEPS)[4:-2]) for name, size in BATCHES.items()}
     return times | {"prefill": min(sum(steps(*PREFILL, 1)) for _ in range(2))}
 

@@ -16,6 +16,7 @@ import torch
 from tests.support import in_engine
 
 Reference = tuple[str, int, str]
+Adapters = list[Reference | None]  # the prompts take them in turn
 _seconds: list[float] = []
 
 
@@ -49,13 +50,13 @@ def install_clock() -> None:
     kernels.cpu_attention_with_kv_cache = timed(kernels.cpu_attention_with_kv_cache, -1)
 
 
-def add_requests(prompts: list[list[int]], adapter: Reference, steps: int) -> None:
+def add_requests(prompts: list[list[int]], adapters: Adapters, steps: int) -> None:
     """The first step reads the prompts. The others decode."""
     from vllm import SamplingParams
 
-    engine, request = in_engine.llm.llm_engine, in_engine.lora_request(adapter)
+    engine, requests = in_engine.llm.llm_engine, itertools.cycle(map(in_engine.lora_request, adapters))
     sampling = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
-    for prompt in prompts:
+    for prompt, request in zip(prompts, requests, strict=False):
         engine.add_request(str(uuid.uuid4()), {"prompt_token_ids": prompt}, sampling, lora_request=request)
 
 
@@ -77,27 +78,46 @@ def finish() -> list[float]:
     return [later - earlier for earlier, later in itertools.pairwise(moments)]
 
 
-def wall_seconds(prompts: list[list[int]], adapter: Reference, steps: int) -> list[float]:
-    add_requests(prompts, adapter, steps)
+def wall_seconds(prompts: list[list[int]], adapters: Adapters, steps: int) -> list[float]:
+    add_requests(prompts, adapters, steps)
     return finish()
 
 
-def operators(prompts: list[list[int]], adapter: Reference) -> Counter[str]:
+def operators(prompts: list[list[int]], adapters: Adapters) -> Counter[str]:
     with torch.profiler.profile() as profile:
-        wall_seconds(prompts, adapter, 2)
+        wall_seconds(prompts, adapters, 2)
     return Counter({event.key: event.count for event in profile.key_averages() if "::" in event.key})
 
 
-def kernels(prompts: list[list[int]], adapter: Reference) -> dict[str, tuple[float, float]]:
+def kernels(prompts: list[list[int]], adapters: Adapters) -> dict[str, tuple[float, float]]:
     """The launches and microseconds of each GPU kernel in one decoding step."""
     more, totals = 10, {}
     for sign, steps in ((1, 4 + more), (-1, 4)):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            wall_seconds(prompts, adapter, steps)
+            wall_seconds(prompts, adapters, steps)
         for event in (event for event in profile.key_averages() if event.device_time_total):
             count, spent = totals.get(event.key, (0, 0))
             totals[event.key] = count + sign * event.count, spent + sign * event.device_time_total
     return {name: (count / more, spent / more) for name, (count, spent) in totals.items() if count}
+
+
+def lora_launches(prompts: list[list[int]], adapters: Adapters) -> int:
+    """Of vLLM's Triton kernels for LoRA, in one decoding step. They are counted and not run."""
+    from triton.runtime.interpreter import GridExecutor
+
+    launched, usual = [], GridExecutor.__call__
+
+    def launch(kernel: GridExecutor, *args: Any, **kwargs: Any) -> None:
+        if "lora" in kernel.fn.__name__:
+            launched.append(kernel.fn.__name__)
+        else:
+            usual(kernel, *args, **kwargs)
+
+    GridExecutor.__call__, totals = launch, []
+    for steps in (1, 2):
+        wall_seconds(prompts, adapters, steps)
+        totals.append(len(launched))
+    return totals[1] - 2 * totals[0]
 
 
 def clock_the_probe() -> None:

@@ -9,7 +9,7 @@ import peft
 
 from benchmarks import in_engine
 from benchmarks.ratios import summary
-from benchmarks.steps import BASE, OPTIONS, ROUNDS, take_turns
+from benchmarks.steps import BASE, OPTIONS, timed_rounds
 from tests.support.adapters import LINEAR, NORMS, train
 from tests.support.machine import reserve
 from tests.support.offline import offline, reference
@@ -33,10 +33,8 @@ def steps() -> Iterator[tuple[str, str]]:
         for config in configs.values():
             adapter = train(BASE, config=config)
             engine = running.enter_context(offline(BASE, reserve("none", adapter), **OPTIONS))
-            engine.run(in_engine.keep_freed_memory)
-            engine.run(in_engine.install_clock)
-            engines.append((engine, reference(adapter)))
-        rounds = [take_turns(engines) for _ in range(ROUNDS + 1)][1:]
+            engines.append((engine, [reference(adapter)]))
+        rounds = timed_rounds(engines)
     for index, name in enumerate(configs):
         yield f"{name}: decode", summary([step for each in rounds for step in each[1:]], index)
         yield f"{name}: prefill", summary([each[0] for each in rounds], index)
@@ -52,10 +50,10 @@ def first_token() -> Iterator[tuple[str, str]]:
         for seed in range(4):  # the first loads the adapters
             words = random.Random(seed).choices(range(1000, 40_000), k=CONTEXT + QUESTION)
             prompt = [*words[:CONTEXT], *INVOCATION, *words[CONTEXT:]]
-            engine.run(in_engine.wall_seconds, [words[:CONTEXT]], None, 1)
+            engine.run(in_engine.wall_seconds, [words[:CONTEXT]], [None], 1)
             turns += [
                 [
-                    sum(engine.run(in_engine.wall_seconds, [prompt], reference(each), 1))
+                    sum(engine.run(in_engine.wall_seconds, [prompt], [reference(each)], 1))
                     for each in (plain, activated)
                 ]
             ]

@@ -2,7 +2,7 @@
 
 python -m benchmarks.run [PART...]
 
-With TEST_GPU set to a dtype, `steps` runs on the GPU.
+With TEST_GPU set to a dtype, `speed` and `steps` run on the GPU.
 """
 
 import contextlib
@@ -19,6 +19,8 @@ from benchmarks import (
     loads,
     methods,
     refusals,
+    special_layers,
+    speed,
     stalls,
     start_up,
     steps,
@@ -44,6 +46,8 @@ def import_time() -> Iterator[tuple[str, str]]:
 
 
 PARTS = {
+    "speed": speed.measure,
+    "special-layers": special_layers.measure,
     "steps": gpu_steps.measure if GPU_DTYPE else steps.measure,
     "methods": methods.steps,
     "activated": methods.first_token,

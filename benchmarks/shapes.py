@@ -1,7 +1,6 @@
 """Models and adapters of real sizes, with random values and without building the model."""
 
 import json
-from pathlib import Path
 
 import torch
 import transformers
@@ -18,34 +17,47 @@ SHAPES = {
     "70B": _LLAMA
     | {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64},
 }
+_EXPERTS = {
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "head_dim": 128,
+    "num_experts": 128,
+}  # Qwen3-30B-A3B
 
 
 def config_alone(shape: str) -> Base:
     """For `load_format="dummy"`."""
-    base = Base(scratch() / shape, "LlamaForCausalLM")
-    transformers.LlamaConfig(architectures=[base.model_class], **SHAPES[shape]).save_pretrained(base.path)
+    family, fields = ("Llama", SHAPES[shape]) if shape in SHAPES else ("Qwen3Moe", _EXPERTS)
+    base = Base(scratch() / shape, f"{family}ForCausalLM")
+    config = getattr(transformers, f"{family}Config")(architectures=[base.model_class], **fields)
+    config.save_pretrained(base.path)
     return base
 
 
 def random_adapter(
-    base: Base, number: int, is_dora: bool = False, saves: tuple[str, ...] = (), rank: int = RANK
+    base: Base,
+    number: int,
+    is_dora: bool = False,
+    saves: tuple[str, ...] = (),
+    rank: int = RANK,
+    targets: list[str] = LINEAR,
 ) -> Adapter:
-    """LoRA on every linear layer. `saves` is for `modules_to_save`."""
+    """`saves` is for `modules_to_save`."""
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(base.path))
+        model = getattr(transformers, base.model_class)(transformers.AutoConfig.from_pretrained(base.path))
     shapes: dict[str, tuple[int, ...]] = {}
     for name, module in model.named_modules():
-        if (leaf := name.rpartition(".")[2]) in LINEAR:
+        if (leaf := name.rpartition(".")[2]) in targets:
             shapes[f"{name}.lora_A.weight"] = (rank, module.in_features)
             shapes[f"{name}.lora_B.weight"] = (module.out_features, rank)
             shapes |= {f"{name}.lora_magnitude_vector": (module.out_features,)} if is_dora else {}
         elif leaf in saves:
             shapes[f"{name}.weight"] = module.weight.shape
-    path = Path(f"{base.path}-adapter-{number}")
+    path = scratch() / f"{base.path.name}-adapter-{number}"
     path.mkdir()
     tensors = {f"base_model.model.{name}": _noise(shape) for name, shape in shapes.items()}
     save_file(tensors, path / WEIGHTS)
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": LINEAR}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     (path / CONFIG).write_text(json.dumps(config | {"use_dora": is_dora, "modules_to_save": saves or None}))
     return Adapter(base, path, number, path)
 

@@ -19,6 +19,7 @@ from tests.support.offline import Engine, offline, reference
 BASE = Base(Path("HuggingFaceTB/SmolLM2-135M"), "LlamaForCausalLM")
 PROMPTS = [random.Random(seed).choices(range(1000, 40_000), k=16) for seed in range(8)]
 ROUNDS, STEPS = 7, 6
+Engines = list[tuple[Engine, list[in_engine.Reference | None]]]  # each with its requests' adapters
 OPTIONS = {"max_loras": 1, "enable_prefix_caching": False, "kv_cache_memory_bytes": 2**27}
 
 
@@ -35,14 +36,10 @@ def measure() -> Iterator[tuple[str, str]]:
     }
     with contextlib.ExitStack() as running:
         engines = [
-            (running.enter_context(offline(BASE, settings, **OPTIONS | options)), reference(adapter))
+            (running.enter_context(offline(BASE, settings, **OPTIONS | options)), [reference(adapter)])
             for adapter, settings, options in deployments.values()
         ]
-        for engine, _ in engines:
-            engine.run(in_engine.keep_freed_memory)
-            engine.run(in_engine.install_clock)
-        # The first round loads the adapters.
-        rounds = [take_turns(engines) for _ in range(ROUNDS + 1)][1:]
+        rounds = timed_rounds(engines)
         closed, stock = (engine.run(in_engine.operators, PROMPTS, adapter) for engine, adapter in engines[:2])
     different = (stock - closed) + (closed - stock)
     yield "Plain LoRA, closed: operator calls", f"{different.total()} of {stock.total()} differ from stock"
@@ -55,10 +52,18 @@ def measure() -> Iterator[tuple[str, str]]:
     yield "PEFT's DoRA", f"{decode:.0f} ms (decode) and {prefill:.0f} ms (prefill)"
 
 
-def take_turns(engines: list[tuple[Engine, in_engine.Reference]]) -> list[list[float]]:
+def timed_rounds(engines: Engines, prompts: list[list[int]] = PROMPTS) -> list[list[list[float]]]:
+    """By round, step and engine."""
+    for engine, _ in engines:
+        engine.run(in_engine.keep_freed_memory)
+        engine.run(in_engine.install_clock)
+    return [_take_turns(engines, prompts) for _ in range(ROUNDS + 1)][1:]  # the first loads the adapters
+
+
+def _take_turns(engines: Engines, prompts: list[list[int]]) -> list[list[float]]:
     """The engines take turns at every step, so that a slow spell of the machine reaches them all."""
     for engine, adapter in engines:
-        engine.run(in_engine.add_requests, PROMPTS, adapter, STEPS)
+        engine.run(in_engine.add_requests, prompts, adapter, STEPS)
     steps = [[engine.run(in_engine.next_step_seconds) for engine, _ in engines] for _ in range(STEPS)]
     for engine, _ in engines:
         engine.run(in_engine.finish)

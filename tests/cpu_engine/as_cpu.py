@@ -28,7 +28,11 @@ def prepare(release):
         "vllm.platforms.cpu": lambda cpu: (lora_kernels(cpu), forking(cpu)),
         "vllm.model_executor.custom_op": pytorch_forms,
         "vllm.model_executor.layers.fused_moe.experts.triton_moe": experts,
-        "vllm.model_executor.kernels.linear": four_bit_weights,
+        "vllm.model_executor.kernels.linear": lambda kernels: (
+            four_bit_weights(kernels),
+            fp8_weights(kernels),
+        ),
+        "vllm_bnb_plugin.bitsandbytes_loader": weights_stay_here,
         "vllm.distributed.device_communicators.shm_broadcast": patient_workers,
     }
     if release >= (0, 35):
@@ -250,3 +254,29 @@ def four_bit_weights(kernels):
         get_min_capability = classmethod(lambda _cls: -1)
 
     kernels._POSSIBLE_KERNELS[kernels.PlatformEnum.CPU] = [Interpreted]
+
+
+def fp8_weights(kernels):
+    """Blocks of weights, widened at each call. As with the CPU's own kernel, the inputs are not quantised."""
+    import torch
+
+    if not hasattr(kernels, "CPUFp8BlockLinearKernel"):
+        return
+
+    class Widening(kernels.CPUFp8BlockLinearKernel):
+        is_supported = can_implement = classmethod(lambda *_: (True, None))
+
+        def process_weights_after_loading(self, layer):
+            pass
+
+        def apply_weights(self, layer, x, bias=None, **_):
+            rows, columns = self.weight_group_shape
+            scale = layer.weight_scale_inv.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+            return torch.nn.functional.linear(x, (layer.weight.float() * scale).to(x.dtype), bias)
+
+    kernels._POSSIBLE_FP8_BLOCK_KERNELS[kernels.PlatformEnum.CPU] = [Widening]
+
+
+def weights_stay_here(loader):
+    """bitsandbytes has kernels for the CPU, but its loader moves each weight to a GPU."""
+    loader.torch.Tensor.cuda = lambda tensor, *_, **__: tensor

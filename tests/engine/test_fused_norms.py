@@ -34,8 +34,11 @@ def test_gated_norms(architecture, norms, workers):
     base = shrunk(architecture)
     alone = train(base, target_modules=["q_proj"], modules_to_save=norms[:1], frozen="lora_")
     beside_factors = train(base, target_modules=["o_proj", "down_proj"], modules_to_save=norms, seed=1)
-    with offline(base, reserve("norms") | FORK, tensor_parallel_size=workers, **NO_CACHE) as engine:
-        assert_mixed_batch(engine, base, [alone, beside_factors])
+    before_saved = train(base, target_modules=["q_proj"], modules_to_save=[norms[0], "out_proj"], seed=2)
+    with offline(
+        base, reserve("norms", before_saved) | FORK, tensor_parallel_size=workers, **NO_CACHE
+    ) as engine:
+        assert_mixed_batch(engine, base, [alone, beside_factors, before_saved])
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.support import counting, in_engine
+from tests.support import counting, in_engine, mixing
 from tests.support.adapters import ATTENTION, TABLES, train
 from tests.support.compiling import compiled, name_at_start_up
 from tests.support.kinds import assert_mixed_batch
@@ -87,6 +87,16 @@ def test_experts_that_no_adapter_changes_keep_the_kernels_without_lora():
         assert_mixed_batch(engine, adapter.base, [adapter], HALF_TOLERANCE)
 
 
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_experts_that_were_built_for_lora_stay_wrapped():
+    """Some of those kernels stop without their LoRA layer."""
+    adapter = train(base_model("qwen2_moe"), target_modules=r".*shared_expert\.down_proj")
+    with closed([adapter], TRITON, **FOR_TRITON) as engine:
+        assert engine.run(counting.experts_take_lora) == {True}
+        assert any(name.endswith(".experts") for name in engine.run(counting.ranks))
+
+
 def test_an_open_deployment_takes_what_it_expects_and_names_the_restart_for_more(base, default):
     like_it = train(base, target_modules=["v_proj", "down_proj"], seed=1)
     beyond = [
@@ -138,6 +148,8 @@ def test_replaced_weights_have_room_only_for_the_adapters_that_have_them(base, d
             assert_mixed_batch(engine, base, turn)
         with pytest.raises(EngineError, match=r"no-room.*taken by the start-up adapters"):
             engine.complete([saved[0].copy()])
+        with pytest.raises(EngineError, match=r"no-room.*Restart with narrow-layers added to"):
+            engine.complete([engine.run(mixing.request, [(reference(saved[0]), 0.5)])])
 
 
 @pytest.mark.releases(">=0.11")

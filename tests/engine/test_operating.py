@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support import command, mixing
+from tests.support import command, in_engine, mixing
 from tests.support.adapters import LINEAR, NORMS, TABLES, train
 from tests.support.machine import reserve
 from tests.support.models import base_model
@@ -127,6 +127,8 @@ def test_the_fingerprint_has_the_version_that_produced_the_answer(server, client
 @has_mixes
 def test_chats_have_the_fingerprint_and_a_mix_has_its_adapters_template(server, client, base):
     load(server, "talking", train(base).with_file("chat_template.jinja", TEMPLATE.encode()))
+    same = train(base, seed=2).with_file("chat_template.jinja", TEMPLATE.encode())
+    load(server, "alike", same.with_file("generation_config.json", b"{}"))
     load(server, "silent", train(base, seed=1))
     load(server, "foreign", train(base).with_file("chat_template.jinja", f"<{TEMPLATE}".encode()))
     found, options = status(client)["talking"], {"messages": HELLO, "max_tokens": 1, "temperature": 0}
@@ -138,6 +140,9 @@ def test_chats_have_the_fingerprint_and_a_mix_has_its_adapters_template(server, 
     assert last.system_fingerprint.endswith(found["version"])
     mixed = client.chat.completions.create(model="silent+talking*0.5", **options)
     assert (mixed.model, mixed.usage.prompt_tokens) == ("silent+talking*0.5", len("[Hello]"))
+    assert client.chat.completions.create(model="alike+talking", **options).usage.prompt_tokens == len(
+        "[Hello]"
+    )
     with pytest.raises(openai.BadRequestError, match=r"ambiguous.*differ in their chat template"):
         client.chat.completions.create(model="foreign+talking", **options)
 
@@ -275,6 +280,9 @@ def test_offline(base):
         found = engine.run(mixing.status)
         assert {name: each["rank"] for name, each in found.items()} == {a.name: 4, mix[0]: 8}
         assert json.dumps(found)
+        shutil.copytree((later := train(base, seed=2)).path, b.path, dirs_exist_ok=True)
+        engine.run(in_engine.remove, b.id)
+        assert error(mixing.oracle([(a, 0.7), (later, -1)]), *engine.complete([mix]), base) < TOLERANCE
         for step in range(1, 41):
             engine.complete([engine.run(mixing.request, [(reference(a), step / 50)])], max_tokens=1)
         assert len(engine.run(mixing.status)) == 1 + 8

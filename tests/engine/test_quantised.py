@@ -1,4 +1,6 @@
-"""Adapters on a 4-bit base, against PEFT on its dequantised weights."""
+"""Adapters on a quantised base, against PEFT on its dequantised weights."""
+
+from importlib.util import find_spec
 
 import pytest
 
@@ -14,9 +16,17 @@ from tests.support.quantise import quantised
 @pytest.mark.releases(">=0.35")
 @pytest.mark.parametrize(
     "method",
-    ["awq", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gptq", "compressed-tensors"))],
+    [
+        "awq",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("gptq", "compressed-tensors", "fp8", "bitsandbytes")
+        ),
+    ],
 )
 def test_matches_peft_on_the_dequantised_weights(method):
+    if method == "bitsandbytes" and not find_spec("vllm_bnb_plugin"):
+        pytest.skip("needs vLLM's plugin for it, which `scripts/nox -s bitsandbytes` installs")
     packed, restored = quantised(base_model("qwen2"), method)
     adapters = list(kinds.train_all(restored, ["plain", "embedding_lora", "norms", "dora"]).values())
     with offline(

@@ -14,7 +14,9 @@ def _manager():
 def ranks():
     """Of each linear layer that vLLM wrapped, and 0 for a block of experts."""
     layers = _manager().modules.items()
-    return {name: 0 if "experts" in name else layer.lora_b_stacked[0].shape[-1] for name, layer in layers}
+    return {
+        name: 0 if name.endswith(".experts") else layer.lora_b_stacked[0].shape[-1] for name, layer in layers
+    }
 
 
 def slots():

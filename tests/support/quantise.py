@@ -55,6 +55,15 @@ def _fp8(weight):
     return stored, (values.float() * scale).reshape(weight.shape)
 
 
+def _nf4(weight):
+    from bitsandbytes import functional
+
+    packed, state = functional.quantize_4bit(weight, compress_statistics=True, quant_type="nf4")
+    stored = {f"weight.{name}": value for name, value in state.as_dict(packed=True).items()}
+    return stored | {"weight": packed}, functional.dequantize_4bit(packed, state)
+
+
+_NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 _INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
 FORMATS = {
     "gptq": (_gptq, {"bits": 4, "group_size": GROUP, "desc_act": False, "sym": True}),
@@ -68,6 +77,7 @@ FORMATS = {
         },
     ),
     "fp8": (_fp8, {"activation_scheme": "dynamic", "weight_block_size": [GROUP, GROUP]}),
+    "bitsandbytes": (_nf4, _NF4),
 }
 
 

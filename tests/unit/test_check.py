@@ -96,10 +96,13 @@ def test_a_limit_on_labels_is_named():
 
 def test_knows_the_layer_that_latent_attention_absorbs(monkeypatch):
     adapter = train(base_model("deepseek"), target_modules=["kv_b_proj"])
-    result = check(adapter)
+    saved = train(base_model("deepseek"), target_modules=["q_a_proj"], modules_to_save=["kv_b_proj"])
+    result = check(adapter, "--engine-version", "0.34.0")
     assert (result["stock"]["outcome"], result["refusal"]["code"]) == ("drops", "unsupported-layer")
+    assert check(adapter, "--engine-version", "0.35.0")["refusal"] is None
+    assert "VLLM_MLA_DISABLE=1" in check(saved, "--engine-version", "0.35.0")["refusal"]["remedy"]
     monkeypatch.setenv("VLLM_MLA_DISABLE", "1")
-    assert check(adapter)["refusal"] is None
+    assert check(adapter, "--engine-version", "0.34.0")["refusal"] is check(saved)["refusal"] is None
 
 
 def test_stock_refuses_stacked_experts_where_its_layer_takes_them_apart():

@@ -17,8 +17,10 @@ from vllm_lora_compat.engine.worker.startup import fusing
 from vllm_lora_compat.layers import rows as replaced_rows
 from vllm_lora_compat.layers.batch import Schedule
 from vllm_lora_compat.layers.classifier import IMPOSSIBLE, Classifier, DigitClassifier
+from vllm_lora_compat.layers.latent import LatentScaleShift
 from vllm_lora_compat.layers.low_rank import EmbeddingLowRank, LinearLowRank
 from vllm_lora_compat.layers.norm import NormForm, NormWeights
+from vllm_lora_compat.layers.pool import Pool
 from vllm_lora_compat.layers.rows import EmbeddingRows, HeadRows, OutputRows, Share
 from vllm_lora_compat.layers.scale_shift import ChannelScaleShift
 from vllm_lora_compat.layers.slots import Layout, SlotLayer, Slots
@@ -49,6 +51,16 @@ CASES = {
         lambda layout: ChannelScaleShift(layout, OUT),
         lambda _: (rand(OUT), rand(OUT)),
         lambda _, base, scale, shift: base * scale + shift,
+    ),
+    LatentScaleShift: (
+        lambda layout: LatentScaleShift(layout, 2, 4, 2),
+        lambda _: (rand(OUT), rand(OUT)),
+        lambda _, base, scale, shift: base * scale + shift,
+    ),
+    Pool: (
+        lambda layout: Pool(layout, OutputRows(layout, 5, IN)),
+        lambda count: (torch.randperm(OUT)[: count + 1], rand(count + 1, IN), rand(count + 1)),
+        lambda x, base, ids, rows, bias: with_columns(base, ids, rows @ x + bias),
     ),
     EmbeddingRows: (
         lambda layout: EmbeddingRows(layout, 7, IN, OUT, scale=3.0),

@@ -29,7 +29,7 @@ base-unreadable no-room too-large internal"""
 PATCH_NAMES = """load layers start-up admission-v0 admission-v1 offline-batch prompt-logprobs http-status
 reload-once metrics key-names declare-lora adapter-tokenizer qwen2.5-vl-import"""
 RESERVATION_NAMES = "embedding-lora token-rows classifier dora norms bias tower projector tables"
-SETTINGS = "RESERVE MODE REQUIRE DISABLE HOST_GIB"
+SETTINGS = "RESERVE MODE REQUIRE DISABLE HOST_GIB DISK_GIB EXPECT"
 CHECK_FIELDS = """adapter base holds stock refusal repairs extra_bytes_per_slot is_upper_bound serve warnings
 checkpoints"""
 
@@ -57,6 +57,9 @@ def test_functions_and_classes():
     assert parameters(type(refusal))[:4] == ["code", "cause", "remedy", "adapter"]
     assert parameters(mappers.Mapper)[:4] == ["name", "renames", "model_types", "transposed"]
     assert mappers.Mapper("mine", (("^a", "b"),)).candidates("a.c") == ["b.c"]
+    assert parameters(vllm_lora_compat.mix) == ["weights"] and parameters(
+        vllm_lora_compat.adapter_status
+    ) == ["llm"]
     assert parameters(tree.module_tree)[:2] == ["model", "adapter"]
 
 
@@ -76,6 +79,7 @@ def test_entry_points():
         "verify a --device cuda --base m --trust-remote-code",
         *(f"verify a --task {task}" for task in ("text", "image", "classify", "digits", "embed")),
         "layers m --adapter a",
+        "status --url u",
         "doctor",
         "patch apply",
         "patch revert",

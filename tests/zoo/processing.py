@@ -44,11 +44,15 @@ def preprocessor(model_class):
         )
         tokenizer._set_model_specific_special_tokens(_NAMED)
         tokenizer.chat_template = models.CHAT_TEMPLATE
+        if config.model_type == "paligemma":
+            tokenizer.bos_token = "<|vision_start|>"
         named = vars(_build(config, tokenizer)).items()
         tokenizer.add_tokens([str(text) for name, text in named if name.endswith("token") and text], True)
         processor = _build(config, tokenizer)
 
     def token_id(role):
+        if role == "image_token" and hasattr(processor, "full_image_sequence"):  # which calls another one so
+            return tokenizer.image_token_id
         if isinstance(known := getattr(processor, f"{role}_id", None), int):
             return known
         text = getattr(processor, role, None) or getattr(tokenizer, role, None)

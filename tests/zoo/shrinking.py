@@ -52,6 +52,8 @@ _PUBLISHED = {
     "falcon": {"ffn_hidden_size": 4 * WIDTH},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 256},
     "gemma4": {"vision_config": _GEMMA4_TOWER},
+    "gemma4_text": {"pad_token_id": 0},  # whose per-layer inputs vLLM gives to an image's tokens
+    "gemma": {"use_bidirectional_attention": False},  # in PaliGemma, as on vLLM's CPU backend
     "glmasr_encoder": {"intermediate_size": 4 * WIDTH},
     "gte": {"position_embedding_type": "rope"},
     "glm4_moe": {"head_dim": 64},

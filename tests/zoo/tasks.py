@@ -37,12 +37,18 @@ class Media:
     def __init__(self, base, name):
         self.name, processor = name, transformers.AutoProcessor.from_pretrained(base.path)
         text = f"Say what {self._placeholder(processor)} is."
+        if isinstance(processor, transformers.PaliGemmaProcessor):  # vLLM puts the image first by itself
+            text = "Say what it is."
         self._prompt = {
             "prompt": text,
             "multi_modal_data": {name: IMAGE if name == "image" else (SOUND, RATE)},
         }
+        if isinstance(processor, transformers.PaliGemmaProcessor):
+            text = f"{processor.image_token}{text}"
         item = {"images": [IMAGE]} if name == "image" else {"audio": [SOUND]}
         self._inputs = dict(processor(text=[text], return_tensors="pt", **item))
+        if isinstance(processor, transformers.Gemma3Processor | transformers.PaliGemmaProcessor):
+            del self._inputs["token_type_ids"]  # vLLM's CPU backend reads an image's tokens causally
         limit = {"count": 1, "width": 112, "height": 112} if name == "image" else {"count": 1, "length": RATE}
         self.options = LONG | {
             "limit_mm_per_prompt": dict.fromkeys(("image", "video", "audio"), 0) | {name: limit}

@@ -14,7 +14,7 @@ MOST_LIVE, MOST_LIVE_FOR_EACH = 32, 8  # mixes in one engine, and those that one
 _PREFIX = "lora-compat-mix:"
 _FIRST_ID, _IDS = 2**30, 2**29  # above those that servers count up, and below the registry's spare ones
 _LONGEST, _MOST_SIGNS = 4096, 32
-_NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+_NUMBER = r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][+-]?\d+)?"
 _IS_NUMBER = re.compile(_NUMBER, re.ASCII).fullmatch
 Term = tuple[str, float]  # a name, and its weight
 
@@ -53,7 +53,7 @@ def _terms(text: str, is_known: Callable[[str], bool]) -> Iterable[Term]:
     if is_known(text):
         yield text, 1.0
     for name, weight in (text.rpartition("*")[::2], text.partition("*")[::-2]):
-        if "*" in text and _IS_NUMBER(weight.strip()) and is_known(name.strip()):
+        if "*" in text and is_known(name.strip()) and _IS_NUMBER(weight.strip()):
             yield name.strip(), float(weight)
 
 

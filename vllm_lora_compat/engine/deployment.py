@@ -83,13 +83,10 @@ class Deployment:
         return self.vocabulary > self.base_vocabulary
 
     @property
-    def keeps_experts(self) -> bool:
-        """Engines and nodes that share experts must run the same kernels on them."""
-        return self.features.has_other_engines or self.features.has_other_nodes
-
-    @property
     def leaves_experts_out(self) -> bool:
-        return self.wishes.is_narrow and not (self.outlook.wants_experts or self.keeps_experts)
+        """Engines and nodes that share experts must run the same kernels on them."""
+        is_shared = self.features.has_other_engines or self.features.has_other_nodes
+        return self.wishes.is_narrow and not (self.outlook.wants_experts or is_shared)
 
     def trusts(self, path: str) -> bool:
         """The operator named this adapter, as the model was named."""

@@ -130,7 +130,7 @@ class Status:
 
     @classmethod
     def from_wire(cls, data: dict[str, Any]) -> Status:
-        return cls(**data | {"info": AdapterInfo(**data["info"])})
+        return cls(data["lora_id"], data["name"], data["state"], data["size"], AdapterInfo(**data["info"]))
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class LatentScaleShift(ChannelScaleShift):
         by_head.add_(torch.addcmul(shift, by_head, gain))
 
     def _by_head(self, buffer: Tensor, slots: Tensor) -> Tensor:
-        return buffer.index_select(0, slots).unflatten(1, (self.heads, -1))
+        return buffer.index_select(0, slots).view(len(slots), self.heads, -1)
 
 
 def add_low_rank(

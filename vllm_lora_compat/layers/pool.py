@@ -34,7 +34,9 @@ class Pool(SlotLayer):
         return self.layer(x, output, self.entry[slots])  # type: ignore[no-any-return]
 
     def on_batch(self, x: Tensor, output: Tensor, batch: Batch) -> Tensor:
-        return self.layer.on_batch(x, output, self._by_entry(batch)) if self._entries else output
+        if self.filled.isdisjoint(batch.counts):
+            return output
+        return self.layer.on_batch(x, output, self._by_entry(batch))
 
     def replaces(self, tokens: int, batch: Batch) -> bool:
         return self.layer.replaces(tokens, self._by_entry(batch))

@@ -48,6 +48,8 @@ def _check_method(part: Weighted, count: int) -> None:
     config, name = part.adapter.config, printable(part.name)
     if config.method != "LORA":
         cause = f"'{name}' is {printable(config.method)}, and PEFT scales and adds only LoRA"
+    elif part.adapter.unmerged or part.adapter.was_merged:
+        cause = f"'{name}' is a variant of LoRA that PEFT has to merge"
     elif config.residual_init:
         cause = f"'{name}' ({config.residual_init}) also changes the base weights, which has no scale"
     elif config.invocation and count > 1:
@@ -95,8 +97,10 @@ def _joined(
 
 def _adds_up(part: Weighted, plan: Plan, module: str) -> bool:
     """A bias on B adds up too."""
-    kinds = (LowRank, ScaleShift) if part.has_only_factors else (LowRank,)
-    return all(isinstance(change, kinds) for change in plan.changes[module])
+    others = (change for change in plan.changes[module] if not isinstance(change, LowRank))
+    return all(
+        isinstance(each, ScaleShift) and part.has_only_factors and (each.scale == 1).all() for each in others
+    )
 
 
 def _summed(changes: list[Change]) -> list[Change]:

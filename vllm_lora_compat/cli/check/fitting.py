@@ -67,6 +67,9 @@ class StartUp:
             ranks_of(self._release),
             server.max_lora_cls_labels,
             server.max_expert_lora_rank,
+            slots=server.max_loras
+            if server.max_loras > 1
+            else len(server.lora_modules),  # as it may be raised
         )
         try:
             allotment = policy.allot(self._wishes, limits, served, self._read)

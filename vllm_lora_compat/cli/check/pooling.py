@@ -26,6 +26,8 @@ def flags(
     theirs = extras.read_extras(base.folder, Findings())
     try:
         own.load(theirs.pooling, config.hidden_size)
+        if own.scored_tokens:
+            pooling_profile.check_logits(base.config)
         if own.inputs:
             source = encoding.template_of(own.inputs, saved.templates or theirs.templates)
             pooling_profile.check_template(own.inputs, source)

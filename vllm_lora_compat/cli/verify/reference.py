@@ -74,7 +74,7 @@ def answers(
     return _ask(task, tuned.eval(), "PEFT", served, also_rounded), base
 
 
-def _mix(model: peft.PeftModel, parts: Sequence[Part], device: str) -> None:
+def _mix(model: Any, parts: Sequence[Part], device: str) -> None:
     weights = {"default": parts[0].weight}
     for index, part in enumerate(parts[1:]):
         with _as_pefts(part.folder, part.adapter) as readable:

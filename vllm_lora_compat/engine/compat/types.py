@@ -4,7 +4,7 @@ What that release no longer has is described by a protocol.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from transformers import TokenizersBackend
@@ -22,7 +22,11 @@ from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.model_manager import LoRAModelManager
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
-from vllm.model_executor.layers.attention.mla_attention import MLAAttention, MLACommonMetadata
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLAAttention,
+    MLACommonDecodeMetadata,
+    MLACommonMetadata,
+)
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.renderers import BaseRenderer
 from vllm.renderers.params import ChatParams
@@ -52,6 +56,8 @@ __all__ = [
     "Executor",
     "FrontEnd",
     "InputProcessor",
+    "LatentMetadata",
+    "LatentPrompts",
     "LoRAConfig",
     "LoRALayerWeights",
     "LoRAModel",
@@ -59,7 +65,6 @@ __all__ = [
     "LoRARequest",
     "LoadLoRAAdapterRequest",
     "MLAAttention",
-    "MLACommonMetadata",
     "ModelConfig",
     "ModelRunner",
     "OpenAIServingChat",
@@ -82,6 +87,14 @@ __all__ = [
 ]
 
 FrontEnd = LLMEngine | AsyncLLM
+LatentMetadata = MLACommonMetadata[MLACommonDecodeMetadata]
+
+
+class LatentPrompts(Protocol):
+    """A backend of latent attention."""
+
+    kv_b_proj: object
+    forward_mha: Callable[..., object]
 
 
 class _Sequence(Protocol):

@@ -28,7 +28,7 @@ from vllm_lora_compat.engine.messages import (
 from vllm_lora_compat.refusal import AdapterRefused
 
 _ABANDONED_SECONDS = 600
-_ARRIVAL_SECONDS = 10  # for a request, once its adapter was admitted
+_ARRIVAL_SECONDS = 1  # for a request that was admitted. It may go to another data-parallel engine.
 _LARGEST_ID = 2**31 - 1
 
 
@@ -142,6 +142,7 @@ class Registry:
             if load.source.lora_id == lora_id and not load.source.is_reload:  # it may have read older files
                 self.cancel(key)
         if (version := self._versions.get(engine_id)) is None:
+            self._retire(lora_id)  # it may have been read only as a part of a mix
             return engine_id
         if version.lora_id != lora_id:
             return None
@@ -325,6 +326,9 @@ class Registry:
         self._earlier_paths.pop(lora_id, None)
         self._unloaded.discard(lora_id)
         self._admitted.pop(lora_id, None)
+        for mix in (each for each in self._versions.values() if lora_id in each.parts):
+            if self._is_current(mix):
+                self._retire(mix.lora_id)
 
     def _make_room(self, lora_id: int) -> None:
         """Before a load, which is refused if it does not fit beside what vLLM has cached."""

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from vllm_lora_compat.adapter import mixes
 from vllm_lora_compat.engine import reading
-from vllm_lora_compat.engine.compat import releases
+from vllm_lora_compat.engine.compat import releases, symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.core.requests import as_client_error
 from vllm_lora_compat.engine.frontend import metrics
@@ -37,6 +37,11 @@ def request_for(weighted: Sequence[tuple[LoRARequest, float]], name: str = "") -
             f"Serve it on vLLM {releases.FIRST_WITH_FOLDERS} or later, with all of the plugin's patches on."
         )
         raise AdapterRefused(Code.UNSUPPORTED_METHOD, "this engine cannot mix adapters", remedy, name)
+    if any(symbols.LOAD_INPLACE.of(each) or reading.is_in_memory(each) for each, _ in weighted):
+        cause = "one of its adapters is to be reloaded in place, or has no folder"
+        raise AdapterRefused(
+            Code.AMBIGUOUS, cause, "Reload that from a folder first, and mix a plain request.", name
+        )
     mixes.check(terms, name)
     return reading.request_for(name, mixes.id_of(path := mixes.path_of(parts)), path)
 
@@ -57,11 +62,12 @@ def named(models: OpenAIServingModels, name: str | None) -> LoRARequest | None:
 def check_model(original: Function) -> Function:
     async def check(handler: OpenAIServingChat, request: ChatCompletionRequest) -> object:
         error = await original(handler, request)  # in which a resolver may find an adapter of this name
-        if (error and error.error.code != HTTPStatus.NOT_FOUND) or not named(handler.models, request.model):
+        models, name = cast("OpenAIServingModels", handler.models), request.model or ""
+        if (error and error.error.code != HTTPStatus.NOT_FOUND) or not named(models, name):
             return error
-        locks = handler.models.lora_resolver_lock  # it keeps one for each name that it has looked for
-        if request.model in locks and not locks[request.model].locked():
-            del locks[request.model]
+        locks = models.lora_resolver_lock  # it keeps one for each name that it has looked for
+        if name in locks and not locks[name].locked():
+            del locks[name]
         return None
 
     return check
@@ -71,7 +77,8 @@ def get_adapters(original: Function) -> Function:
     def get(
         handler: OpenAIServingChat, request: ChatCompletionRequest, *args: object, **kwargs: object
     ) -> object:
-        return named(handler.models, request.model) or original(handler, request, *args, **kwargs)
+        mix = named(cast("OpenAIServingModels", handler.models), request.model)
+        return mix or original(handler, request, *args, **kwargs)
 
     return get
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from argparse import ArgumentParser
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.deployment import deployment_of
+from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.plan.capacity.narrowing import MEMORY_SHARE, slots_for
 
 if TYPE_CHECKING:
@@ -33,15 +35,19 @@ def share_batches(config: VllmConfig, named: int, on_host: int | None) -> None:
     lora = config.lora_config
     assert lora is not None
     deployment = deployment_of(lora)
-    values, is_alone = deployment.outlook.slot_values, not deployment.features.has_other_nodes
-    if not (named > lora.max_loras and values and is_alone and deployment.wishes.is_narrow):
+    slot, features, wishes = deployment.outlook.slot, deployment.features, deployment.wishes
+    if not (named > lora.max_loras and slot and wishes.is_narrow):
+        return
+    wraps_experts = not (deployment.leaves_experts_out and this_process.exact_mode_has("plain-experts"))
+    if features.has_other_nodes or features.keeps_slots_equal or (wraps_experts and _has_experts(config)):
         return
     try:
         memory = symbols.DEVICE_MEMORY.of(symbols.PLATFORM.get())()
     except Exception:  # a platform may not tell, or this process may have no device
         logger.info("--max-loras stays at %d, as the size of the device is not known.", lora.max_loras)
         return
-    size = values * symbols.LORA_DTYPE.of(lora).itemsize
+    has_one_rank = not wishes.may_raise_rank or symbols.IS_FULLY_SHARDED.of(lora)
+    size = slot.at(lora.max_lora_rank * has_one_rank) * symbols.LORA_DTYPE.of(lora).itemsize
     if (slots := slots_for(min(named, on_host or named), size, memory)) > lora.max_loras:
         lora.max_loras, lora.max_cpu_loras = slots, max(lora.max_cpu_loras or 0, slots)
         logger.info(
@@ -51,6 +57,11 @@ def share_batches(config: VllmConfig, named: int, on_host: int | None) -> None:
             slots * size / 2**20,
             100 * MEMORY_SHARE,
         )
+
+
+def _has_experts(config: VllmConfig) -> bool:
+    fields = config.model_config.hf_text_config.to_dict().items()
+    return any(value and re.search("expert|moe", name) for name, value in fields)
 
 
 def hold_all(config: VllmConfig, named: int) -> None:

@@ -14,9 +14,8 @@ from vllm_lora_compat.engine.worker.store.loaded import Loaded, part_of
 from vllm_lora_compat.engine.worker.store.loads import Loads
 from vllm_lora_compat.engine.worker.store.versions import Store
 from vllm_lora_compat.layers.pool import Pool
-from vllm_lora_compat.plan.capacity.room import Room
+from vllm_lora_compat.plan.capacity.room import POOL_IS_FULL, Room
 from vllm_lora_compat.plan.description import ServedModel
-from vllm_lora_compat.refusal import AdapterRefused, Code
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModelManager, LoRARequest
@@ -54,8 +53,7 @@ class WorkerState:
         pools = [layer for layer, _ in loaded.writes if isinstance(layer, Pool)]
         user = {(lora_id, loaded.info.digest)}
         if any(len(self._pool_users.get(pool, set()) | user) > pool.layer.slots for pool in pools):
-            cause = "the room for replaced weights is taken by the start-up adapters"
-            raise AdapterRefused(Code.NO_ROOM, cause, "Restart with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.")
+            raise POOL_IS_FULL.copy()
         for pool in pools:
             self._pool_users.setdefault(pool, set()).update(user)
 

@@ -80,8 +80,20 @@ def may_change_experts(names: Iterable[str]) -> bool:
     return any(name == ALL_LINEAR or _IN_EXPERT_BLOCK.search(f".{name}") for name in names)
 
 
+@dataclass(frozen=True)
 class SlotSize:
-    """The most values that one slot takes, from the adapters' files alone."""
+    """In values."""
+
+    for_each_rank: int
+    rank: int  # the adapters' highest
+    others: int
+
+    def at(self, least_rank: int) -> int:
+        return self.for_each_rank * max(self.rank, least_rank) + self.others
+
+
+class SlotSizes:
+    """The most that one slot takes, from the adapters' files alone."""
 
     def __init__(self) -> None:
         self._widths: dict[str, int] = {}
@@ -101,12 +113,10 @@ class SlotSize:
                 self._widths[saved.name] = saved.a.shape[-1] + saved.b.shape[-2]
                 self._rank = max(self._rank, saved.a.shape[-2] * (2 if adapter.config.residual_init else 1))
 
-    @property
-    def values(self) -> int:
-        """0 where that is not known."""
-        factors = _MOST_SLICES * (next_rank(self._rank) or RANKS[-1]) * sum(self._widths.values())
-        return (factors + sum(self._others.values())) * self.is_known
+    def largest(self) -> SlotSize | None:
+        widths, rank = _MOST_SLICES * sum(self._widths.values()), next_rank(self._rank) or RANKS[-1]
+        return SlotSize(widths, rank, sum(self._others.values())) if self.is_known else None
 
 
 def slots_for(adapters: int, slot_bytes: int, device_bytes: int) -> int:
-    return max(1, min(adapters, MOST_SLOTS, int(MEMORY_SHARE * device_bytes) // slot_bytes))
+    return max(1, min(adapters, MOST_SLOTS, int(MEMORY_SHARE * device_bytes) // max(slot_bytes, 1)))

@@ -105,7 +105,7 @@ class Outlook:
     tokens: int = 0  # the length of the longest table among the samples
     spare_tokens: int = 0  # beyond the base model's
     wants_experts: bool = True
-    slot_values: int = 0  # at most; 0 where that is not known
+    slot: narrowing.SlotSize | None = None  # where that is known
 
     def vocabulary(self, base: int, may_grow: bool) -> int:
         """A draft model or sharded sampling would keep the base's, so the adapter is refused as it loads."""
@@ -116,7 +116,7 @@ def survey(wishes: Wishes, read: Reader) -> Outlook:
     """By names alone, as there is no model yet. Raises ValueError for a reservation that means nothing."""
     wants_towers, tokens = not NEED_TOWER_ROUTING.isdisjoint(wishes.reservations), 0
     spare = TOKEN_ROWS * (ADDED_TOKENS in wishes.reservations)
-    wants_experts, slot = narrowing.may_change_experts(wishes.modules), narrowing.SlotSize()
+    wants_experts, slot = narrowing.may_change_experts(wishes.modules), narrowing.SlotSizes()
     slot.is_known = not (wishes.reservations or wishes.modules)
     for path in wishes.samples:
         try:
@@ -138,7 +138,7 @@ def survey(wishes: Wishes, read: Reader) -> Outlook:
         wants_towers |= any(map(is_in_tower, adapter.changed_names))
         tokens = max(tokens, table_length(adapter))
         spare = max(spare, 0 if adapter.virtual_tokens is None else len(adapter.virtual_tokens))
-    return Outlook(wants_towers, tokens, spare, wants_experts, slot.values)
+    return Outlook(wants_towers, tokens, spare, wants_experts, slot.largest())
 
 
 @dataclass(frozen=True)
@@ -149,8 +149,9 @@ class Limits:
     allowed_ranks: tuple[int, ...] = RANKS
     labels: int = 0  # --max-lora-cls-labels, which no reservation overrides
     expert_rank: int = 0  # --max-expert-lora-rank, likewise
+    slots: int = 1
     keeps_ranks: bool = False  # all of its layers must have one rank
-    keeps_experts: bool = False  # and its experts must be wrapped, as on the other engines that share them
+    keeps_experts: bool = False  # they were built with kernels that need a LoRA layer around them
 
 
 @dataclass
@@ -207,7 +208,9 @@ def allot(
         )
         kept = (each for each in model.modules.values() if each.kind is Kind.EXPERTS and limits.keeps_experts)
         allotment.narrow.ranks |= dict.fromkeys((each.name for each in kept), rank)
-        allotment.users = {key: n for key, n in users.items() if wishes.closed_to and key not in for_any}
+        allotment.users = {
+            key: n for key, n in users.items() if wishes.closed_to and key not in for_any and n < limits.slots
+        }
     if mask := _mask_of(model):
         needs[mask] = 1
     for module in (module for module in model.modules.values() if module.kind is Kind.CLASSIFIER):
@@ -257,7 +260,9 @@ def make_room(allotment: Allotment, model: ModelDescription, layers: Layers) -> 
         sizes, {}, allotment.rank, limits.allowed_ranks, bool(limits.labels), bool(limits.expert_rank)
     )
     room.rows = narrow.rows if narrow else None
-    for module in (module for module in model.modules.values() if module.is_local and not module.obstacle):
+    usable = (module for module in model.modules.values() if module.is_local and not module.obstacle)
+    # A scale on a layer's inputs must go on after the layer's other slot layers, which read those inputs.
+    for module in sorted(usable, key=lambda module: module.is_scaled_later):
         if not layers.is_target(module):
             room.obstacles[module.name, Feature.LOW_RANK] = _NOT_A_TARGET
         elif layers.takes_only_the_engines(module) and not narrow:

@@ -16,6 +16,11 @@ DEFAULT_RANK = 16
 RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 NONE, ALL, ADDED_TOKENS = "none", "all", "added-tokens"
 RANK_FOR_ALL = 64
+POOL_IS_FULL = AdapterRefused(
+    Code.NO_ROOM,
+    "the room for replaced weights is taken by the start-up adapters",
+    f"Restart with narrow-layers added to {settings.DISABLE}.",
+)
 Sizes = dict[Feature, int]
 
 
@@ -170,7 +175,9 @@ def fit_to_room(
     for (name, feature), size in plan.needs().items():
         module = model.modules[name]
         obstacle = module.obstacle or room.obstacles.get((name, feature))
-        if obstacle and obstacle.code is not Code.NO_ROOM:
+        if is_mix and feature is Feature.ROWS and name in room.pools:
+            blocked[name] = POOL_IS_FULL
+        elif obstacle and obstacle.code is not Code.NO_ROOM:
             blocked[name] = obstacle
         elif module.is_local and size > room.sizes.get((name, feature), 0):
             lacking[name, feature] = size

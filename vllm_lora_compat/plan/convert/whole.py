@@ -41,7 +41,10 @@ def other_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Ch
     extras = (saved.b, saved.b_bias, saved.magnitude, saved.token_rows)
     if norm_changes(job, target, saved) or any(tensor is not None and tensor.any() for tensor in extras):
         cause = "this kind of layer cannot be changed for one adapter"
-        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
+        obstacle = target.module.obstacle
+        if obstacle and obstacle.code is not Code.NO_ROOM and not obstacle.remedy.startswith("Restart"):
+            raise obstacle.copy()
+        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)  # whatever the server's flags
     return []
 
 

@@ -66,7 +66,7 @@ def cost_warnings(adapter: Adapter, served: ServedModel) -> list[str]:
     size = sum(each.numel() for each in weights) * served.description.dtype.itemsize / 2**20
     return [
         f"{adapter.config.method} is served as {len(weights)} replaced weights, which take {size:,.1f} MiB "
-        "in every slot, and every step multiplies by each slot's. "
+        "in every slot that has room for them, and every step multiplies by each of those. "
         "For one adapter, serve the merged model instead"
     ]
 

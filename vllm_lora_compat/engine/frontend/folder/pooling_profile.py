@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat import settings
+from vllm_lora_compat.adapter import digests
 from vllm_lora_compat.adapter.extras import Extras, encoding, pooling, sentences
 from vllm_lora_compat.adapter.extras.documents import Documents
 from vllm_lora_compat.adapter.extras.encoding import Encoder, Message
@@ -27,6 +29,10 @@ if TYPE_CHECKING:
 
     from vllm_lora_compat.engine.compat.types import BaseRenderer, ModelConfig, TokenizersBackend, VllmConfig
 
+_CHANGES_LOGITS = re.compile(
+    r"(final_|output_)?logits?_(soft_?cap|scal).*|(lm_head|output)_multiplier.*|dim_model_base"
+)
+
 
 @dataclass
 class Pooling:
@@ -36,6 +42,7 @@ class Pooling:
     encoder: Encoder | None = None  # where sentence-transformers saved the folder
     longest: dict[str, int] = field(default_factory=dict)  # in tokens, by task; 0 for no limit
     similarity: str = ""  # where it is not the cosine
+    as_saved: object = None  # equal for two folders that pool alike
 
     def parts(self) -> dict[str, object]:
         """By their names in the log."""
@@ -74,6 +81,10 @@ def _read(saved: Extras, tokens: Found, config: VllmConfig, served: TokenizersBa
     profile = Pooling(own.labels, sentences=own.load(base, model.get_hidden_size()))
     profile.activation = sentences.activation_named(own.activation) if own.activation else None
     profile.similarity = own.other_similarity(base)
+    layers = (own.folder / each.path for each in (own.modules.dense if own.modules else ()))
+    weights = [digests.of_extra(path) for folder in layers for path in sorted(folder.glob("*model.*"))]
+    stated = own.labels, own.activation, own.modules, own.inputs, own.similarity, own.tokenizer_length
+    profile.as_saved = stated, weights, saved.templates
     is_in_parts = config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching
     if own.modules and is_in_parts and own.modules.needs_whole_texts:
         cause = f"it pools by {', '.join(own.modules.modes)}, and this server may read a text in parts"
@@ -107,8 +118,19 @@ def _base(model: ModelConfig) -> pooling.SavedPooling:
     return pooling.read(Documents(folder, Findings()))
 
 
+def check_logits(config: PreTrainedConfig) -> None:
+    """vLLM's classifier takes the head's rows as they are."""
+    fields = config.get_text_config().to_dict().items()
+    if changing := [
+        name for name, value in fields if _CHANGES_LOGITS.fullmatch(name) and value not in (None, 1)
+    ]:
+        cause = f"it scores by logits, and vLLM's classifier leaves out this model's {changing[0]}"
+        raise AdapterRefused(Code.CLASSIFIER, cause, "Ask a generating server for those tokens' logprobs.")
+
+
 def check_scoring(own: pooling.SavedPooling, vocabulary: Mapping[str, int], config: PreTrainedConfig) -> None:
     """The server's one score must be the same difference of logits as the adapter's."""
+    check_logits(config)
     wanted, parts = (
         own.overrides(vocabulary, (config.architectures or [""])[0]),
         (config, config.get_text_config()),

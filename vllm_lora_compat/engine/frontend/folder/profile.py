@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -71,9 +72,7 @@ def of_mix(name: str, parts: list[Profile]) -> Profile:
     """An adapter that brings nothing of its own goes along with the others. Raises a refusal."""
     first, *others = [each for each in parts if each.summary() or each.checks != Checks()] or parts[:1]
     for other in (each for each in others if each.digest != first.digest):
-        if differing := [
-            what for what, key in _ONE_OF_EACH.items() if getattr(first, key) != getattr(other, key)
-        ]:
+        if differing := [what for what, read in _ONE_OF_EACH.items() if read(first) != read(other)]:
             cause = f"'{first.name}' and '{other.name}' differ in their {' and '.join(differing)}"
             raise AdapterRefused(Code.AMBIGUOUS, cause, "Mix adapters that were trained on text of one form.")
     return replace(
@@ -87,13 +86,16 @@ def of_mix(name: str, parts: list[Profile]) -> Profile:
 
 
 _ONE_OF_EACH = {
-    "chat template": "templates",
-    "system prompt": "system",
-    "tokenizer": "tokens",
-    "end token": "end_ids",
-    "image settings": "image_arguments",
-    "labels or pooling": "pooling",
-    "handling of text": "checks",
+    what: operator.attrgetter(*fields.split())
+    for what, fields in {
+        "chat template": "templates",
+        "system prompt": "system",
+        "tokenizer": "tokens.tokenizer tokens.respelt",
+        "end token": "end_ids",
+        "image settings": "image_arguments",
+        "labels or pooling": "pooling.as_saved",
+        "handling of text": "checks",
+    }.items()
 }
 BASE = Profile()
 current: ContextVar[Profile] = ContextVar("profile", default=BASE)

@@ -160,7 +160,9 @@ def _by_tokenizer(submit: Function) -> Function:
         has_template = profile.pooling.encoder and profile.pooling.encoder.template
         if profile.tokens.tokenizer is None and not has_template:
             return submit(call, *args, **kwargs)
-        return _threads.submit(("tokenizer", id(profile)), functools.partial(call, *args, **kwargs))
+        return _threads.submit(
+            ("tokenizer", profile.taken_from or id(profile)), functools.partial(call, *args, **kwargs)
+        )
 
     return choose
 

@@ -113,7 +113,11 @@ class Store(abc.ABC):
 
     def _kept(self, request: LoRARequest) -> Profile | None:
         is_known = self._paths.get(request.lora_int_id) == reading.path_of(request)
-        return self._by_id[request.lora_int_id] if is_known and not symbols.LOAD_INPLACE.of(request) else None
+        return (
+            self._by_id.get(request.lora_int_id)
+            if is_known and not symbols.LOAD_INPLACE.of(request)
+            else None
+        )
 
     def _log(self, request: LoRARequest, profile: Profile) -> None:
         name = printable(request.lora_name)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch import Tensor, nn
 
@@ -21,7 +21,12 @@ from vllm_lora_compat.layers.latent import LatentScaleShift, add_low_rank
 from vllm_lora_compat.layers.slots import Layout
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import BaseLinearLayerWithLoRA, MLAAttention, MLACommonMetadata
+    from vllm_lora_compat.engine.compat.types import (
+        BaseLinearLayerWithLoRA,
+        LatentMetadata,
+        LatentPrompts,
+        MLAAttention,
+    )
 
 
 class Latent:
@@ -30,12 +35,12 @@ class Latent:
     def __init__(self, live: LiveModel, module: str, changes: Changes) -> None:
         self._attention: MLAAttention = live.attentions[module]
         self._changes, self._slots = changes, live.routing.token_slots()
-        self._base: Function = live.modules[module]
+        self._base = live.modules[module]
         self._wrapper: BaseLinearLayerWithLoRA | None = None
         self._filled: set[int] = set()  # the slots that have factors here
         self._scales: LatentScaleShift | None = None
         live.routing.follow_schedule(changes)
-        impl = self._attention.impl
+        impl = self._impl = cast("LatentPrompts", self._attention.impl)
         changes.set(impl, "forward_mha", functools.partial(self._read_prompts, impl.forward_mha))
 
     def follow(self, wrapper: BaseLinearLayerWithLoRA) -> None:
@@ -72,11 +77,10 @@ class Latent:
         return scales
 
     def _read_prompts(self, usual: Function, *args: object, **kwargs: object) -> object:
-        queries, metadata = args[0], args[4]
-        assert isinstance(queries, Tensor)
-        if not (active := self._active(metadata.num_decode_tokens + len(queries))):  # type: ignore[attr-defined]
+        queries, metadata = cast(Tensor, args[0]), cast("LatentMetadata", args[4])
+        if not (active := self._active(metadata.num_decode_tokens + len(queries))):
             return usual(*args, **kwargs)
-        impl, calls = self._attention.impl, self._slots_of_calls(metadata, len(queries))  # type: ignore[arg-type]
+        impl, calls = self._impl, self._slots_of_calls(metadata, len(queries))
         impl.kv_b_proj = _Projection(
             self._base, lambda x, output: self._apply(x, output, next(calls), active)
         )
@@ -91,7 +95,7 @@ class Latent:
         batch = self._slots.batch(rows) if filled else None
         return filled & batch.counts.keys() if batch else filled
 
-    def _slots_of_calls(self, metadata: MLACommonMetadata, tokens: int) -> Iterator[Tensor]:
+    def _slots_of_calls(self, metadata: LatentMetadata, tokens: int) -> Iterator[Tensor]:
         first, prefill = metadata.num_decode_tokens, metadata.prefill
         yield (new := self._slots.of(first + tokens)[first:])
         assert prefill is not None and prefill.chunked_context is not None

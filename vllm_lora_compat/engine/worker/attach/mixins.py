@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.compat.patching.journal import Changes, subclass
 from vllm_lora_compat.layers.slots import SlotLayer, Slots
 
@@ -147,14 +148,18 @@ class Norm(Hooked):
         return output.chunk(whole.shape[-1] // x.shape[-1], -1)[self.lora_compat.rank()].contiguous()
 
 
-class NativeNorm(nn.Module):
+class _OtherForward(nn.Module):
+    lora_compat_replace: Function  # from `Norm`
+
+
+class NativeNorm(_OtherForward):
     """For a model that goes past `forward`, as Qwen3 does on 0.8.5. Replacing twice does no harm."""
 
     def forward_native(self, x: Tensor, *args: object, **kwargs: object) -> object:
         return self.lora_compat_replace(x, super().forward_native(x, *args, **kwargs))  # type: ignore[misc]
 
 
-class FusedNorm(nn.Module):
+class FusedNorm(_OtherForward):
     """Qwen3.5's on NVIDIA, which also sums the workers' parts, and quantises for the next layer."""
 
     def forward_fused(self, x: Tensor, residual: Tensor | None, _linear: object, **options: object) -> object:

@@ -19,8 +19,6 @@ from vllm_lora_compat.engine.worker.attach.engine_layers import EngineLayer
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
 from vllm_lora_compat.plan.capacity.narrowing import Narrowing
 from vllm_lora_compat.plan.capacity.room import is_engines_own
-from vllm_lora_compat.plan.resolve.names import Found, Resolver
-from vllm_lora_compat.refusal import AdapterRefused
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAConfig
@@ -47,8 +45,7 @@ def narrowed(live: LiveModel, narrow: Narrowing | None) -> Iterator[None]:
         yield
         return
     own = [name for name, module in live.description.modules.items() if is_engines_own(module)]
-    live.unwrapped = {name for name in own if name not in narrow.ranks}
-    left_out = {id(live.modules[name]) for name in live.unwrapped}
+    left_out = {id(live.modules[name]) for name in own if name not in narrow.ranks}
     if not symbols.EXTRA_VOCABULARY.exists():  # old engines pad their tables, and mask that in these layers
         left_out |= set(map(id, filter(symbols.EMBEDDING.is_class_of, live.model.modules())))
     ranks = {id(live.modules[name]): rank for name, rank in narrow.ranks.items()}
@@ -87,6 +84,8 @@ def skip_unchanged_slices(
         if type(kernels).__name__ not in _TAKE_AN_OFFSET or len(widths) != len(
             symbols.SLICES.of(wrapper, ())
         ):
+            continue
+        if hasattr(wrapper, "lora_bias_stacked"):  # up to 0.11.0, the kernels take other arguments
             continue
         edges = list(accumulate(widths, initial=0))
         changed = [
@@ -131,23 +130,22 @@ class _SomeSlices:
         )
 
 
-def take_wrapped_names(live: LiveModel, changes: Changes) -> None:
-    """verl names each weight as if its layer were wrapped. Some models would pass over such a name."""
-    usual, resolver = live.model.load_weights, Resolver(live.description, asks_transformers=False)
+def take_any_names(live: LiveModel, changes: Changes) -> None:
+    """verl, and some models' own loaders, take all layers to be wrapped if any is.
 
-    @functools.cache
-    def rename(name: str) -> str:
-        module = name.partition(_WRAPPED)[0]
-        block, experts, _ = module.partition(".experts")
-        try:
-            found = resolver.resolve(block + experts)
-        except AdapterRefused:
-            return name
-        is_unwrapped = isinstance(found, Found) and found.target.module.name in live.unwrapped
-        return name.replace(_WRAPPED, ".") if is_unwrapped else name
+    So while weights are loaded, no layer is wrapped and no name says so.
+    """
+    usual, journal = live.model.load_weights, Journal()
 
     @functools.wraps(usual)
     def load_weights(weights: Iterable[tuple[str, Tensor]], *args: object, **kwargs: object) -> object:
-        return usual(((rename(n) if _WRAPPED in n else n, weight) for n, weight in weights), *args, **kwargs)
+        try:
+            for parent in list(live.model.modules()):
+                for name, child in list(parent._modules.items()):
+                    if symbols.LORA_LAYER.is_class_of(child):
+                        journal.of("narrow-layers").set_item(parent._modules, name, child.base_layer)
+            return usual(((name.replace(_WRAPPED, "."), weight) for name, weight in weights), *args, **kwargs)
+        finally:
+            journal.undo()
 
     changes.set(live.model, "load_weights", load_weights)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -39,7 +39,7 @@ from vllm_lora_compat.plan.description import Kind, ServedModel, ServedModule
 from vllm_lora_compat.refusal import AdapterRefused, printable
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRAModelManager
+    from vllm_lora_compat.engine.compat.types import BaseLinearLayerWithLoRA, LoRAModelManager
 
 # What reading a layer of an unforeseen make raises. It must not stop an engine that stock vLLM starts.
 UNUSUAL_MODEL = (AttributeError, LookupError, TypeError)
@@ -88,7 +88,8 @@ def allot(learnt: Learnt) -> policy.Allotment:
         labels,
         symbols.MAX_EXPERT_RANK.of(config) or 0,
         keeps_ranks=symbols.IS_FULLY_SHARDED.of(config),
-        keeps_experts=learnt.live.deployment.keeps_experts,
+        keeps_experts=_experts_take_lora(learnt.live),
+        slots=config.max_loras,
     )
     wishes = learnt.live.deployment.wishes
     exchange = Exchange(symbols.TENSOR_RANK.get()(), symbols.TENSOR_WORKERS.get()())
@@ -96,6 +97,12 @@ def allot(learnt: Learnt) -> policy.Allotment:
         allotment = policy.allot(wishes, limits, learnt.served, reading.read_path, exchange)
         if not (wishes.samples and exchange.workers > 1 and _swap_parts(exchange)):
             return allotment
+
+
+def _experts_take_lora(live: LiveModel) -> bool:
+    blocks = (name for name, module in live.description.modules.items() if module.kind is Kind.EXPERTS)
+    configs = (getattr(live.modules[name], "moe_config", None) for name in blocks)
+    return any(getattr(config, "is_lora_enabled", True) for config in configs)
 
 
 def _swap_parts(exchange: Exchange) -> bool:
@@ -116,7 +123,7 @@ class LiveLayers:
     of_engine: dict[str, EngineLayer]
     engine_heads: list[engine_head.Avoidable]
     holders: dict[tuple[str, Feature], Holder] = field(default_factory=dict)
-    _checked: dict[Hashable, AdapterRefused | None] = field(default_factory=dict)
+    checked: dict[tuple[object, ...], AdapterRefused | None] = field(default_factory=dict)
 
     @property
     def ranks(self) -> dict[str, int]:
@@ -133,15 +140,15 @@ class LiveLayers:
         """One module stands for its like in the other layers."""
         layer = type(self.live.modules[module.name])
         key = (re.sub(r"\.\d+\.", ".", module.name), layer, module.shape, feature)
-        if key not in self._checked:
-            self._checked[key] = None
+        if key not in self.checked:
+            self.checked[key] = None
             try:
                 self.builder.eligibility.check(module, feature)
             except AdapterRefused as refusal:
-                self._checked[key] = refusal.copy()
+                self.checked[key] = refusal.copy()
             except Exception:  # no adapter needs this layer yet, so the engine must still start
                 logger.debug("%s could not be checked.", module.name, exc_info=True)
-        if refused := self._checked[key]:
+        if refused := self.checked[key]:
             raise refused.copy()
 
     def build(self, module: ServedModule, feature: Feature, size: int, users: int) -> None:
@@ -174,7 +181,9 @@ def find_layers(
     heads = engine_head.prepare(live.manager, head_journal.of("engine-head"))
     builder, of_engine = Builder(live, journal, head_journal, device), engine_layers(live, imagined)
     for name in live.attentions.keys() & of_engine.keys():
-        builder.latent(name).follow(live.manager.modules[of_engine[name].name])
+        builder.latent(name).follow(
+            cast("BaseLinearLayerWithLoRA", live.manager.modules[of_engine[name].name])
+        )
     return LiveLayers(live, builder, of_engine, heads)
 
 
@@ -182,6 +191,7 @@ def measure(probe: Probe, layers: LiveLayers, allotment: policy.Allotment, journ
     """Once the runner can run. Our layers get the room of those of the engine's that see other rows."""
     live = layers.live
     others = regions.settle(live, probe.observe(live))
+    layers.checked.clear()
     for module in others & layers.of_engine.keys():
         rank = layers.of_engine.pop(module).rank
         if not allotment.narrow:  # where it needs no more than the samples do

@@ -271,7 +271,7 @@ def _kept(norm: nn.Module, parameter: str) -> Tensor | None:
 
 
 def _pooled(layout: Layout, users: int, build: Callable[[Layout], SlotLayer]) -> SlotLayer:
-    return Pool(layout, build(replace(layout, slots=users))) if 0 < users < layout.slots else build(layout)
+    return Pool(layout, build(replace(layout, slots=users))) if users else build(layout)
 
 
 def _share(rows: int) -> Share:

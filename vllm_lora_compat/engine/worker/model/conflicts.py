@@ -15,7 +15,7 @@ def mark(live: LiveModel) -> None:
 
 
 def _conflicts(live: LiveModel) -> Iterator[tuple[list[ServedModule], AdapterRefused]]:
-    deployment, model, features = live.deployment, live.description, live.deployment.features
+    model, features = live.description, live.deployment.features
 
     def of_kind(*kinds: Kind) -> list[ServedModule]:
         return [
@@ -24,10 +24,6 @@ def _conflicts(live: LiveModel) -> Iterator[tuple[list[ServedModule], AdapterRef
             if module.kind in kinds and module.region is Region.LANGUAGE
         ]
 
-    # Prompts otherwise go through a reference to the layer from before the engine wrapped it.
-    if not deployment.absorbs_in_prompts:
-        absorbed = (module for module in model.modules.values() if module.is_absorbed)
-        yield [module for module in absorbed if module.name not in live.attentions], obstacles.ABSORBED
     if features.splits_tokens:
         yield beside_experts(model), obstacles.SPLIT_TOKENS
     for flag, kinds in (

@@ -54,7 +54,6 @@ class LiveModel:
     paths: dict[str, list[str]] = field(default_factory=dict)  # every name that the module goes by
     rows_per_token: dict[str, int] = field(default_factory=dict)  # where the probe has measured them
     attentions: dict[str, MLAAttention] = field(default_factory=dict)  # by the layer that they absorb
-    unwrapped: set[str] = field(default_factory=set)  # modules that the engine was told not to wrap
     left_as_stock: set[str] = field(default_factory=set)  # modules whose LoRA wrapper the model goes around
 
     @functools.cached_property

@@ -1,41 +1,58 @@
 """Finds the latent attention layers whose use of `kv_b_proj` the plugin can follow."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, cast
 
 from torch import nn
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.symbol import code_of
 from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.engine.worker.model import obstacles
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
 
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import MLAAttention
+
 _LAYER = "kv_b_proj"
+_ABSORBED = frozenset({"W_UK_T", "W_UV"})  # its two halves, as decoding uses them
 
 
 def find_attentions(live: LiveModel) -> None:
-    """Before the engine wraps the model."""
-    deployment = live.deployment
+    """Before the engine wraps the model. Marks the layers whose use it cannot follow."""
+    deployment, features = live.deployment, live.deployment.features
     absorbed = [each for each in live.description.modules.values() if deployment.absorbs(each.name)]
+    by_layer = (
+        {id(getattr(each, _LAYER)): each for each in _with_usual_decoding(live.model)} if absorbed else {}
+    )
+    is_on = this_process.exact_mode_has("latent-attention") and not features.splits_cache
     for module in absorbed:
-        module.is_absorbed = True
-    if (
-        not absorbed
-        or not this_process.exact_mode_has("latent-attention")
-        or deployment.features.splits_cache
-    ):
-        return
-    by_layer = {id(getattr(each, _LAYER)): each for each in _usual_attentions(live.model)}
-    for module in absorbed:
-        if attention := by_layer.get(id(live.modules[module.name])):
+        module.is_absorbed, attention = True, by_layer.get(id(live.modules[module.name]))
+        if attention and is_on and _has_usual_prompts(attention):
             live.attentions[module.name] = attention
+        elif not (attention and deployment.absorbs_in_prompts):
+            module.obstacle = module.obstacle or obstacles.ABSORBED
 
 
-def _usual_attentions(model: nn.Module) -> Iterator[nn.Module]:
-    """Those that use the layer only in vLLM's common code. Some backends read its weight in a kernel."""
+def _with_usual_decoding(model: nn.Module) -> Iterator[MLAAttention]:
+    """Some models multiply by the halves themselves, and so pass over the factors."""
+    for parent in model.modules() if symbols.LATENT_ATTENTION.exists() else ():
+        for attention in filter(symbols.LATENT_ATTENTION.is_class_of, parent.children()):
+            if _ABSORBED.isdisjoint(_own_names(parent) | _own_names(attention)):
+                yield cast("MLAAttention", attention)
+
+
+def _has_usual_prompts(attention: MLAAttention) -> bool:
+    """Some backends read the layer's weight in a kernel."""
+    impl = attention.impl
+    is_common = symbols.LATENT_PROMPTS.is_class_of(impl) and not impl.is_sparse
+    return is_common and _LAYER not in _own_names(attention) | _own_names(impl)
+
+
+def _own_names(instance: object) -> set[str]:
+    """The attributes that its methods use, beside those of vLLM's common code."""
     common = (symbols.LATENT_ATTENTION.get(), symbols.LATENT_PROMPTS.get())
-    for attention in filter(symbols.LATENT_ATTENTION.is_class_of, model.modules()):
-        classes = (cls for each in (attention, attention.impl) for cls in type(each).__mro__)
-        methods = (code for cls in classes if cls not in common for code in code_of(cls))
-        has_own_use = any(_LAYER in code.co_names for code in methods if code.co_name != "__init__")
-        if isinstance(attention.impl, common[1]) and not (has_own_use or attention.impl.is_sparse):
-            yield attention
+    methods = (code for cls in type(instance).__mro__ if cls not in common for code in code_of(cls))
+    return {name for code in methods if code.co_name != "__init__" for name in code.co_names}

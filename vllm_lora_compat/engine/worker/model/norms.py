@@ -76,8 +76,9 @@ def is_before_rotary(live: LiveModel, norm: ServedModule) -> bool:
 def is_proportional(norm: Any) -> bool:
     """Whether each channel of its output is proportional to that channel's weight."""
     twin = _with_known_weight(norm)
-    x = (torch.linspace(-1, 3, 2 * len(norm.weight)) ** 3).view(2, -1).to(norm.weight)
-    inputs = [x, x.flip(1)] if _arguments(norm)[:1] in _GATES else [x]
+    # With two axes, FlashInfer would take a sharded norm's all-reduce, and size its workspace for that.
+    x = (torch.linspace(-1, 3, 2 * len(norm.weight)) ** 3).view(1, 2, -1).to(norm.weight)
+    inputs = [x, x.flip(-1)] if _arguments(norm)[:1] in _GATES else [x]
     outputs = []
     try:
         with torch.no_grad():

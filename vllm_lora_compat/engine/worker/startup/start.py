@@ -71,7 +71,8 @@ def _attach(learnt: room.Learnt, allotment: policy.Allotment) -> None:
     layers = room.find_layers(live, allotment, journal, live.routing.token_slots().indices.device)
     if allotment.narrow:
         narrowing.skip_unchanged_slices(live, allotment.narrow, layers.of_engine, journal.of("narrow-layers"))
-        narrowing.take_wrapped_names(live, journal.of("narrow-layers"))
+        if hasattr(live.model, "load_weights"):
+            narrowing.take_any_names(live, journal.of("narrow-layers"))
     state = WorkerState(live.manager, learnt.served, layers, Room(), journal)
     if (later := this_process.after_loading) is None:
         _make_room(state, allotment)
