@@ -160,6 +160,32 @@ def test_rows_that_the_loader_reorders_are_followed_and_columns_refused(workers)
             engine.run(in_engine.add, reference(train(base)))
 
 
+@pytest.mark.slow
+@pytest.mark.releases(">=0.10")
+@pytest.mark.parametrize(
+    "workers", [1, pytest.param(2, marks=[pytest.mark.two_workers, pytest.mark.releases(">=0.34")])]
+)
+def test_modules_that_the_loader_renames_are_found_by_their_weights(workers):
+    base = base_model("qwen3")
+    adapters = [train(base), train(base, use_dora=True, modules_to_save=["post_attention_layernorm"], seed=1)]
+    settings = reserve(*adapters) | FORK
+    with planted(planting.rename_at_loading, base, settings, tensor_parallel_size=workers) as engine:
+        assert_exact(engine, adapters)
+        with pytest.raises(EngineError, match=r"no-such-module.*\.other\."):
+            engine.run(in_engine.add, reference(adapters[0].renamed(r"\.mlp\.", ".other.")))
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_a_table_that_tokens_index_is_told_from_one_that_positions_do():
+    base = base_model("qwen3")
+    adapter = train(base, vocabulary=VOCABULARY + 8, modules_to_save=["embed_tokens", "lm_head"])
+    with planted(planting.look_tokens_and_positions_up, base, reserve(adapter)) as engine:
+        with pytest.raises(EngineError, match=r"vocabulary.*by_token also has a row for each token"):
+            engine.run(in_engine.add, reference(adapter))
+        assert_exact(engine, [train(base)])
+
+
 @pytest.mark.releases(">=0.29")
 def test_tables_are_tied_though_the_checkpoint_holds_both(tmp_path):
     tied = base_model("qwen2_tied")

@@ -214,3 +214,49 @@ def cache_latent_prompts():
     CpuPlatform.check_and_update_config = staticmethod(update)
     # So that the cached tokens of a step come in several chunks.
     MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size = staticmethod(lambda _config: 48)
+
+
+def rename_at_loading():
+    """With no mapper to say so, as models that rename inside `load_weights`."""
+    from vllm.model_executor.models.qwen3 import Qwen3DecoderLayer, Qwen3ForCausalLM
+
+    names = {"mlp": "second_half", "post_attention_layernorm": "between"}
+    build, load = Qwen3DecoderLayer.__init__, Qwen3ForCausalLM.load_weights
+
+    def init(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        for theirs, ours in names.items():
+            self._modules[ours] = self._modules.pop(theirs)
+
+    def renamed(name):
+        return ".".join(names.get(part, part) for part in name.split("."))
+
+    for theirs, ours in names.items():
+        setattr(Qwen3DecoderLayer, theirs, property(lambda self, ours=ours: getattr(self, ours)))
+    Qwen3DecoderLayer.__init__ = init
+    Qwen3ForCausalLM.load_weights = lambda self, weights: load(self, ((renamed(n), t) for n, t in weights))
+
+
+def look_tokens_and_positions_up():
+    """Two more tables of zeros. The one that is as long as the vocabulary is not the one for tokens."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+    build, load, run = Qwen3ForCausalLM.__init__, Qwen3ForCausalLM.load_weights, Qwen3ForCausalLM.forward
+
+    def init(self, *, vllm_config, prefix=""):
+        build(self, vllm_config=vllm_config, prefix=prefix)
+        self.by_place = VocabParallelEmbedding(self.config.vocab_size, self.config.hidden_size)
+        self.by_token = VocabParallelEmbedding(64, self.config.hidden_size)
+
+    def load_weights(self, weights):
+        for table in (self.by_place, self.by_token):
+            table.weight.data.zero_()
+        return load(self, weights) | {"by_place.weight", "by_token.weight"}
+
+    def forward(self, input_ids, positions, **others):
+        hidden = run(self, input_ids, positions, **others)
+        return hidden + self.by_place(positions % 64) + self.by_token(input_ids % 64)
+
+    Qwen3ForCausalLM.__init__, Qwen3ForCausalLM.load_weights = init, load_weights
+    Qwen3ForCausalLM.forward = forward

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vllm_lora_compat.plan.base_weights.dequantise import dequantise, is_quantised
 from vllm_lora_compat.plan.description import Kind, ModelDescription, Parameter, TargetModule
-from vllm_lora_compat.plan.resolve.names import Found, Resolver
+from vllm_lora_compat.plan.resolve.names import Absent, Found, Resolver
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, printable
 
 Reader = Callable[..., Tensor]  # of a whole tensor, or of the rows that it is given
@@ -89,6 +89,27 @@ class Checkpoint:
     def module_names(self) -> Collection[str]:
         return self._modules.keys()
 
+    def strays(self) -> dict[str, Reader]:
+        """The plain weights whose names lead to no module of the served model."""
+        stored = {name: self._modules[name] for name, found in self._found_as.items() if found is None}
+        return {
+            name: each["weight"]
+            for name, each in stored.items()
+            if "weight" in each and not is_quantised(each)
+        }
+
+    def holds(self, target: TargetModule) -> bool:
+        """Whether a name leads to any of the target's rows."""
+        return any(
+            piece.rows is None or target.start - piece.rows < piece.start < target.start + target.shape[0]
+            for piece, _ in self._by_module.get(target.module.name, [])
+        )
+
+    def place_again(self) -> None:
+        """Once the model knows more names."""
+        for name in ("_found_as", "_by_module"):
+            vars(self).pop(name, None)
+
     def is_quantised(self, target: TargetModule) -> bool:
         return any(is_quantised(stored) for _, stored in self._pieces(target))
 
@@ -147,15 +168,21 @@ class Checkpoint:
         return modules
 
     @cached_property
+    def _found_as(self) -> dict[str, Found | Absent | None]:
+        found: dict[str, Found | Absent | None] = dict.fromkeys(self._modules)
+        for module in found:
+            with contextlib.suppress(AdapterRefused):
+                found[module] = self._resolver.resolve(module)
+        return found
+
+    @cached_property
     def _by_module(self) -> dict[str, list[tuple[TargetModule, Stored]]]:
         by_module: dict[str, list[tuple[TargetModule, Stored]]] = {}
-        for module, stored in self._modules.items():
-            try:
-                found = self._resolver.resolve(module)
-            except AdapterRefused:
-                continue
+        for module, found in self._found_as.items():
             if isinstance(found, Found):
-                by_module.setdefault(found.target.module.name, []).append((found.target, stored))
+                by_module.setdefault(found.target.module.name, []).append(
+                    (found.target, self._modules[module])
+                )
         for pieces in by_module.values():
             pieces.sort(key=lambda entry: (entry[0].start < 0, entry[0].start))
         return by_module
@@ -193,7 +220,7 @@ def _read_safetensors(path: Path, key: str, rows: list[int] | None = None) -> Te
     with _opened(path) as file:
         if rows is None:
             return cast(Tensor, file.get_tensor(key))
-        if max(rows) < (whole := file.get_slice(key)).get_shape()[0]:
+        if max(rows) < (*(whole := file.get_slice(key)).get_shape(), 0)[0]:
             return torch.cat([whole[row : row + 1] for row in rows])
     raise IndexError(key)
 

@@ -25,6 +25,7 @@ from vllm_lora_compat.engine.worker.model import (
     latent,
     norms,
     regions,
+    renames,
     transformers_names,
 )
 from vllm_lora_compat.engine.worker.model.base_weights import EngineWeights, served_model
@@ -61,6 +62,7 @@ def learn(manager: LoRAModelManager, deployment: Deployment, imagines_towers: bo
     norms.mark_scaled_later(live)
     conflicts.mark(live)
     weights = EngineWeights(live)
+    renames.follow(live.description, weights)
     live.description.is_tied = weights.are_tied()
 
     def empty() -> torch.nn.Module:

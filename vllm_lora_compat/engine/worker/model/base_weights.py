@@ -7,7 +7,7 @@ import copy
 import functools
 import re
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -32,6 +32,30 @@ if TYPE_CHECKING:
 
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SAMPLE = 24  # rows, spread over the weight, that must equal the checkpoint's for it to count as unchanged
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some rows of a live weight, and where they are in the whole one."""
+
+    values: Tensor
+    rows: list[int]
+    columns: slice
+
+
+@dataclass(frozen=True)
+class _Held:
+    """A worker's part of a target."""
+
+    weight: Tensor  # of the whole module
+    places: Tensor  # the target's rows in that
+    rows: Tensor  # which rows of the target they are
+    columns: slice
+    is_gathered: bool
+
+    def sample(self) -> Sample:
+        chosen = torch.linspace(0, len(self.places) - 1, _SAMPLE).long()
+        return Sample(self.weight[self.places[chosen]].cpu(), self.rows[chosen].tolist(), self.columns)
 
 
 class EngineWeights:
@@ -96,31 +120,39 @@ class EngineWeights:
             raise found.copy()
         return found
 
-    def _measure_order(self, target: TargetModule) -> Tensor | None:
-        module, order = target.module, torch.arange(target.shape[0])
+    def sample(self, target: TargetModule) -> Sample | None:
+        return held.sample() if (held := self._held(target)) else None
+
+    def _held(self, target: TargetModule) -> _Held | None:
+        module, length = target.module, target.shape[0]
         weight = self.live_tensor(module, "weight")
         if weight is None or is_in_head(module.name):  # which the checkpoint may not have
             return None
         shard = shard_of(self._live.weight_owner(module)) if module.kind is Kind.LINEAR else None
-        held = (shard.held if shard else order) - target.start
-        columns = (..., shard.inputs if shard else slice(None))
-        places = ((held >= 0) & (held < len(order))).nonzero().flatten()
-        if len(weight) != len(held) or not len(places):
+        rows = (shard.held if shard else torch.arange(length)) - target.start
+        places = ((rows >= 0) & (rows < length)).nonzero().flatten()
+        if len(weight) != len(rows) or not len(places):
             return None
-        sample = places[torch.linspace(0, len(places) - 1, _SAMPLE).long()]
-        saved = self.checkpoint.some_rows(target, held[sample].tolist())
-        if saved is None or saved[columns].shape != weight[sample].shape:
+        is_gathered = shard is not None and len(shard.outputs) > len(shard.held)
+        return _Held(weight, places, rows[places], shard.inputs if shard else slice(None), is_gathered)
+
+    def _measure_order(self, target: TargetModule) -> Tensor | None:
+        if (held := self._held(target)) is None:
             return None
-        if weight.dtype in (saved.dtype, torch.float32):
+        sample, dtype, order = held.sample(), held.weight.dtype, torch.arange(target.shape[0])
+        saved = self.checkpoint.some_rows(target, sample.rows)
+        if saved is None or saved[..., held.columns].shape != sample.values.shape:
+            return None
+        if dtype in (saved.dtype, torch.float32):
             self._lossless.add(_kind_of(target))
-        if torch.equal(saved[columns].to(weight.dtype), weight[sample].cpu()):
+        if torch.equal(saved[..., held.columns].to(dtype), sample.values):
             return order
-        whole = self.checkpoint.read(target, "weight")[columns].to(weight.dtype)
-        if (found := order_of(weight[places].cpu(), whole, held[places])) is None:
+        whole = self.checkpoint.read(target, "weight")[..., held.columns].to(dtype)
+        if (found := order_of(held.weight[held.places].cpu(), whole, held.rows)) is None:
             return None
-        if shard and len(shard.outputs) > len(shard.held):
+        if held.is_gathered:
             raise unsupported("the engine reorders this layer's rows, and gathers them from its workers")
-        order[held[places]] = found
+        order[held.rows] = found
         return order
 
     def live_weight(self, target: TargetModule) -> Tensor | None:

@@ -15,6 +15,7 @@ from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.compat.patching.journal import Journal
 
 Call = tuple[int, ...]  # the lengths of the input's axes that count rows, outermost in memory first
+_INDICES = (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,21 @@ class Rows:
 
 
 @contextmanager
-def recording(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Call]]]:
-    """By the names that are given. The engine's LoRA layers are stepped around: their rows may not fit."""
+def recording(
+    modules: Mapping[str, nn.Module], looked_up: dict[str, list[int]] | None = None
+) -> Iterator[dict[str, list[Call]]]:
+    """By the names that are given. The engine's LoRA layers are stepped around: their rows may not fit.
+
+    `looked_up` gets the first index of each call to a table.
+    """
     calls: dict[str, list[Call]] = {}
     journal = Journal()
 
     def spy(name: str, forward: Function, *args: object, **kwargs: object) -> object:
         x = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
         calls.setdefault(name, []).append(_rows_of(x) if x is not None else ())
+        if looked_up is not None and x is not None and x.dtype in _INDICES:
+            looked_up.setdefault(name, []).extend(x.flatten()[:1].tolist())
         return forward(*args, **kwargs)
 
     try:
@@ -47,7 +55,7 @@ def recording(modules: Mapping[str, nn.Module]) -> Iterator[dict[str, list[Call]
 
 
 def _rows_of(x: Tensor) -> Call:
-    if x.dtype in (torch.int32, torch.int64):  # ids, which have no axis of channels
+    if x.dtype in _INDICES:  # ids, which have no axis of channels
         return tuple(x.shape)
     if x.ndim == 4 and x.stride(2) > x.stride(1):  # heads before tokens, but only as a view
         x = x.transpose(1, 2)

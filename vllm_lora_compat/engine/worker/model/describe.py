@@ -208,7 +208,7 @@ class _Walk:
         ):
             rows, is_first = served_module.shape[0], not self.model.table(Kind.EMBEDDING)
             served_module.is_token_table = is_first and rows == self.manager.vocab_size
-            # It may leave out a few ids at the end, such as those of images.
+            # Until the probe has seen its input. It may leave out a few ids, such as those of images.
             served_module.is_second_table = (
                 not served_module.is_token_table and rows > 0.9 * self.model.vocabulary
             )

@@ -38,6 +38,7 @@ class Observed:
     # Called with over two axes of rows. The engine's kernels would write past the end of their buffer.
     on_many_axes: set[str] = field(default_factory=set)
     on_any_stage: set[str] = field(default_factory=set)  # of a pipeline
+    by_token_id: set[str] = field(default_factory=set)  # tables whose row depends on which token it is
 
     @property
     def called(self) -> set[str]:
@@ -92,7 +93,10 @@ def _observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
     observed = Observed(list(modules))
     try:
         with torch.inference_mode(), _eager(runner, live):
-            runs = {tokens: _step(runner, modules, tokens) for tokens in _TOKENS}
+            looked_up: dict[int, dict[str, list[int]]] = {tokens: {} for tokens in _TOKENS}
+            runs = {tokens: _step(runner, modules, tokens, looked_up[tokens]) for tokens in _TOKENS}
+            first, second = looked_up.values()
+            observed.by_token_id = {name for name in first if first[name] != second.get(name)}
             for name in dict.fromkeys(name for run in runs.values() for name in run):
                 observed.in_step[name] = calls.rows_per_token(
                     {n: run.get(name, []) for n, run in runs.items()}
@@ -146,14 +150,35 @@ def _eager(runner: ModelRunner, live: LiveModel) -> Iterator[None]:
         journal.undo()
 
 
-def _step(runner: ModelRunner, modules: Mapping[str, nn.Module], tokens: int) -> dict[str, list[Call]]:
-    with calls.recording(modules) as seen:
+def _step(
+    runner: ModelRunner,
+    modules: Mapping[str, nn.Module],
+    tokens: int,
+    rows: dict[str, list[int]] | None = None,
+) -> dict[str, list[Call]]:
+    """Steps of two lengths also have two different ids."""
+    with calls.recording(modules, rows) as seen, _with_id(runner.model, tokens):
         is_embedded_apart = runner.uses_inputs_embeds and not runner.model_config.is_encoder_decoder
         if is_embedded_apart and runner.is_first_pp_rank:
             model: Any = runner.model  # a dummy step would leave this out
-            model.embed_input_ids(torch.zeros(tokens, dtype=torch.int32, device=runner.device))
+            model.embed_input_ids(torch.full((tokens,), tokens, dtype=torch.int32, device=runner.device))
         runner._dummy_run(tokens, skip_attn=True, is_profile=True, num_active_loras=0)
     return seen
+
+
+@contextmanager
+def _with_id(model: nn.Module, token_id: int) -> Iterator[None]:
+    def forward(*args: object, **kwargs: object) -> object:
+        if isinstance(ids := kwargs.get("input_ids"), Tensor):
+            kwargs["input_ids"] = torch.full_like(ids, token_id)
+        return usual(*args, **kwargs)
+
+    journal, usual = Journal(), model.forward
+    try:
+        journal.of("probe").set(model, "forward", forward)
+        yield
+    finally:
+        journal.undo()
 
 
 def _observe_encoders(

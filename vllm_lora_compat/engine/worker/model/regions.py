@@ -60,6 +60,7 @@ def _settle_one(live: LiveModel, module: ServedModule, observed: Observed) -> No
     is_in_encoder = module.name in (observed.in_encoder or ())
     if module.name in observed.in_step:
         module.region = Region.LANGUAGE
+        module.is_second_table = module.name in observed.by_token_id and not module.is_token_table
         is_towers = module.obstacle in (obstacles.TOWERS_OFF, obstacles.GRAPHED_ENCODERS)
         module.obstacle = None if is_towers else module.obstacle
         rows = _usable_rows(live, module, observed.in_step[module.name])
