@@ -80,6 +80,10 @@ def test_decoder_heads_with_different_labels_share_a_batch():
     value_head = save({"v_head.summary.weight": head, "v_head.summary.bias": torch.zeros(1)})
     adapters.append(adapters[1].without("score").with_file("value_head.safetensors", value_head))
     with offline(base, runner="pooling", convert="classify") as engine:
+        with pytest.raises(EngineError, match=r"side-file.*reward\.safetensors: holds a value head"):
+            engine.pool(
+                "classify", [adapters[1].without("score").with_file("reward.safetensors", value_head)]
+            )
         assert_batch_classifies(engine, "classify", adapters)
 
 

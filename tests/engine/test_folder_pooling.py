@@ -461,3 +461,15 @@ def test_a_cross_encoder_that_scores_by_the_logits_of_two_tokens():
             server.load(other)
     assert answer["results"][0]["relevance_score"] == pytest.approx(expected, abs=TOLERANCE)
     assert abs(expected - untuned) > 10 * TOLERANCE
+
+
+def test_scoring_by_logits_is_refused_on_a_model_that_changes_its_logits():
+    from transformers import Gemma2Config, GraniteConfig
+
+    from vllm_lora_compat.engine.frontend.folder.pooling_profile import check_logits
+    from vllm_lora_compat.refusal import AdapterRefused
+
+    check_logits(GraniteConfig(logits_scaling=1))
+    for config, field in ((GraniteConfig(logits_scaling=8), "scaling"), (Gemma2Config(), "softcapping")):
+        with pytest.raises(AdapterRefused, match=f"classifier.*{field}"):
+            check_logits(config)

@@ -40,6 +40,10 @@ def test_a_trainers_own_loader_runs_once_and_none_of_its_factors_is_dropped(base
             assert_matches_peft(adapter, *engine.complete([request]))
         assert_matches_base(base, *engine.complete([None]))
         assert engine.run(trainers.loaded_ids) == [1, 4, 2, 3, 2, 2]
+        with pytest.raises(
+            EngineError, match=r"a trainer's loader has read it, and its config cannot be checked"
+        ):
+            engine.run(trainers.hand_over_without_a_config, 5, compiled.path)
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import json
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 from safetensors.torch import load_file
 
@@ -55,7 +56,7 @@ def replace_the_classes():
             sys.modules[name].LRUCacheWorkerLoRAManager = copy.LRUCacheWorkerLoRAManager
 
 
-def _in_memory(lora_id, folder, fields):
+def _in_memory(lora_id, folder, fields, path="in-memory"):
     base = find(".lora.request:LoRARequest")
     tensors = load_file(Path(folder, "adapter_model.safetensors"))
     values = {fields[0]: json.loads(Path(folder, "adapter_config.json").read_text()), fields[1]: tensors}
@@ -67,7 +68,7 @@ def _in_memory(lora_id, folder, fields):
             "TensorRequest", (base,), namespace | {"__hash__": base.__hash__, "__eq__": base.__eq__}
         )
         cls = dataclasses.dataclass(cls, eq=False) if dataclasses.is_dataclass(base) else cls
-    return cls(f"policy-{lora_id}", lora_id, "in-memory", **values)
+    return cls(f"policy-{lora_id}", lora_id, path, **values)
 
 
 def hand_to_the_worker(lora_id, folder, fields=("peft_config", "lora_tensors")):
@@ -81,6 +82,14 @@ def hand_to_the_worker(lora_id, folder, fields=("peft_config", "lora_tensors")):
 def hand_to_the_engine(lora_id, folder):
     in_engine.llm.llm_engine.add_lora(_in_memory(lora_id, folder, ("peft_config", "lora_tensors")))
     return f"policy-{lora_id}", lora_id, "in-memory"
+
+
+def hand_over_without_a_config(lora_id, folder):
+    """As a trainer would whose requests keep their tensors in fields that the plugin does not know."""
+    known = _in_memory(lora_id, folder, ("peft_config", "lora_tensors"))
+    manager = in_engine.model_runner().lora_manager
+    with mock.patch.object(type(manager), "_load_adapter", lambda self, _: _own_loader(self, known)):
+        manager.add_adapter(_in_memory(lora_id, folder, ("settings", "weights"), "/nowhere"))
 
 
 def loaded_ids():

@@ -1,5 +1,6 @@
 """What makes a version of an adapter another one."""
 
+import json
 import os
 import shutil
 
@@ -10,7 +11,8 @@ from vllm_lora_compat.refusal import AdapterRefused
 
 WEIGHTS = ["adapter_config.json", "adapter_model.safetensors"]
 EXTRAS = ["tokenizer.json", "chat_template.jinja", "generation_config.json", "1_Pooling/config.json"]
-OTHERS = ["trainer_state.json", "README.md", "optimizer.pt", "checkpoint-5/adapter_config.json"]
+EXTRAS += ["projection/config.json", "projection/model.safetensors"]
+OTHERS = ["trainer_state.json", "README.md", "optimizer.pt", "checkpoint-5/config.json"]
 
 
 @pytest.fixture
@@ -18,6 +20,8 @@ def folder(tmp_path):
     for name in (*WEIGHTS, *EXTRAS, *OTHERS):
         (path := tmp_path / "adapter" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(name)
+    listed = [{"type": "Module", "path": path} for path in ("", "1_Pooling", "projection")]
+    (tmp_path / "adapter" / "modules.json").write_text(json.dumps(listed))
     return tmp_path / "adapter"
 
 

@@ -66,6 +66,7 @@ class Adapter:
     modules: list[SavedModule]
     added_tokens: dict[str, int] = field(default_factory=dict)
     value_head: SavedModule | None = None
+    unread_value_heads: list[str] = field(default_factory=list)  # other files that hold one
     has_engine_tables: bool = False  # its embedding and head were left out, for the engine's own loader
     unmerged: Unmerged | None = None  # planning turns it into more `modules`
     was_merged: bool = False

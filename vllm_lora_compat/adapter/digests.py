@@ -12,13 +12,14 @@ from itertools import islice
 from pathlib import Path
 
 from vllm_lora_compat.adapter import files, limits
+from vllm_lora_compat.adapter.extras import sentences
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
 # All that may change how a request is rendered or answered. A trainer's logs and state are not among them.
 _EXTRAS = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja", "generation_config.json", "args.json"),
-    *("config.json", "*processor_config.json", "modules.json", "*sentence_*.json", "[0-9]*_*/*"),
+    *("config.json", "*processor_config.json", "modules.json", "*sentence_*.json"),
 )
 _MOST_FILES, _EXTRA_BYTES = 256, 256 << 20  # beyond what is ever applied
 _CHUNK_BYTES = 8 << 20
@@ -66,7 +67,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def extra_files(folder: Path) -> list[Path]:
     found = (path for pattern in _EXTRAS for path in folder.glob(pattern) if path.name[0] != ".")
-    return _regular(sorted(set(islice(found, _MOST_FILES))))
+    return _regular(sorted({*islice(found, _MOST_FILES), *sentences.module_files(folder)}))
 
 
 def of_extras(folder: Path) -> str:

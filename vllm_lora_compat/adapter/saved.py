@@ -40,7 +40,7 @@ def _read_folder(
     if isinstance(config, Mapping):
         adapter.trained_on = str(config.get("base_model_name_or_path") or "")
     known = (*saved_as.files, *files.VALUE_HEADS, *read_by_engine)
-    side_files.check(folder, known, adapter.changed_names, findings)
+    adapter.unread_value_heads = side_files.check(folder, known, adapter.changed_names, findings)
     adapter.added_tokens = read_added_tokens(folder, findings)
     if path := files.find(folder, files.VALUE_HEADS):
         adapter.value_head, *more = group_tensors(readers.read_tensors(path), adapter.config, clean, findings)

@@ -30,8 +30,11 @@ _TRAINER_STATE = re.compile(
 _REMEDY = f"{MERGE}, with those weights loaded first. If the answers do not depend on them, remove the file."
 
 
-def check(folder: Path, known: Collection[str], adapted: Collection[str], findings: Findings) -> None:
-    """`known` are the files that are read, and `adapted` the modules that the adapter changes."""
+def check(folder: Path, known: Collection[str], adapted: Collection[str], findings: Findings) -> list[str]:
+    """`known` are the files that are read, and `adapted` the modules that the adapter changes.
+
+    Returns the files that hold only a value head, which matters only to a server that classifies.
+    """
     found = (path for path in folder.iterdir() if path.suffix in SUFFIXES and path.name not in known)
     # macOS leaves a hidden file beside each one that it copies.
     paths = sorted(islice((path for path in found if path.name[0] != "."), limits.SIDE_FILES + 1))
@@ -41,7 +44,9 @@ def check(folder: Path, known: Collection[str], adapted: Collection[str], findin
         try:
             indices[path] = _Index.of(_index_of(path))
         except (OSError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
-            if not (_TRAINER_STATE.match(path.name) or (has_config and _WHOLE_MODEL.match(path.name))):
+            if _TRAINER_STATE.match(path.name) or (has_config and _WHOLE_MODEL.match(path.name)):
+                findings.note("could not read a trainer's state or a whole model beside it", path.name)
+            else:
                 why = printable(getattr(error, "strerror", "") or error)
                 cause = f"may hold trained weights, and cannot be read ({why})"
                 _refuse(path, AdapterRefused(Code.SIDE_FILE, cause, "Copy it again, or remove it."), findings)
@@ -51,6 +56,7 @@ def check(folder: Path, known: Collection[str], adapted: Collection[str], findin
     models = {
         name for name, modules in by_model.items() if has_config and _is_whole_model(name, modules, ends)
     }
+    value_heads = []
     for path, index in indices.items():
         if _without_numbers(path) in models:
             findings.note("did not read a whole model that was saved beside it", path.name)
@@ -58,12 +64,14 @@ def check(folder: Path, known: Collection[str], adapted: Collection[str], findin
             findings.note("did not read another copy or checkpoint of its factors", path.name)
         elif index.modules and all("v_head." in name for name in index.modules):
             findings.note("did not read the value head that TRL's PPO saved beside it", path.name)
-        elif index.has_weights:
+            value_heads.append(path.name)
+        elif index.has_floats and not index.is_trainers_state(path.name, ends):
             _refuse(
                 path,
                 AdapterRefused(Code.SIDE_FILE, "holds weights that PEFT does not read", _REMEDY),
                 findings,
             )
+    return value_heads
 
 
 def _refuse(path: Path, refusal: AdapterRefused, findings: Findings) -> None:
@@ -75,7 +83,8 @@ def _refuse(path: Path, refusal: AdapterRefused, findings: Findings) -> None:
 
 @dataclass(frozen=True)
 class _Index:
-    has_weights: bool
+    has_floats: bool
+    has_optimizer: bool  # and no model under one of the usual keys
     factors: set[str]  # the modules that have them
     modules: set[str]  # the others that have a weight or a bias
 
@@ -84,7 +93,12 @@ class _Index:
         is_state = _OPTIMIZER.search(index) and not _MODEL_BESIDE_OPTIMIZER.search(index)
         factors, named = ({name.decode() for name in each.findall(index)} for each in (_FACTORS, _PARAMETERS))
         modules = {name for name in named if not _PEFTS_OWN.search(name)}
-        return cls(bool(_FLOATS.search(index)) and not is_state, factors, modules)
+        return cls(bool(_FLOATS.search(index)), bool(is_state), factors, modules)
+
+    def is_trainers_state(self, file: str, adapted: set[tuple[str, ...]]) -> bool:
+        """Other modules' names beside an optimizer are weights. Only FSDP's own file lists frozen ones."""
+        others = {_end_of(name.removesuffix(".base_layer")) for name in self.modules} - adapted
+        return self.has_optimizer and (not others or bool(_TRAINER_STATE.match(file)))
 
     def is_copy_of(self, adapted: set[tuple[str, ...]]) -> bool:
         """Factors of other modules alone, such as a tower's, are none. Nor are factors beside weights."""

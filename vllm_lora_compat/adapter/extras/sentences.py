@@ -137,6 +137,24 @@ def list_modules(folder: Path) -> list[tuple[str, str]]:
     return [(_kind(each.get("type", "")), each.get("path", "")) for each in entries]
 
 
+def module_files(folder: Path) -> list[Path]:
+    """All that the listed modules may be read from."""
+    try:
+        paths = [path for _, path in list_modules(folder) if _is_beside(path)]
+    except (AdapterRefused, OSError):  # whoever reads the modules says what is wrong
+        return []
+    return [folder / path / name for path in paths for name in ("config.json", *_WEIGHTS)]
+
+
+def _is_beside(path: str) -> bool:
+    return (
+        path not in ("", "..")
+        and Path(path).name == path
+        and path.isprintable()
+        and len(path.encode()) <= 255
+    )
+
+
 def _kind(name: str) -> str:
     return name.rpartition(".")[2] if name.startswith("sentence_transformers.") else f"'{name}'"
 
@@ -183,7 +201,7 @@ def scored_tokens(folder: Path, listed: Sequence[tuple[str, str]]) -> tuple[int,
 
 
 def _config(folder: Path, path: str, is_needed: bool = True) -> SettingsFile:
-    if path in ("", "..") or Path(path).name != path or not path.isprintable() or len(path.encode()) > 255:
+    if not _is_beside(path):
         if not (path or is_needed):
             return SettingsFile(MODULES)
         raise malformed(MODULES, f"has the path '{printable(path)}', which is not a folder beside it")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from vllm_lora_compat.adapter import files
 from vllm_lora_compat.adapter.formats import mlx_lm
 from vllm_lora_compat.adapter.saved import Adapter, SavedModule
 from vllm_lora_compat.mappers.heads import is_in_head
@@ -31,7 +32,14 @@ def place(job: Job, adapter: Adapter) -> Placement:
     resolver = Resolver(job.served.description)
     placer = _Placer(job, resolver)
     modules = with_splits_joined(job, resolver, adapter.modules)
-    if adapter.value_head and any(h.kind is Kind.CLASSIFIER for h in job.served.description.modules.values()):
+    classifies = any(module.kind is Kind.CLASSIFIER for module in job.served.description.modules.values())
+    if classifies and not (adapter.value_head or any(is_in_head(saved.name) for saved in modules)):
+        for name in adapter.unread_value_heads:
+            remedy = (
+                f"To score with it, save its tensors as {files.VALUE_HEADS[0]}. Otherwise, remove the file."
+            )
+            job.findings.fault(name, AdapterRefused(Code.SIDE_FILE, "holds a value head", remedy))
+    if adapter.value_head and classifies:
         modules.append(adapter.value_head)
     elif adapter.value_head:
         job.findings.warnings.append("its value head is not used, because this server does not classify")

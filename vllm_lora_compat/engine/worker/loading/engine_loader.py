@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat import settings
@@ -11,10 +10,11 @@ from vllm_lora_compat.adapter import files, pickles, side_files
 from vllm_lora_compat.adapter.config import parse_config, values_of
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.deployment import Deployment
 from vllm_lora_compat.engine.worker.loading.trainer_loaders import strays
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
-from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, list_names
+from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, Findings, list_names, printable
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRAModelManager, LoRARequest
@@ -49,18 +49,25 @@ def load_plain(
 
 def check_trainers(request: LoRARequest) -> None:
     """Its loader is a copy of the engine's. With PiSSA in memory, a trainer also sends the residual base."""
-    is_in_memory = reading.is_in_memory(request)
-    if settings.mode() == "partial" or not (
-        is_in_memory or Path(reading.path_of(request), files.CONFIG).is_file()
-    ):
-        return
-    config = reading.config_of(request)
-    if isinstance(config, Mapping) and (
-        beyond := set(_beyond_plain(config)) - ({"pissa", "olora"} if is_in_memory else set())
-    ):
-        raise _refusal(
-            f"it uses {', '.join(sorted(beyond))}", "a trainer has put a copy of it in the plugin's place"
-        )
+    why = "a trainer has put a copy of it in the plugin's place"
+    sent = {"pissa", "olora"} if reading.is_in_memory(request) else set()
+    try:
+        if beyond := set(_beyond_plain(_config_for_trainer(request))) - sent:
+            raise _refusal(f"it uses {', '.join(sorted(beyond))}", why)
+    except AdapterRefused as refusal:
+        if settings.mode() != "partial":
+            raise
+        logger.warning("Adapter '%s' may be served in part: %s.", printable(request.lora_name), refusal.cause)
+
+
+def _config_for_trainer(request: LoRARequest) -> object:
+    try:
+        config = reading.config_of(request)
+        return config if isinstance(config, Mapping) else getattr(config, "__dict__", None)
+    except AdapterRefused as refusal:
+        cause = f"a trainer's loader has read it, and its config cannot be checked ({refusal.cause})"
+        remedy = f"Give it a folder with {files.CONFIG}. For a plain LoRA, {settings.MODE}=partial also does."
+        raise AdapterRefused(refusal.code, cause, remedy) from None
 
 
 def check_landed(manager: LoRAModelManager, lora: LoRAModel, why: str) -> None:
