@@ -7,6 +7,7 @@ import os
 import sys
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -16,6 +17,7 @@ from torch import Tensor
 from vllm_lora_compat.adapter import limits, pickles
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
+JsonObject = dict[str, Any]  # as parsed, so each value still has to be checked
 LFS_POINTER = b"version https://git-lfs"  # how a file begins that was cloned without Git LFS
 
 _COPY_AGAIN = "Download or copy the file again."

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.plan.convert.deriving import Name
 from vllm_lora_compat.plan.memo import Values
 from vllm_lora_compat.refusal import AdapterRefused
@@ -129,7 +129,7 @@ class Status:
     info: AdapterInfo
 
     @classmethod
-    def from_wire(cls, data: dict[str, Any]) -> Status:
+    def from_wire(cls, data: JsonObject) -> Status:
         return cls(data["lora_id"], data["name"], data["state"], data["size"], AdapterInfo(**data["info"]))
 
 
@@ -152,7 +152,7 @@ class LoadResult:
         return asdict(self)
 
     @classmethod
-    def from_wire(cls, data: dict[str, Any]) -> LoadResult:
+    def from_wire(cls, data: JsonObject) -> LoadResult:
         info = data["info"] and AdapterInfo(**data["info"])
         refusal = data["refusal"] and Refusal(**data["refusal"])
         return cls(data["ready"], info, data["outcome"], refusal, data["cached_bytes"])

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_lora_compat.adapter.extras import GENERATION, POOLING, Extras, pooling, swift, text, tokenizer_files
 from vllm_lora_compat.adapter.extras.documents import Documents
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, list_names
 
 CHAT, TOOL_CHAT, BARE_CHAT = "chat", "chat with tools", "chat without a system prompt"  # kinds of request
@@ -67,7 +67,7 @@ def of_pooling(own: Extras, base: Extras) -> Iterator[Difference]:
 
 
 def check_vocabulary(
-    own: Documents, base: Documents, served: Mapping[str, Any], new: Mapping[str, int], rows: int
+    own: Documents, base: Documents, served: JsonObject, new: Mapping[str, int], rows: int
 ) -> None:
     """For a server that keeps its own tokenizer. Any answer may hold a token that has one of these `rows`."""
     padding = text.read_special_token(own, "pad_token")

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import readers
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
 _Value = TypeVar("_Value")
@@ -62,7 +63,7 @@ class Documents:
                 self.refuse(refusal)
         return self._read.setdefault(name, None)
 
-    def fields(self, name: str) -> dict[str, Any]:
+    def fields(self, name: str) -> JsonObject:
         if not isinstance(found := self.read(name), dict | None):
             self.refuse(AdapterRefused(Code.BAD_CONFIG, f"{name} is not a JSON object", COPY_AGAIN))
         return found if isinstance(found, dict) else {}

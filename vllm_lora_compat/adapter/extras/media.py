@@ -1,10 +1,10 @@
 """The settings of a folder's image, video and audio processors."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 from vllm_lora_compat.adapter.extras.documents import Documents, value_of
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.refusal import AdapterRefused, Code, list_names
 
 IMAGE, VIDEO, AUDIO = "image", "video", "audio"
@@ -23,9 +23,9 @@ _OF_THE_CALL = (
 @dataclass(frozen=True)
 class Settings:
     file: str
-    values: Mapping[str, Any]
+    values: JsonObject
 
-    def differing(self, theirs: Mapping[str, Any]) -> set[str]:
+    def differing(self, theirs: JsonObject) -> set[str]:
         """Releases of transformers save different sets of them, so only those that both have can differ."""
         ours, theirs = _respelt(self.values), _respelt(theirs)
         return {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
@@ -48,14 +48,14 @@ def read(documents: Documents, medium: str) -> Settings | None:
     return Settings(file, values) if values else None
 
 
-def named_in(arguments: Mapping[str, Any] | None) -> set[str]:
+def named_in(arguments: JsonObject | None) -> set[str]:
     """The settings that a server's or a request's own arguments decide."""
     nested = ((arguments or {}).get(f"{kind}_kwargs") or () for kind in ("images", "videos", "audio"))
     names = {*(arguments or ()), *(name for each in nested for name in each)}
     return names | SIZES if names & SIZES else names
 
 
-def _respelt(values: Mapping[str, Any]) -> dict[str, Any]:
+def _respelt(values: JsonObject) -> JsonObject:
     """A range of pixels has two spellings, of which the earlier wins."""
     size = value_of(values, "size", dict)
     ends = {

@@ -3,9 +3,10 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from vllm_lora_compat.adapter import readers
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 _Value = TypeVar("_Value")
@@ -50,7 +51,7 @@ def unserved(name: str, cause: str) -> AdapterRefused:
 @dataclass(frozen=True)
 class SettingsFile:
     name: str
-    fields: dict[str, Any] = field(default_factory=dict)
+    fields: JsonObject = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path, name: str, is_needed: bool = False) -> "SettingsFile":

@@ -3,10 +3,10 @@
 import os
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.adapter.extras.documents import COPY_AGAIN, Documents, is_present, value_of
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 DEFAULT_TEMPLATE, TOOL_TEMPLATE = "default", "tool_use"  # the names that transformers chooses between
@@ -116,7 +116,7 @@ def _as_id(value: object) -> int | None:
         return None
 
 
-def swift_args(documents: Documents) -> dict[str, Any]:
+def swift_args(documents: Documents) -> JsonObject:
     """Other trainers also write an args.json."""
     found = documents.read("args.json")
     return found if isinstance(found, dict) and "swift_version" in found else {}

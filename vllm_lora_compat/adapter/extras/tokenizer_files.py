@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from vllm_lora_compat.adapter import digests, limits
 from vllm_lora_compat.adapter.extras import text, tokenizer_limits
 from vllm_lora_compat.adapter.extras.documents import Documents, is_present, value_of
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 FAST = "tokenizer.json"
@@ -48,7 +47,7 @@ def _digest(path: Path) -> str:
     return digests.of_extra(path)
 
 
-def read_fast(documents: Documents) -> dict[str, Any]:
+def read_fast(documents: Documents) -> JsonObject:
     """The contents of tokenizer.json, and {} without one. Raises a refusal."""
     if documents.folder / FAST not in files_in(documents):
         return {}
@@ -72,7 +71,7 @@ def token_flags(documents: Documents) -> dict[str, dict[str, bool]]:
     return {str(each.get("content")): {name: bool(each.get(name)) for name in _FLAGS} for each in entries}
 
 
-def other_vocabulary(own: Documents, base: Documents, served: Mapping[str, Any]) -> str:
+def other_vocabulary(own: Documents, base: Documents, served: JsonObject) -> str:
     """The file that gives `own` other tokens than its base, added ones aside, or "". `served` may be {}."""
     for path in files_in(own):
         if (theirs := base.folder / path.name).is_file() and _digest(path) == _digest(theirs):
@@ -89,7 +88,7 @@ def other_vocabulary(own: Documents, base: Documents, served: Mapping[str, Any])
     return ""
 
 
-def other_steps(own: Documents, base: Documents, served: Mapping[str, Any]) -> str:
+def other_steps(own: Documents, base: Documents, served: JsonObject) -> str:
     """The file that may make `own` split or join text otherwise than its base does, or ""."""
     ours, theirs = own.fields(text.TOKENIZER_CONFIG), base.fields(text.TOKENIZER_CONFIG)
     if any(bool(ours[name]) != bool(theirs[name]) for name in _SETTINGS if name in ours and name in theirs):
@@ -101,12 +100,12 @@ def other_steps(own: Documents, base: Documents, served: Mapping[str, Any]) -> s
     return FAST
 
 
-def _has_model_of(own: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+def _has_model_of(own: JsonObject, other: JsonObject) -> bool:
     added = {entry["id"] for each in (own, other) for entry in each.get("added_tokens") or ()}
     return _model(own["model"], added) == _model(other["model"], added)
 
 
-def _model(model: Mapping[str, Any], added: set[int]) -> object:
+def _model(model: JsonObject, added: set[int]) -> object:
     """Releases of the tokenizers library spell merges and empty settings in different ways."""
     vocabulary = model["vocab"]
     entries = (
@@ -121,7 +120,7 @@ def _merges_in(path: Path) -> list[bytes]:
     return [line for line in path.read_bytes().splitlines() if not line.startswith(b"#version")]
 
 
-def _steps(tokenizer: Mapping[str, Any]) -> list[object]:
+def _steps(tokenizer: JsonObject) -> list[object]:
     """Without what only moves the offsets of tokens."""
     found: list[object] = []
     for part in (*tokenizer_limits.ENCODING, *tokenizer_limits.DECODING):

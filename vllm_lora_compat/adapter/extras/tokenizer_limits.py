@@ -7,13 +7,14 @@ import base64
 import itertools
 import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, printable
 
-Step = Mapping[str, Any]  # as in tokenizer.json
+Step = JsonObject  # as in tokenizer.json
 GROWTH = 40  # of a text's length. One Unicode normalisation alone can reach 18.
 STEPS, TOKEN_LENGTH, WORD_LENGTH, FRAMING_TOKENS = 32, 1024, 256, 64
 ENCODING, DECODING = ("normalizer", "pre_tokenizer", "post_processor"), ("decoder",)
@@ -33,7 +34,7 @@ _LINEAR_BRANCH = re.compile(r"[c\d,]*(?:c\?[c\d,]*){0,3}(?:[+*]|\{\d{1,2}(?:,\d{
 _PATTERN_LENGTH = 256
 
 
-def check(own: Mapping[str, Any], trusted: Iterable[Mapping[str, Any]]) -> None:
+def check(own: JsonObject, trusted: Iterable[JsonObject]) -> None:
     """Takes the contents of tokenizer.json files. Raises a refusal."""
     trusted = [each for each in trusted if each]
     with _as_damage():
@@ -77,7 +78,7 @@ def steps_of(part: Step | None) -> Iterator[Step]:
         yield part
 
 
-def _check_steps(own: Mapping[str, Any], trusted: list[Mapping[str, Any]], parts: tuple[str, ...]) -> None:
+def _check_steps(own: JsonObject, trusted: list[JsonObject], parts: tuple[str, ...]) -> None:
     growth = 1.0
     for part in parts:
         steps = list(steps_of(own.get(part)))
@@ -138,14 +139,14 @@ def _framing(step: Step) -> int:
     return max(1, sum("Sequence" in piece for piece in step["single"]))
 
 
-def _longest_token(own: Mapping[str, Any]) -> int:
+def _longest_token(own: JsonObject) -> int:
     vocabulary = own["model"]["vocab"]
     tokens = vocabulary if isinstance(vocabulary, dict) else (entry[0] for entry in vocabulary)
     added = (entry["content"] for entry in own.get("added_tokens") or ())
     return max(map(len, itertools.chain(tokens, added)), default=0)
 
 
-def _check_model(model: Mapping[str, Any]) -> None:
+def _check_model(model: JsonObject) -> None:
     affixes = (model.get(name) or "" for name in ("continuing_subword_prefix", "end_of_word_suffix"))
     if max(map(len, affixes)) > GROWTH or (model.get("max_input_chars_per_word") or 0) > WORD_LENGTH:
         raise _unbounded("its model can spend a time on one word that has no known bound")

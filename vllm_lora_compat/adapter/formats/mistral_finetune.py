@@ -2,13 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from vllm_lora_compat.adapter.config import number, whole
 from vllm_lora_compat.adapter.formats.format import Format
-from vllm_lora_compat.adapter.readers import read_json, read_tensors
+from vllm_lora_compat.adapter.readers import JsonObject, read_json, read_tensors
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 _CONFIG, _WEIGHTS = "params.json", "lora.safetensors"
@@ -23,7 +22,7 @@ _NAMES = (
 )
 
 
-def _params(folder: Path) -> dict[str, Any]:
+def _params(folder: Path) -> JsonObject:
     values = read_json(folder / _CONFIG) if (folder / _CONFIG).is_file() else None
     if not isinstance(values, dict) or not isinstance(values.get("lora"), dict) or "head_dim" not in values:
         cause = f"it is mistral-finetune's, and no {_CONFIG} gives its scale (lora) and row order (head_dim)"

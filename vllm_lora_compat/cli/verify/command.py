@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -29,6 +28,7 @@ from vllm_lora_compat.cli.verify.tasks import (
     PROMPTS,
     TASKS,
     Classification,
+    Probe,
     Scoring,
     Subject,
     Task,
@@ -224,7 +224,7 @@ def compare(tuned: activations.Asked, base: activations.Asked) -> judging.Judgem
     return judging.judge(tuned.served, base.served, tuned.peft, base.peft, rounding)
 
 
-def _ask_about_adapter(task: Task, client: Client, name: str, probes: list[Any]) -> judging.Answers:
+def _ask_about_adapter(task: Task, client: Client, name: str, probes: list[Probe]) -> judging.Answers:
     try:
         return [task.ask_server(client, name, p) for p in counted("Asking the server's adapter", probes)]
     except ServerError as error:
@@ -236,7 +236,7 @@ def _ask_about_adapter(task: Task, client: Client, name: str, probes: list[Any])
         raise ServerError(f"{error} {advice}", error.code) from None
 
 
-def _ask_about_base(task: Task, client: Client, name: str, probes: list[Any]) -> judging.Answers:
+def _ask_about_base(task: Task, client: Client, name: str, probes: list[Probe]) -> judging.Answers:
     try:
         return [task.ask_servers_base(client, name, p) for p in counted("Asking its base model", probes)]
     except ServerError as error:

@@ -46,6 +46,14 @@ class Subject:
     audio: str | None = None
 
 
+@dataclass(frozen=True)
+class Probe:
+    """One question: a text, a query with a document, or token ids."""
+
+    texts: tuple[str, ...] = ()
+    ids: tuple[int, ...] = ()
+
+
 class Task:
     model_class = "AutoModelForCausalLM"
     base_class = ""  # where the server's base model is of another class
@@ -58,18 +66,18 @@ class Task:
             subject.base, trust_remote_code=subject.trust_remote_code
         )
 
-    def probes(self) -> list[Any]:
+    def probes(self) -> list[Probe]:
         """No two are the same, since a repeat is no further evidence."""
         starts = (prompt[:end].rstrip() for prompt in self.subject.prompts for end in _ends(len(prompt))[:-1])
-        return list(dict.fromkeys(filter(None, [*self.subject.prompts, *starts])))
+        return [Probe((text,)) for text in dict.fromkeys([*self.subject.prompts, *starts]) if text]
 
-    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
+    def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
         raise NotImplementedError
 
-    def ask_servers_base(self, client: Client, model: str, probe: Any) -> list[float]:
+    def ask_servers_base(self, client: Client, model: str, probe: Probe) -> list[float]:
         return self.ask_server(client, model, probe)
 
-    def ask_model(self, model: Any, probe: Any) -> list[float]:
+    def ask_model(self, model: Any, probe: Probe) -> list[float]:
         raise NotImplementedError
 
     def calibrate(self, base_model: PreTrainedModel, served_base: Answers) -> None:
@@ -85,9 +93,9 @@ class Task:
         """Whether sentence-transformers gives the reference."""
         return False
 
-    def _inputs(self, model: PreTrainedModel, text: str) -> Any:
+    def _inputs(self, model: PreTrainedModel, probe: Probe) -> Any:
         tokenizer = self.tokenizer if self._own is None else self._own
-        return tokenizer(text, return_tensors="pt").to(model.device)
+        return tokenizer(probe.texts[0], return_tensors="pt").to(model.device)
 
 
 def _ends(length: int) -> list[int]:
@@ -101,16 +109,16 @@ def _top(scores: torch.Tensor, count: int = TOP) -> list[float]:
 class Text(Task):
     count = TOP
 
-    def probes(self) -> list[Any]:
+    def probes(self) -> list[Probe]:
         encoded = (self.tokenizer(prompt)["input_ids"] for prompt in self.subject.prompts)
         starts = (tuple(ids[:end]) for ids in encoded for end in _ends(len(ids)) if end)
-        return list(map(list, dict.fromkeys(starts)))
+        return [Probe(ids=ids) for ids in dict.fromkeys(starts)]
 
-    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
-        return client.next_token(model, probe, self.count)
+    def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
+        return client.next_token(model, list(probe.ids), self.count)
 
-    def ask_model(self, model: Any, probe: Any) -> list[float]:
-        scores = model(input_ids=torch.tensor([probe], device=model.device)).logits[0]
+    def ask_model(self, model: Any, probe: Probe) -> list[float]:
+        scores = model(input_ids=torch.tensor([probe.ids], device=model.device)).logits[0]
         if scores.ndim == 2:
             return _top(scores[-1], self.count)
         by_label: list[float] = scores.float().log_softmax(-1).tolist()
@@ -122,17 +130,17 @@ class Digits(Text):
 
     model_class, base_class, count = "AutoModelForSequenceClassification", Task.model_class, 2
 
-    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
+    def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
         """By label, since ranks would hide a head whose labels are in another order."""
         digits = [str(label) for label in range(self.subject.labels or self.count)]
-        top = client.top_tokens(model, probe, len(digits))
+        top = client.top_tokens(model, list(probe.ids), len(digits))
         ids = [f"token_id:{token}" for token in map(self.tokenizer.convert_tokens_to_ids, digits)]
         for names in (digits, ids):
             if top.keys() == set(names):
                 return [top[name] for name in names]
         return self.ask_servers_base(client, model, probe)
 
-    def ask_servers_base(self, client: Client, model: str, probe: Any) -> list[float]:
+    def ask_servers_base(self, client: Client, model: str, probe: Probe) -> list[float]:
         return super().ask_server(client, model, probe)
 
 
@@ -147,7 +155,7 @@ class _WithMedium(Task):
             subject.base, trust_remote_code=subject.trust_remote_code
         )
 
-    def probes(self) -> list[Any]:
+    def probes(self) -> list[Probe]:
         """Each one runs the encoder, so prompts are cut only where there are too few."""
         return super().probes()[: max(len(self.subject.prompts), LEAST_PROBES)]
 
@@ -157,8 +165,9 @@ class _WithMedium(Task):
         template = saved.templates.get("default", "")
         self.processor.chat_template = template if self.medium in template else self.processor.chat_template
 
-    def _ask_about(self, model: Any, probe: str, **given: object) -> list[float]:
-        messages = [{"role": "user", "content": [{"type": self.medium}, {"type": "text", "text": probe}]}]
+    def _ask_about(self, model: Any, probe: Probe, **given: object) -> list[float]:
+        content = [{"type": self.medium}, {"type": "text", "text": probe.texts[0]}]
+        messages = [{"role": "user", "content": content}]
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         inputs = self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **given)
         for module in (module for module in model.modules() if "rope_deltas" in vars(module)):
@@ -178,10 +187,10 @@ class Image(_WithMedium):
         self.image = media.picture(subject.image)
         self.url = media.png_url(self.image)
 
-    def ask_server(self, client: Client, model: str, probe: str) -> list[float]:
-        return client.about_image(model, probe, self.url)
+    def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
+        return client.about_image(model, probe.texts[0], self.url)
 
-    def ask_model(self, model: Any, probe: Any) -> list[float]:
+    def ask_model(self, model: Any, probe: Probe) -> list[float]:
         return self._ask_about(model, probe, images=[self.image])
 
 
@@ -196,10 +205,10 @@ class Audio(_WithMedium):
         self.sound = media.sound(subject.audio, self.rate)
         self.url = media.wav_url(self.sound, self.rate)
 
-    def ask_server(self, client: Client, model: str, probe: str) -> list[float]:
-        return client.about_sound(model, probe, self.url)
+    def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
+        return client.about_sound(model, probe.texts[0], self.url)
 
-    def ask_model(self, model: Any, probe: Any) -> list[float]:
+    def ask_model(self, model: Any, probe: Probe) -> list[float]:
         return self._ask_about(model, probe, audio=[self.sound.numpy()], sampling_rate=self.rate)
 
 
@@ -211,14 +220,14 @@ class Classification(Task):
         inputs = saved.pooling.inputs
         return is_cross_encoder(saved) and not (inputs and inputs.messages)
 
-    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
-        return client.probabilities(model, probe)[0]
+    def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
+        return client.probabilities(model, *probe.texts)[0]
 
-    def ask_model(self, model: Any, probe: Any) -> list[float]:
+    def ask_model(self, model: Any, probe: Probe) -> list[float]:
         if self.library is None:
             inputs = self._inputs(model, probe)
         else:
-            given = library.features(self.library, (probe,) if isinstance(probe, str) else probe)
+            given = library.features(self.library, probe.texts)
             inputs = {name: each.to(model.device) for name, each in given.items() if torch.is_tensor(each)}
         logits: list[float] = model(**inputs).logits[0].float().tolist()
         return logits
@@ -238,12 +247,12 @@ class Scoring(Classification):
     def uses_library(self, saved: Extras) -> bool:
         return True
 
-    def probes(self) -> list[Any]:
-        texts = super().probes()
-        return [(query, texts[index - 1]) for index, query in enumerate(texts)]
+    def probes(self) -> list[Probe]:
+        alone = super().probes()
+        return [Probe(query.texts + alone[index - 1].texts) for index, query in enumerate(alone)]
 
-    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
-        return client.score(model, *probe)[0]
+    def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
+        return client.score(model, *probe.texts)[0]
 
     def calibrate(self, base_model: PreTrainedModel, served_base: Answers) -> None:
         """vLLM gives the base model a pair, one joined text, or a chat. Its activation keeps their order."""
@@ -256,13 +265,14 @@ class Scoring(Classification):
                 fits[-1] = statistics.correlation(logits, [sum(answer) for answer in served_base])
         self._form = max(range(len(fits)), key=fits.__getitem__)
 
-    def _inputs(self, model: PreTrainedModel, text: Any) -> Any:
-        texts, adds = text if self._form == 0 else ["".join(text)], self._form < 2
+    def _inputs(self, model: PreTrainedModel, probe: Probe) -> Any:
+        texts, adds = list(probe.texts) if self._form == 0 else ["".join(probe.texts)], self._form < 2
         if not adds:
             pair = [
-                {"role": role, "content": each} for role, each in zip((QUERY, DOCUMENT), text, strict=True)
+                {"role": role, "content": each}
+                for role, each in zip((QUERY, DOCUMENT), probe.texts, strict=True)
             ]
-            texts = [self.tokenizer.apply_chat_template(pair, tokenize=False)]
+            texts = [str(self.tokenizer.apply_chat_template(pair, tokenize=False))]
         return self.tokenizer(*texts, add_special_tokens=adds, return_tensors="pt").to(model.device)
 
 
@@ -274,12 +284,12 @@ class Embedding(Task):
     def uses_library(self, saved: Extras) -> bool:
         return saved.pooling.is_pooled
 
-    def ask_server(self, client: Client, model: str, probe: Any) -> list[float]:
-        return scaled(client.vector(model, probe)[0])
+    def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
+        return scaled(client.vector(model, *probe.texts)[0])
 
-    def ask_model(self, model: Any, probe: Any) -> list[float]:
+    def ask_model(self, model: Any, probe: Probe) -> list[float]:
         if self.library is not None:
-            vector = self.library.encode(probe, convert_to_tensor=True).float()
+            vector = self.library.encode(probe.texts[0], convert_to_tensor=True).float()
         else:
             rows = model(**self._inputs(model, probe)).last_hidden_state[0].float()
             vector = self._POOLINGS[self._chosen](rows)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.plan.base_weights.dequantise import dequantise, is_quantised
 from vllm_lora_compat.plan.description import Kind, ModelDescription, Parameter, TargetModule
 from vllm_lora_compat.plan.resolve.names import Absent, Found, Resolver
@@ -141,7 +142,7 @@ class Checkpoint:
         return Resolver(self._model, asks_transformers=False)
 
     @cached_property
-    def _quantisation(self) -> dict[str, Any]:
+    def _quantisation(self) -> JsonObject:
         apart = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
         for path in (self.config_folder() / "config.json", *(self._files.folder / name for name in apart)):
             found = json.loads(path.read_bytes()) if path.is_file() else {}

@@ -2,10 +2,11 @@
 
 import importlib
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from vllm_lora_compat.adapter.readers import JsonObject
 
 _SCALED = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight neighbouring outputs sits in its word
@@ -16,7 +17,7 @@ def is_quantised(names: Collection[str]) -> bool:
     return "weight" not in names or any("scale" in name or name in ("SCB", "weight.absmax") for name in names)
 
 
-def dequantise(stored: Mapping[str, Tensor], config: Mapping[str, Any]) -> Tensor:
+def dequantise(stored: Mapping[str, Tensor], config: JsonObject) -> Tensor:
     """Raises ValueError for a format that is not known here."""
     method = str(config.get("quant_method") or config.get("producer", {}).get("name", "")).lower()
     if method == "awq" and str(config.get("version", "gemm")).lower() == "gemm":
@@ -99,7 +100,7 @@ def _bitsandbytes(stored: Mapping[str, Tensor]) -> Tensor:
     return torch.as_tensor(library.dequantize_4bit(stored["weight"], state)).float()
 
 
-def _blocks(config: Mapping[str, Any]) -> list[Block]:
+def _blocks(config: JsonObject) -> list[Block]:
     """The sizes that the config names. Each group of layers may have its own."""
     groups = (group.get("weights") or {} for group in (config.get("config_groups") or {}).values())
     named = [config.get("weight_block_size"), *(weights.get("block_structure") for weights in groups)]

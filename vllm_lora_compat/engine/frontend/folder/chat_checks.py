@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.frontend.folder import templates, weights_only
 from vllm_lora_compat.engine.frontend.folder.keyed_executor import KeyedExecutor
@@ -97,7 +98,7 @@ async def _check_request(profile: Profile, handler: OpenAIServingChat, request: 
         )
 
 
-def _check(profile: Profile, messages: Sequence[Any] | None, given: Mapping[str, Any]) -> None:
+def _check(profile: Profile, messages: Sequence[JsonObject] | None, given: JsonObject) -> None:
     if given.get("chat_template"):
         return
     kinds = templates.needs_of(messages or (), None)

@@ -21,6 +21,7 @@ from vllm_lora_compat.adapter.extras import (
 )
 from vllm_lora_compat.adapter.extras.differences import CHAT, USE_TOKENIZER, Difference
 from vllm_lora_compat.adapter.extras.documents import Documents
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.engine.frontend.folder import guards, sandbox, templates
 from vllm_lora_compat.engine.frontend.folder.refusals import of_request
 from vllm_lora_compat.engine.frontend.folder.served import Served
@@ -93,13 +94,13 @@ def _other_steps(file: str) -> AdapterRefused:
 class Chats:
     own: dict[str, text.SavedTemplate]  # empty where only the system prompt or a special token differs
     system: str
-    special_tokens: dict[str, Any]
+    special_tokens: JsonObject
     served: str | None
-    served_special_tokens: dict[str, Any]
+    served_special_tokens: JsonObject
     difference: Difference
     tokenizer: Tokenizer | None
 
-    def check(self, messages: Sequence[Any] | None, variables: Mapping[str, Any]) -> None:
+    def check(self, messages: Sequence[JsonObject] | None, variables: JsonObject) -> None:
         """It waits for the sandbox. `messages` is None for a request that is in another form."""
         own = text.template_for(self.own, bool(variables.get("tools"))) if self.own else self.served
         if fault := getattr(own, "fault", None):
@@ -145,7 +146,7 @@ def chats_of(
     return Chats(saved.templates, saved.swift.system, special | own_special, first, special, other, tokenizer)
 
 
-def _plain(message: Any) -> dict[str, Any]:
+def _plain(message: Any) -> JsonObject:
     """As the engine gives it to a template: text in one piece, and a tool call's arguments parsed."""
     plain = dict(message)
     if not isinstance(content := plain.get("content"), str | None):

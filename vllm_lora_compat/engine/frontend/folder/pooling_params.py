@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter.extras.inputs import Unanswerable
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.engine.frontend.folder.profile import Profile
 from vllm_lora_compat.engine.frontend.folder.templates import rejection
 from vllm_lora_compat.refusal import Code
@@ -18,7 +19,7 @@ DIMENSIONS, USE_ACTIVATION = "lora_compat_dimensions", "lora_compat_use_activati
 IS_UNCUT = "lora_compat_is_uncut"  # the request would rather fail than be cut
 
 
-def notes_of(params: PoolingParams) -> dict[str, Any]:
+def notes_of(params: PoolingParams) -> JsonObject:
     return params.extra_kwargs or {}
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_lora_compat.adapter.extras import media
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.engine.compat import folder_symbols
 from vllm_lora_compat.engine.frontend.folder.profile import Profile
 from vllm_lora_compat.engine.frontend.folder.served import Served
@@ -41,7 +42,7 @@ def _takes(part: Any) -> set[str]:
     return set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
 
 
-def _differing(own: Mapping[str, Any], part: Any) -> set[str]:
+def _differing(own: JsonObject, part: Any) -> set[str]:
     served = json.loads(part.to_json_string())
     if isinstance(size := served.get("size"), dict) and "max_pixels" in _takes(part):  # its earlier spelling
         served = served | {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}

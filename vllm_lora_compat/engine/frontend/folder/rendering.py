@@ -16,6 +16,7 @@ from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.extras import media
 from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CHAT
 from vllm_lora_compat.adapter.extras.text import DEFAULT_TEMPLATE, TOOL_TEMPLATE
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.engine.compat import folder_symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.frontend import metrics, mixes
@@ -65,10 +66,10 @@ class _Following(_Renderer):  # type: ignore[misc]
         with using(BASE):  # a multimodal model would let through whatever the tokenizer has
             return super().validate_token_ids(*args, **kwargs)
 
-    def render_messages(self, messages: list[Any], params: ChatParams) -> object:
+    def render_messages(self, messages: list[JsonObject], params: ChatParams) -> object:
         return super().render_messages(*_as_trained(messages, params))
 
-    async def render_messages_async(self, messages: list[Any], params: ChatParams) -> object:
+    async def render_messages_async(self, messages: list[JsonObject], params: ChatParams) -> object:
         return await super().render_messages_async(*_as_trained(messages, params))
 
 
@@ -78,8 +79,8 @@ class _WithEnds:
     renderer: Any
 
     @property
-    def generation_config_fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = vars(self)["generation_config_fields"]
+    def generation_config_fields(self) -> JsonObject:
+        fields: JsonObject = vars(self)["generation_config_fields"]
         if not (own := current.get().end_ids):
             return fields
         usual = fields.get("eos_token_id")
@@ -109,7 +110,7 @@ def process_media(original: Function) -> Function:
     return process
 
 
-def _as_trained(messages: list[Any], params: ChatParams) -> tuple[list[Any], Any]:
+def _as_trained(messages: list[JsonObject], params: ChatParams) -> tuple[list[JsonObject], ChatParams]:
     profile, variables = current.get(), params.chat_template_kwargs
     if profile.system and not templates.has_system(messages):
         messages = [{"role": "system", "content": profile.system}, *messages]

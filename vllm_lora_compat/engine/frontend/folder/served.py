@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_lora_compat.adapter.extras import Extras, read_base
 from vllm_lora_compat.adapter.extras.documents import Documents
 from vllm_lora_compat.adapter.hub import HubId
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.refusal import Findings, printable
@@ -45,13 +46,13 @@ class Served:
         return options | {"revision": config.tokenizer_revision}
 
     @functools.cached_property
-    def steps(self) -> dict[str, Any]:
+    def steps(self) -> JsonObject:
         """The served tokenizer as a tokenizer.json would describe it. {} if it is of another kind."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         return {} if backend is None else dict(json.loads(backend.to_str()))
 
     @functools.cached_property
-    def special_tokens(self) -> dict[str, Any]:
+    def special_tokens(self) -> JsonObject:
         return dict(getattr(self.tokenizer, "special_tokens_map", {}))
 
     @functools.cached_property

@@ -12,6 +12,7 @@ from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.adapter.extras import media, swift
 from vllm_lora_compat.adapter.extras.differences import BARE_CHAT, CHAT, TOOL_CHAT
 from vllm_lora_compat.adapter.extras.text import TEMPLATE_FILE
+from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.frontend.folder import sandbox
 from vllm_lora_compat.engine.frontend.folder.refusals import of_request
@@ -71,7 +72,7 @@ def checked(text: str, file: str = TEMPLATE_FILE) -> Template:
     return template
 
 
-def needs_of(messages: Iterable[Any], tools: object) -> set[str]:
+def needs_of(messages: Iterable[JsonObject], tools: object) -> set[str]:
     contents = (message.get("content") for message in messages if isinstance(message, Mapping))
     parts = (part for content in contents if isinstance(content, list) for part in content)
     names = " ".join(str(part.get("type") or list(part)) for part in parts if isinstance(part, Mapping))
@@ -93,7 +94,7 @@ def swift_faults(
     return {} if trained.has_opening_of(rendered, special) else {BARE_CHAT: trained.refusal()}
 
 
-def has_system(messages: Iterable[Any]) -> bool:
+def has_system(messages: Iterable[JsonObject]) -> bool:
     roles = (message.get("role") for message in messages if isinstance(message, Mapping))
     return not {"system", "developer"}.isdisjoint(roles)
 
