@@ -215,14 +215,15 @@ RENAMING_MAPPER = _MAPPER.member("get_rename_mapper", "layers", "0.29.0") | _MAP
 
 # Latent attention.
 _LATENT, _MLA = "latent-attention", f"{_LAYERS}.attention.mla_attention"
-LATENT_ATTENTION = at(f"{_MLA}:MLAAttention", "0.35.0", needed_by=_LATENT)
-ABSORB_QUERIES = LATENT_ATTENTION.member("_prepare_mqa_query", _LATENT)
+LATENT_ATTENTION = at(f"{_MLA}:MLAAttention", "0.16.0", needed_by=_LATENT)
+ABSORB_QUERIES = LATENT_ATTENTION.member("_prepare_mqa_query", _LATENT, "0.34.0")
 EXPAND_VALUES = LATENT_ATTENTION.member("_v_up_proj", _LATENT)
-LATENT_PROMPTS = at(f"{_MLA}:MLACommonBaseImpl", "0.35.0", needed_by=_LATENT)
-READ_PROMPTS = LATENT_PROMPTS.member("forward_mha", _LATENT)
-DECODED_TOKENS = at(f"{_MLA}:MLACommonMetadata.num_decode_tokens", "0.35.0", needed_by=_LATENT)
-PROMPT_STARTS = at(f"{_MLA}:MLACommonPrefillMetadata.query_start_loc", "0.35.0", needed_by=_LATENT)
-CACHED_CHUNKS = at(f"{_MLA}:MLACommonPrefillMetadata.chunked_context", "0.35.0", needed_by=_LATENT)
+_COMMON = f"{_MLA}:MLACommonBaseImpl"
+LATENT_PROMPTS = at(_COMMON, "0.26.0", needed_by=_LATENT) | at(_COMMON, "0.15.0", "0.15.1")
+READ_PROMPTS = LATENT_PROMPTS.member("forward_mha", _LATENT, "0.26.0")
+DECODED_TOKENS = at(f"{_MLA}:MLACommonMetadata.num_decode_tokens", "0.15.0", needed_by=_LATENT)
+PROMPT_STARTS = at(f"{_MLA}:MLACommonPrefillMetadata.query_start_loc", "0.15.0", needed_by=_LATENT)
+CACHED_CHUNKS = at(f"{_MLA}:MLACommonPrefillMetadata.chunked_context", "0.15.0", needed_by=_LATENT)
 
 # Workers and their model runners.
 _LOADERS = ".model_executor.model_loader"
@@ -455,7 +456,7 @@ SHOW_MODELS = _ANY_MODELS.member("show_available_models", "status")
 RESOLVER_LOCKS = _MODELS.member("lora_resolver_lock", "mixes")
 GET_ADAPTERS = at(".entrypoints.serve.engine.serving:BaseServing._maybe_get_adapters", "0.24.0")
 _OUTPUTS, _OPENAI = ".v1.engine.output_processor", ".entrypoints.openai"
-NAME_IN_METRICS = at(f"{_OUTPUTS}:RequestState.lora_name", "0.14.0", needed_by="mixes")
+NAME_IN_METRICS = at(f"{_OUTPUTS}:RequestState.lora_name", "0.8.0", needed_by="mixes")
 PROCESS_OUTPUTS = at(f"{_OUTPUTS}:OutputProcessor.process_outputs", "0.7.0")
 NEW_OUTPUT = at(f"{_OUTPUTS}:RequestState._new_request_output", "0.8.0")
 TRACE_HEADERS = _SCHEDULED.member("trace_headers", "fingerprint", "0.10.2")
