@@ -133,7 +133,7 @@ def test_idle_room_runs_no_operator_outside_graphs(base, default):
         with offline(base, settings) as engine:
             counts.append(engine.run(counting.operators, PROMPT, reference(default)))
     views = {"aten::view", "aten::flatten", "aten::to", "aten::slice", "aten::as_strided", "aten::alias"}
-    assert (counts[1] - counts[0]).keys() <= views | {"aten::_to_copy", "aten::copy_", "aten::empty_strided"}
+    assert (counts[1] - counts[0]).keys() <= views
 
 
 @pytest.mark.releases(">=0.34")

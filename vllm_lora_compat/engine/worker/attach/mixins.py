@@ -46,12 +46,15 @@ class Stack(nn.Module):
 class SkippingStack(Stack):
     """Outside the engine's graphs, layers that no row of the batch uses cost nothing."""
 
+    def is_idle(self) -> bool:
+        return self.slots.host_may_decide() and not any(
+            layer.filled or layer.changes_idle_rows for layer in self.each()
+        )
+
     def forward(self, x: Tensor, output: Tensor, rows: int | None = None) -> Tensor:
-        if not self.slots.host_may_decide():
-            return super().forward(x, output)
-        if not any(layer.filled or layer.changes_idle_rows for layer in self.each()):
+        if self.is_idle():
             return output
-        if (batch := self.slots.batch(len(x))) is None:
+        if not self.slots.host_may_decide() or (batch := self.slots.batch(len(x))) is None:
             return super().forward(x, output)
         for layer in self.each():
             output = layer.on_batch(x, output, batch)
@@ -124,8 +127,12 @@ class LinearInputs(nn.Module):
 
 
 class Embedding(Hooked):
+    lora_compat: SkippingStack
+
     def forward(self, ids: Tensor, *args: object, **kwargs: object) -> object:
         output = super().forward(ids, *args, **kwargs)
+        if self.lora_compat.is_idle():
+            return output
         return self.lora_compat(ids.flatten().long(), output.flatten(0, -2)).view(output.shape)
 
 
