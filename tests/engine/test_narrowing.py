@@ -10,7 +10,7 @@ from tests.support import counting, in_engine, mixing
 from tests.support.adapters import ATTENTION, TABLES, train
 from tests.support.compiling import compiled, name_at_start_up
 from tests.support.kinds import assert_mixed_batch
-from tests.support.machine import FOR_TRITON, FORK, STOCK, TRITON, expect
+from tests.support.machine import FOR_TRITON, FORK, GPU_DTYPE, STOCK, TRITON, expect
 from tests.support.models import base_model, retrained
 from tests.support.offline import EngineError, offline, planted, reference
 from tests.support.oracle import HALF_TOLERANCE, PROMPT, assert_matches_peft
@@ -42,7 +42,10 @@ def test_a_closed_deployment_runs_a_quarter_of_stocks_kernels_at_half_the_rank(b
         assert engine.run(counting.kernel_calls, PROMPT, reference(default))[0] >= 8
     with closed([default]) as engine:
         assert engine.run(counting.ranks) == {QKV.format(0): 8, QKV.format(1): 8}
-        assert engine.run(counting.kernel_calls, PROMPT, reference(default)) == (2, 6)
+        # The CPU's kernels take one slice at a time, so they leave out k_proj too.
+        assert engine.run(counting.kernel_calls, PROMPT, reference(default)) == (
+            (2, 6) if GPU_DTYPE else (4, 4)
+        )
         assert_mixed_batch(engine, base, [default])
 
 
@@ -63,10 +66,17 @@ def test_each_layer_has_the_rank_and_the_slices_that_it_needs(base, workers):
 
 
 @counts_kernels
-def test_the_gpus_kernels_leave_out_the_slices_that_nothing_changes(base):
-    adapter = train(base, target_modules=["k_proj", "v_proj", "up_proj"], lora_alpha=16)
+@pytest.mark.parametrize(
+    ("targets", "calls_and_slices"),
+    [
+        (["k_proj", "v_proj", "up_proj"], (4, 6)),
+        pytest.param(["q_proj", "v_proj"], (2, 6), marks=pytest.mark.slow),
+    ],
+)
+def test_the_gpus_kernels_leave_out_the_slices_that_nothing_changes(base, targets, calls_and_slices):
+    adapter = train(base, target_modules=targets, lora_alpha=16)
     with closed([adapter], TRITON, **FOR_TRITON) as engine:
-        assert engine.run(counting.kernel_calls, PROMPT, reference(adapter)) == (4, 6)
+        assert engine.run(counting.kernel_calls, PROMPT, reference(adapter)) == calls_and_slices
         assert_matches_peft(adapter, *engine.complete([adapter], max_tokens=1), HALF_TOLERANCE)
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAConfig
 
 _TAKE_AN_OFFSET = ("PunicaWrapperGPU", "PunicaWrapperCPU")  # other platforms' kernels might ignore it
+_LOOPS_OVER_SLICES = "PunicaWrapperCPU"
 _WRAPPED = ".base_layer."
 
 
@@ -77,7 +78,7 @@ def narrowed(live: LiveModel, narrow: Narrowing | None) -> Iterator[None]:
 def skip_unchanged_slices(
     live: LiveModel, narrow: Narrowing, layers: dict[str, EngineLayer], changes: Changes
 ) -> None:
-    """The engine's kernels take one run of slices, so an unchanged one between two others stays."""
+    """A GPU's kernels take a run of slices in one launch, so there an unchanged one in the middle stays."""
     for name in narrow.rows.keys() & layers.keys():
         wrapper, widths = live.manager.modules[layers[name].name], live.description.modules[name].slices
         kernels = symbols.LAYER_KERNELS.of(wrapper)
@@ -93,16 +94,18 @@ def skip_unchanged_slices(
             for index in range(len(widths))
             if any(rows.start < edges[index + 1] and edges[index] < rows.stop for rows in narrow.rows[name])
         ]
-        if changed and changed[-1] - changed[0] + 1 < len(widths):
-            some = _SomeSlices(kernels, changed[0], changed[-1] + 1)
-            changes.set(wrapper, symbols.LAYER_KERNELS.name_on(wrapper), some)
+        runs = [slice(index, index + 1) for index in changed]
+        if runs and type(kernels).__name__ != _LOOPS_OVER_SLICES:
+            runs = [slice(runs[0].start, runs[-1].stop)]
+        if 0 < sum(run.stop - run.start for run in runs) < len(widths):
+            changes.set(wrapper, symbols.LAYER_KERNELS.name_on(wrapper), _SomeSlices(kernels, runs))
 
 
 class _SomeSlices:
     """One layer's view of the engine's kernels."""
 
-    def __init__(self, kernels: object, first: int, end: int) -> None:
-        self._kernels, self._first, self._end = kernels, first, end
+    def __init__(self, kernels: object, runs: list[slice]) -> None:
+        self._kernels, self._runs = kernels, [(run.start, run.stop) for run in runs]
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._kernels, name)
@@ -116,18 +119,18 @@ class _SomeSlices:
         scale: float,
         widths: tuple[int, ...],
         **options: object,
-    ) -> object:
-        first, end = self._first, self._end
-        return self._kernels.add_lora_linear(  # type: ignore[attr-defined]
-            y,
-            x,
-            a[first:end],
-            b[first:end],
-            scale,
-            widths[first:end],
-            offset_start=sum(widths[:first]),
-            **options,
-        )
+    ) -> None:
+        for first, end in self._runs:
+            self._kernels.add_lora_linear(  # type: ignore[attr-defined]
+                y,
+                x,
+                a[first:end],
+                b[first:end],
+                scale,
+                widths[first:end],
+                offset_start=sum(widths[:first]),
+                **options,
+            )
 
 
 def take_any_names(live: LiveModel, changes: Changes) -> None:
