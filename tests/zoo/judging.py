@@ -12,6 +12,7 @@ from tests.support.adapters import train
 from tests.support.offline import EngineError, offline, reference
 from tests.zoo import shrinking
 from tests.zoo.tasks import Media, Pooled, Text
+from vllm_lora_compat.refusal import ADAPTER_PATH
 
 EXACT, FAULTS = "exact", ("wrong", "stops", "false remedy")
 NOT_BUILT = "It could not be shrunk, or transformers or PEFT fails on the shrunk model"
@@ -138,6 +139,9 @@ class Trial:
                 found[index] = "false remedy"
             elif restart := re.search(r"Restart with (.*?)\.( |$)", refusal):
                 settings = dict(re.findall(r"(VLLM_\w+)=([^\s,]+(?:,\S+)?)", restart[1]))
+                settings = {
+                    n: value.replace(ADAPTER_PATH, str(adapter.path)) for n, value in settings.items()
+                }
                 flags = {f.replace("-", "_"): int(n) for f, n in re.findall(r"--([\w-]+) (\d+)", restart[1])}
                 with offline(self.base, self.settings | settings, **self.options | flags) as engine:
                     if again := _refusal(engine, adapter):
