@@ -44,12 +44,13 @@ def write_page(outcomes):
         else:
             judged[name] = outcomes[name]
     cells = [cell for _, *verdicts in judged.values() for cell in verdicts]
+    remedied = sum(cell.startswith(f"{EXACT} with") for cell in cells)
+    others_too = f" Another {remedied} are exact with the setting that their refusal names." * bool(remedied)
     lines = [
         f"\nOn vLLM {machine.RELEASE} with transformers {transformers.__version__}, "
         f"{len(judged)} architectures were judged, "
-        f"and {cells.count(EXACT)} of their {len(cells)} adapters are exact. "
-        f"Another {sum(cell.startswith(f'{EXACT} with') for cell in cells)} are refused at first, "
-        "and exact with the setting that the refusal names.\n",
+        f"and {cells.count(EXACT)} of their {len(cells)} adapters are exact with default flags."
+        f"{others_too}\n",
         f"| {' | '.join(COLUMNS)} |",
         "|---" * len(COLUMNS) + "|",
         *(f"| {name} | {' | '.join(cells)} |" for name, cells in judged.items()),

@@ -43,11 +43,16 @@ class Media:
             "prompt": text,
             "multi_modal_data": {name: IMAGE if name == "image" else (SOUND, RATE)},
         }
-        if isinstance(processor, transformers.PaliGemmaProcessor):
-            text = f"{processor.image_token}{text}"
         item = {"images": [IMAGE]} if name == "image" else {"audio": [SOUND]}
-        self._inputs = dict(processor(text=[text], return_tensors="pt", **item))
-        if isinstance(processor, transformers.Gemma3Processor | transformers.PaliGemmaProcessor):
+        if isinstance(processor, transformers.PaliGemmaProcessor):  # which knows only its own image token
+            start = processor.image_token * processor.image_seq_length + processor.tokenizer.bos_token
+            self._inputs = {
+                "input_ids": processor.tokenizer(f"{start}{text}\n", return_tensors="pt")["input_ids"],
+                "pixel_values": processor.image_processor([IMAGE], return_tensors="pt")["pixel_values"],
+            }
+        else:
+            self._inputs = dict(processor(text=[text], return_tensors="pt", **item))
+        if isinstance(processor, transformers.Gemma3Processor):
             del self._inputs["token_type_ids"]  # vLLM's CPU backend reads an image's tokens causally
         limit = {"count": 1, "width": 112, "height": 112} if name == "image" else {"count": 1, "length": RATE}
         self.options = LONG | {
