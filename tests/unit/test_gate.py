@@ -103,6 +103,12 @@ def test_no_symbol_is_listed_twice():
     assert len(set(places)) == len(places)
 
 
+def test_each_place_has_one_range_of_releases():
+    """With two, every engine that has the place would contradict one, and be taken for another release."""
+    homes = {home for symbol in symbols.ALL.values() for home in symbol.homes}
+    assert len({home.place for home in homes}) == len(homes)
+
+
 def test_the_entry_point_and_the_command_import_neither_torch_nor_vllm():
     code = "import sys, vllm_lora_compat.cli; print({'torch', 'vllm'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -218,9 +218,7 @@ _LATENT, _MLA = "latent-attention", f"{_LAYERS}.attention.mla_attention"
 LATENT_ATTENTION = at(f"{_MLA}:MLAAttention", "0.16.0", needed_by=_LATENT)
 ABSORB_QUERIES = LATENT_ATTENTION.member("_prepare_mqa_query", _LATENT, "0.34.0")
 EXPAND_VALUES = LATENT_ATTENTION.member("_v_up_proj", _LATENT)
-_COMMON = f"{_MLA}:MLACommonBaseImpl"
-LATENT_PROMPTS = at(_COMMON, "0.26.0", needed_by=_LATENT) | at(_COMMON, "0.15.0", "0.15.1")
-READ_PROMPTS = LATENT_PROMPTS.member("forward_mha", _LATENT, "0.26.0")
+READ_PROMPTS = at(f"{_MLA}:MLACommonBaseImpl.forward_mha", "0.26.0", needed_by=_LATENT)
 DECODED_TOKENS = at(f"{_MLA}:MLACommonMetadata.num_decode_tokens", "0.15.0", needed_by=_LATENT)
 PROMPT_STARTS = at(f"{_MLA}:MLACommonPrefillMetadata.query_start_loc", "0.15.0", needed_by=_LATENT)
 CACHED_CHUNKS = at(f"{_MLA}:MLACommonPrefillMetadata.chunked_context", "0.15.0", needed_by=_LATENT)

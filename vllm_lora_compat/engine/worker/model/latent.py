@@ -24,13 +24,12 @@ def find_attentions(live: LiveModel) -> None:
     """Before the engine wraps the model. Marks the layers whose use it cannot follow."""
     deployment, features = live.deployment, live.deployment.features
     absorbed = [each for each in live.description.modules.values() if deployment.absorbs(each.name)]
-    by_layer = (
-        {id(getattr(each, _LAYER)): each for each in _with_usual_decoding(live.model)} if absorbed else {}
-    )
     is_on = this_process.exact_mode_has("latent-attention") and not features.splits_cache
+    attentions = _with_usual_decoding(live.model) if absorbed and is_on else ()
+    by_layer = {id(getattr(each, _LAYER)): each for each in attentions}
     for module in absorbed:
         module.is_absorbed, attention = True, by_layer.get(id(live.modules[module.name]))
-        if attention and is_on and _has_usual_prompts(attention):
+        if attention and _has_usual_prompts(attention):
             live.attentions[module.name] = attention
         elif not (attention and deployment.absorbs_in_prompts):
             module.obstacle = module.obstacle or obstacles.ABSORBED
@@ -38,7 +37,7 @@ def find_attentions(live: LiveModel) -> None:
 
 def _with_usual_decoding(model: nn.Module) -> Iterator[MLAAttention]:
     """Some models multiply by the halves themselves, and so pass over the factors."""
-    for parent in model.modules() if symbols.LATENT_ATTENTION.exists() else ():
+    for parent in model.modules():
         for attention in filter(symbols.LATENT_ATTENTION.is_class_of, parent.children()):
             if _ABSORBED.isdisjoint(_own_names(parent) | _own_names(attention)):
                 yield cast("MLAAttention", attention)
@@ -47,12 +46,17 @@ def _with_usual_decoding(model: nn.Module) -> Iterator[MLAAttention]:
 def _has_usual_prompts(attention: MLAAttention) -> bool:
     """Some backends read the layer's weight in a kernel."""
     impl = attention.impl
-    is_common = symbols.LATENT_PROMPTS.is_class_of(impl) and not impl.is_sparse
+    is_common = _common_backend() in type(impl).__mro__ and not impl.is_sparse
     return is_common and _LAYER not in _own_names(attention) | _own_names(impl)
+
+
+def _common_backend() -> object:
+    """The class from which vLLM's backends inherit the way that they read prompts."""
+    return symbols.READ_PROMPTS.locate()[0]
 
 
 def _own_names(instance: object) -> set[str]:
     """The attributes that its methods use, beside those of vLLM's common code."""
-    common = (symbols.LATENT_ATTENTION.get(), symbols.LATENT_PROMPTS.get())
+    common = (symbols.LATENT_ATTENTION.get(), _common_backend())
     methods = (code for cls in type(instance).__mro__ if cls not in common for code in code_of(cls))
     return {name for code in methods if code.co_name != "__init__" for name in code.co_names}
