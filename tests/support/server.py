@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import json
+import secrets
 import socket
 import subprocess
 import sys
@@ -39,9 +40,7 @@ class DidNotStart(Exception):
 @contextlib.contextmanager
 def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, habit=None, **options):
     """`habit` runs first in a forked server's process."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = _free_port()
     line = [
         *command,
         str(base.path),
@@ -62,6 +61,15 @@ def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, habit=
                 raise DidNotStart(server.log())
             time.sleep(0.3)
         yield server
+
+
+def _free_port():
+    """Below the ports that Linux hands out, since a server binds its own only once its engine is up."""
+    while True:
+        port = 20000 + secrets.randbelow(12000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 @contextlib.contextmanager
