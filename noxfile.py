@@ -202,6 +202,7 @@ def benchmarks(session: nox.Session) -> None:
         "start-up",
         "loads",
         "deriving",
+        "two-workers",
         "stalls",
         "updates",
         "folders",

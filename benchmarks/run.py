@@ -25,6 +25,7 @@ from benchmarks import (
     start_up,
     steps,
     tenants,
+    two_workers,
 )
 from tests.support.machine import GPU_DTYPE
 
@@ -55,6 +56,7 @@ PARTS = {
     "start-up": start_up.measure,
     "loads": loads.measure,
     "deriving": deriving.measure,
+    "two-workers": two_workers.measure,
     "stalls": stalls.gaps,
     "updates": stalls.updates,
     "folders": folders.measure,

@@ -30,11 +30,16 @@ _SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8
 _SIDES = {"stock": STOCK, "plugin": {}}
 
 
-def gaps() -> Iterator[tuple[str, str]]:
-    torch.set_num_threads(1)
+def wide_model() -> Base:
     base = Base(scratch() / "stalls", "LlamaForCausalLM")
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | _SHAPE)).save_pretrained(base.path)
     make_tokenizer().save_pretrained(base.path)
+    return base
+
+
+def gaps() -> Iterator[tuple[str, str]]:
+    torch.set_num_threads(1)
+    base = wide_model()
     plain = {rank: shapes.random_adapter(base, 100 + rank, rank=rank) for rank in (16, 64, 256)}
     kinds = {f"LoRA of rank {rank}": [each.copy() for _ in range(LOADS)] for rank, each in plain.items()}
     others = {
