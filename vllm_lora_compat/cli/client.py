@@ -3,14 +3,19 @@
 Log-probabilities are compared by rank, not by token: old servers name tokens only by their text.
 """
 
+from __future__ import annotations
+
 import json
 import math
 import os
 import urllib.error
 import urllib.request
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.cli.report import PROBLEM, Stop
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.adapter.readers import JsonObject
 
 API_KEY = "VLLM_API_KEY"
 TOP = 5
@@ -30,7 +35,7 @@ class Client:
             raise Stop(f"--url must begin with http:// or https://, but is {url}.")
         self.url = url.rstrip("/").removesuffix("/v1")
 
-    def call(self, route: str, **body: Any) -> Any:
+    def call(self, route: str, **body: object) -> Any:
         data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
         if key := os.environ.get(API_KEY):
@@ -48,7 +53,7 @@ class Client:
         except (OSError, ValueError) as error:
             raise ServerError(f"{self.url}{route} gave no usable answer: {error}") from None
 
-    def models(self) -> dict[str, Any]:
+    def models(self) -> dict[str, JsonObject]:
         try:
             return {card["id"]: card for card in self.call("/v1/models")["data"]}
         except (LookupError, TypeError):

@@ -1,5 +1,7 @@
 """What a command answers, and how that is printed: as JSON, as plain text, or as tables in a terminal."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
@@ -7,7 +9,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.adapter.readers import JsonObject
 
 FINE, PROBLEM, MISUSE = 0, 1, 2
 Item = TypeVar("Item")
@@ -29,7 +34,7 @@ class Table:
 
 @dataclass
 class Report:
-    data: dict[str, Any]
+    data: JsonObject
     blocks: list[Table | str] = field(default_factory=list)
     status: int = FINE
 

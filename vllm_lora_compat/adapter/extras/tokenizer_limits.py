@@ -9,7 +9,6 @@ import operator
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.refusal import ADAPTER_PATH, AdapterRefused, Code, printable
@@ -47,7 +46,7 @@ def check(own: JsonObject, trusted: Iterable[JsonObject]) -> None:
         _check_model(own["model"])
 
 
-def check_form(own: Any) -> None:
+def check_form(own: JsonObject) -> None:
     """So that its parts can be compared."""
     with _as_damage():
         _longest_token(own)

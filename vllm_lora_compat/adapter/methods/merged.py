@@ -1,7 +1,9 @@
 """Any other method, which the installed PEFT merges into the base weights when the adapter is planned."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
@@ -10,6 +12,9 @@ from vllm_lora_compat.adapter.contents import Adapter, Unmerged
 from vllm_lora_compat.adapter.grouping import group_tensors
 from vllm_lora_compat.adapter.methods.translation import Saved
 from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code, list_names, printable
+
+if TYPE_CHECKING:
+    from types import ModuleType
 
 SHARED = "base_model."  # begins the keys of the tensors that belong to no one layer
 # The tensors show the layers. The rest is applied by us, or would have PEFT import or open what it names.
@@ -45,7 +50,7 @@ def read(saved: Saved) -> Adapter:
     return Adapter(config, modules, unmerged=None if is_empty else unmerged)
 
 
-def _peft_with(method: str) -> Any:
+def _peft_with(method: str) -> ModuleType:
     try:
         import peft
     except ImportError:

@@ -1,10 +1,12 @@
 """Holds a server's chat against the folder's own template, tokenizer and end token."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import transformers
 
@@ -13,10 +15,15 @@ from vllm_lora_compat.adapter.readers import find
 from vllm_lora_compat.cli.client import Client, ServerError
 from vllm_lora_compat.refusal import AdapterRefused, printable
 
+if TYPE_CHECKING:
+    from transformers import SentencePieceBackend, TokenizersBackend
+
+    Tokenizer = TokenizersBackend | SentencePieceBackend
+
 _MOST_TOKENS = 8  # of the added ones
 
 
-def tokenizer_of(folder: Path, saved: Extras, base: str, trust_remote_code: bool) -> Any:
+def tokenizer_of(folder: Path, saved: Extras, base: str, trust_remote_code: bool) -> Tokenizer:
     """As the trainer's library loads it. No code of the folder's is run."""
     if find(folder, text.VOCABULARY_FILES) and (folder / text.TOKENIZER_CONFIG).is_file():
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
@@ -27,7 +34,7 @@ def tokenizer_of(folder: Path, saved: Extras, base: str, trust_remote_code: bool
     return tokenizer
 
 
-def faults(client: Client, model: str, tokenizer: Any, saved: Extras, prompt: str) -> Iterator[str]:
+def faults(client: Client, model: str, tokenizer: Tokenizer, saved: Extras, prompt: str) -> Iterator[str]:
     yield from (f"A file of the adapter's is damaged: {each.cause}." for each in _damage(saved))
     newest = sorted(tokenizer.get_added_vocab().items(), key=lambda entry: entry[1])[-_MOST_TOKENS:]
     words = " ".join([prompt, *(token for token, _ in newest)])
@@ -41,7 +48,8 @@ def faults(client: Client, model: str, tokenizer: Any, saved: Extras, prompt: st
         yield f"The adapter's chat template cannot be used: {own.fault.cause}."
     elif own or saved.swift.system or saved.swift.template:
         yield from _chat_faults(client, model, tokenizer, own, saved, prompt)
-    ends = {*saved.end_ids, tokenizer.get_vocab().get(saved.end_token)} - {None}
+    named = tokenizer.get_vocab().get(saved.end_token)
+    ends = {end for end in (*saved.end_ids, named) if end is not None}
     if missed := sorted(end for end in ends if _goes_on_after(client, model, end)):
         yield f"The server does not stop at the adapter's end token ({', '.join(map(str, missed))})."
 
@@ -51,7 +59,7 @@ def _damage(saved: Extras) -> list[AdapterRefused]:
 
 
 def _chat_faults(
-    client: Client, model: str, tokenizer: Any, template: str | None, saved: Extras, prompt: str
+    client: Client, model: str, tokenizer: Tokenizer, template: str | None, saved: Extras, prompt: str
 ) -> Iterator[str]:
     """Without a template of the folder's own, it is the tokenizer's."""
     system = saved.swift.system
@@ -64,7 +72,8 @@ def _chat_faults(
             add_generation_prompt=True,
             return_dict=False,
         )
-        expected, probe = render(messages, tokenize=True), template or render(swift.PROBE, tokenize=False)
+        expected = render(messages, tokenize=True)
+        probe = template or str(render(swift.PROBE, tokenize=False))
     except Exception as error:  # a template raises what it likes
         yield f"The adapter's chat template fails in transformers too: {printable(error)}"
         return

@@ -3,6 +3,8 @@
 The probes that give the verdict are short, and have no input_type. These reach the rest of the folder.
 """
 
+from __future__ import annotations
+
 import contextlib
 import importlib
 import math
@@ -11,12 +13,15 @@ from dataclasses import dataclass, replace
 from http import HTTPStatus
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.adapter.extras.inputs import DOCUMENT, QUERY, Inputs
 from vllm_lora_compat.cli.client import Client, ServerError, scaled
 from vllm_lora_compat.cli.verify import judging
 from vllm_lora_compat.refusal import printable
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MOST_PROMPTS = 8
 _MOST_COMPUTED = 2048  # tokens; of a longer text only the count is compared, which needs no model
@@ -41,7 +46,7 @@ def load(folder: Path, inputs: Inputs) -> Any:
     return kind(str(folder), device="cpu").float()
 
 
-def features(model: Any, text: tuple[str, ...], input_type: str | None = None) -> dict[str, Any]:
+def features(model: Any, text: tuple[str, ...], input_type: str | None = None) -> dict[str, Tensor]:
     """What the library gives its model."""
     prompt = model.prompts.get(input_type or model.default_prompt_name)
     task = {"task": input_type} if input_type in (QUERY, DOCUMENT) and len(text) == 1 else {}

@@ -116,7 +116,13 @@ def _load(task: Task, model_class: str, device: str, **options: object) -> tuple
     return model.to(device, torch.float32).eval(), any(map(is_in_head, loading["missing_keys"]))
 
 
-def _ask(task: Task, model: nn.Module, name: str, served: Answers, also_rounded: bool) -> Asked:
+def _ask(
+    task: Task,
+    model: transformers.PreTrainedModel | peft.PeftModel,
+    name: str,
+    served: Answers,
+    also_rounded: bool,
+) -> Asked:
     def ask(message: str) -> Answers:
         return [task.ask_model(model, probe) for probe in counted(message, task.probes())]
 

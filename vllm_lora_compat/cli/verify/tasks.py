@@ -21,7 +21,10 @@ from vllm_lora_compat.cli.verify import chat, library, media
 from vllm_lora_compat.cli.verify.judging import LEAST_PROBES, Answers, distance
 
 if TYPE_CHECKING:
+    from peft import PeftModel
     from transformers import PreTrainedModel
+
+    Model = PreTrainedModel | PeftModel
 
 PROMPTS = (
     "The quickest way to learn a language is to speak it every day, even badly.",
@@ -57,7 +60,7 @@ class Probe:
 class Task:
     model_class = "AutoModelForCausalLM"
     base_class = ""  # where the server's base model is of another class
-    _own: Any = None  # the adapter's tokenizer
+    _own: chat.Tokenizer | None = None  # the adapter's tokenizer
     library: Any = None  # the folder as sentence-transformers loads it
 
     def __init__(self, subject: Subject) -> None:
@@ -77,10 +80,10 @@ class Task:
     def ask_servers_base(self, client: Client, model: str, probe: Probe) -> list[float]:
         return self.ask_server(client, model, probe)
 
-    def ask_model(self, model: Any, probe: Probe) -> list[float]:
+    def ask_model(self, model: Model, probe: Probe) -> list[float]:
         raise NotImplementedError
 
-    def calibrate(self, base_model: PreTrainedModel, served_base: Answers) -> None:
+    def calibrate(self, base_model: Model, served_base: Answers) -> None:
         """Learns from the base model what the server's API does not tell."""
 
     def as_trained(self, folder: Path, saved: Extras) -> None:
@@ -93,7 +96,7 @@ class Task:
         """Whether sentence-transformers gives the reference."""
         return False
 
-    def _inputs(self, model: PreTrainedModel, probe: Probe) -> Any:
+    def _inputs(self, model: Model, probe: Probe) -> Any:
         tokenizer = self.tokenizer if self._own is None else self._own
         return tokenizer(probe.texts[0], return_tensors="pt").to(model.device)
 
@@ -117,7 +120,7 @@ class Text(Task):
     def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
         return client.next_token(model, list(probe.ids), self.count)
 
-    def ask_model(self, model: Any, probe: Probe) -> list[float]:
+    def ask_model(self, model: Model, probe: Probe) -> list[float]:
         scores = model(input_ids=torch.tensor([probe.ids], device=model.device)).logits[0]
         if scores.ndim == 2:
             return _top(scores[-1], self.count)
@@ -190,7 +193,7 @@ class Image(_WithMedium):
     def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
         return client.about_image(model, probe.texts[0], self.url)
 
-    def ask_model(self, model: Any, probe: Probe) -> list[float]:
+    def ask_model(self, model: Model, probe: Probe) -> list[float]:
         return self._ask_about(model, probe, images=[self.image])
 
 
@@ -208,7 +211,7 @@ class Audio(_WithMedium):
     def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
         return client.about_sound(model, probe.texts[0], self.url)
 
-    def ask_model(self, model: Any, probe: Probe) -> list[float]:
+    def ask_model(self, model: Model, probe: Probe) -> list[float]:
         return self._ask_about(model, probe, audio=[self.sound.numpy()], sampling_rate=self.rate)
 
 
@@ -223,7 +226,7 @@ class Classification(Task):
     def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
         return client.probabilities(model, *probe.texts)[0]
 
-    def ask_model(self, model: Any, probe: Probe) -> list[float]:
+    def ask_model(self, model: Model, probe: Probe) -> list[float]:
         if self.library is None:
             inputs = self._inputs(model, probe)
         else:
@@ -254,7 +257,7 @@ class Scoring(Classification):
     def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
         return client.score(model, *probe.texts)[0]
 
-    def calibrate(self, base_model: PreTrainedModel, served_base: Answers) -> None:
+    def calibrate(self, base_model: Model, served_base: Answers) -> None:
         """vLLM gives the base model a pair, one joined text, or a chat. Its activation keeps their order."""
         fits = []
         for form in range(3 if self.tokenizer.chat_template else 2):
@@ -265,7 +268,7 @@ class Scoring(Classification):
                 fits[-1] = statistics.correlation(logits, [sum(answer) for answer in served_base])
         self._form = max(range(len(fits)), key=fits.__getitem__)
 
-    def _inputs(self, model: PreTrainedModel, probe: Probe) -> Any:
+    def _inputs(self, model: Model, probe: Probe) -> Any:
         texts, adds = list(probe.texts) if self._form == 0 else ["".join(probe.texts)], self._form < 2
         if not adds:
             pair = [
@@ -287,7 +290,7 @@ class Embedding(Task):
     def ask_server(self, client: Client, model: str, probe: Probe) -> list[float]:
         return scaled(client.vector(model, *probe.texts)[0])
 
-    def ask_model(self, model: Any, probe: Probe) -> list[float]:
+    def ask_model(self, model: Model, probe: Probe) -> list[float]:
         if self.library is not None:
             vector = self.library.encode(probe.texts[0], convert_to_tensor=True).float()
         else:
@@ -295,7 +298,7 @@ class Embedding(Task):
             vector = self._POOLINGS[self._chosen](rows)
         return scaled(vector.tolist())
 
-    def calibrate(self, base_model: PreTrainedModel, served_base: Answers) -> None:
+    def calibrate(self, base_model: Model, served_base: Answers) -> None:
         gaps = []
         for index in range(len(self._POOLINGS)):
             self._chosen = index

@@ -15,6 +15,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.pooling.base.io_processor import PoolingIOProcessor
+from vllm.entrypoints.pooling.types import AnyPoolingRequest, PoolingServeContext
 from vllm.entrypoints.serve.lora.protocol import LoadLoRAAdapterRequest, UnloadLoRAAdapterRequest
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.lora_model import LoRAModel
@@ -70,6 +71,7 @@ __all__ = [
     "OpenAIServingChat",
     "OpenAIServingModels",
     "OutputProcessor",
+    "PoolingContext",
     "PoolingIOProcessor",
     "PoolingMetadata",
     "PoolingParams",
@@ -87,6 +89,7 @@ __all__ = [
 ]
 
 FrontEnd = LLMEngine | AsyncLLM
+PoolingContext = PoolingServeContext[AnyPoolingRequest]
 LatentMetadata = MLACommonMetadata[MLACommonDecodeMetadata]
 
 

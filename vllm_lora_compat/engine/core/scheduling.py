@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.engine import reading
@@ -41,7 +41,7 @@ class _Engine(Workers):
     def __init__(self, core: EngineCore) -> None:
         self._core: EngineCore = weakref.proxy(core)
 
-    def broadcast(self, method: str, *args: object) -> list[Any]:
+    def broadcast(self, method: str, *args: object) -> list[object]:
         executor = self._core.model_executor
         # On 0.9 a thread reads the replies to the steps in flight, and could take ours for one.
         if reader := symbols.REPLY_READER.of(executor):

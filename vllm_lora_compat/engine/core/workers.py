@@ -16,7 +16,7 @@ from vllm_lora_compat.engine.core.registry import Registry, Source, Version
 from vllm_lora_compat.engine.messages import PREPARE, UPDATE, LoadRequest, Prepared, StoreReport, StoreUpdate
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import LoRARequest
+    from vllm_lora_compat.engine.compat.types import EngineCore, LoRARequest
 
 
 def source_of(request: LoRARequest, extras: str | None = None) -> Source:
@@ -81,7 +81,7 @@ RegistryOf = Callable[[Any], Registry | None]
 
 
 def remove_lora(registry_of: RegistryOf, original: Function) -> Function:
-    def remove(engine: Any, lora_id: int) -> object:
+    def remove(engine: EngineCore, lora_id: int) -> object:
         if (registry := registry_of(engine)) is None:
             return original(engine, lora_id)
         was_listed = lora_id in engine.list_loras()

@@ -1,8 +1,10 @@
 """Has PEFT build a method's layers on a stand-in for the model, and merge them one at a time."""
 
+from __future__ import annotations
+
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import peft
 import torch
@@ -15,6 +17,9 @@ from vllm_lora_compat.adapter.grouping import FROM_TRAINER
 from vllm_lora_compat.plan.merging.difference import factors_of
 from vllm_lora_compat.plan.merging.messages import Layer, Merged, MergeRequest
 from vllm_lora_compat.refusal import MERGE, WITH_PEFT, AdapterRefused, Code, list_names, printable
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 Reader = Callable[[str], tuple[Tensor, Tensor]]
 _PREFIX = "base_model.model."
@@ -32,7 +37,13 @@ class _WithoutWeights(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.stand_in = torch.zeros(())
 
-    def __torch_dispatch__(self, operator: Any, _types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(
+        self,
+        operator: OpOverload,
+        _types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         ours = self.stand_in.data_ptr()
         dense = (
             x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.layout == torch.strided

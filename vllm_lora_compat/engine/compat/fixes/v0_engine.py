@@ -124,7 +124,7 @@ class _Engine(Workers):
         """While requests run, the workers beside the driver sit in a loop that takes no calls."""
         return getattr(self._engine.model_executor, "parallel_worker_tasks", None) is None
 
-    def broadcast(self, method: str, *args: object) -> list[Any]:
+    def broadcast(self, method: str, *args: object) -> list[object]:
         executor: Any = self._engine.model_executor  # of a different class in most of these releases
         if self.reaches_all():
             if hasattr(executor, "collective_rpc"):

@@ -7,7 +7,7 @@ import importlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.extras import (
@@ -28,6 +28,8 @@ from vllm_lora_compat.engine.frontend.folder.served import Served
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 if TYPE_CHECKING:
+    import tokenizers
+
     from vllm_lora_compat.engine.compat.types import TokenizersBackend
 
 _PROBE = "A café's 12345 \uff37ide ﬁsh,\n\n\tand 中文!"
@@ -36,15 +38,16 @@ _SPECIAL_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 @dataclass
 class Tokenizer:
-    served: Any
+    served: TokenizersBackend
     new: Sequence[str]
-    steps: tuple[Any, Any] | None  # the adapter's and the served ones, where they differ
+    # The adapter's and the served ones, where they differ.
+    steps: tuple[tokenizers.Tokenizer, tokenizers.Tokenizer] | None
 
     def check(self, ids: list[int]) -> None:
         """The prompt's text is read back from its ids, without the one that the tokenizer put before it."""
         start = self.steps[1].encode("").ids[:1] if self.steps else []
         ids = ids[len(start) :] if ids[: len(start)] == start else ids
-        self.check_text(self.served.decode(ids, clean_up_tokenization_spaces=False))
+        self.check_text(str(self.served.decode(ids, clean_up_tokenization_spaces=False)))
 
     def check_text(self, prompt: str, add_special_tokens: bool = True) -> None:
         if found := [token for token in self.new if token in prompt]:
@@ -146,7 +149,7 @@ def chats_of(
     return Chats(saved.templates, saved.swift.system, special | own_special, first, special, other, tokenizer)
 
 
-def _plain(message: Any) -> JsonObject:
+def _plain(message: JsonObject) -> JsonObject:
     """As the engine gives it to a template: text in one piece, and a tool call's arguments parsed."""
     plain = dict(message)
     if not isinstance(content := plain.get("content"), str | None):

@@ -31,7 +31,7 @@ def surviving_panics() -> Iterator[None]:
         raise of_request(AdapterRefused(Code.BAD_FILE, cause, SAVE_AGAIN)) from None
 
 
-def guarded(tokenizer: TokenizersBackend, served: TokenizersBackend, max_tokens: int) -> Any:
+def guarded(tokenizer: TokenizersBackend, served: TokenizersBackend, max_tokens: int) -> TokenizersBackend:
     """vLLM bounds a prompt's characters, but before a normalizer has made more of them."""
     own, usual = (
         getattr(getattr(each, "backend_tokenizer", None), "normalizer", None) for each in (tokenizer, served)

@@ -27,7 +27,12 @@ from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import Code
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import EngineCoreRequest, PoolingMetadata, PoolingParams
+    from vllm_lora_compat.engine.compat.types import (
+        EngineCoreRequest,
+        PoolingContext,
+        PoolingMetadata,
+        PoolingParams,
+    )
 
 
 def complete(request: EngineCoreRequest, profile: Profile) -> None:
@@ -66,7 +71,7 @@ def _finished(output: Tensor, params: PoolingParams, profile: Profile) -> Tensor
 def collect_batch(original: Function) -> Function:
     """Some encodings would send NaN as null or as bits, with a status of 200."""
 
-    async def collect(handler: object, ctx: Any) -> None:
+    async def collect(handler: object, ctx: PoolingContext) -> None:
         await original(handler, ctx)
         profile = current.get()
         if profile is not BASE and not all(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_lora_compat.adapter.extras.inputs import Unanswerable
 from vllm_lora_compat.adapter.readers import JsonObject
@@ -23,7 +23,7 @@ def notes_of(params: PoolingParams) -> JsonObject:
     return params.extra_kwargs or {}
 
 
-def noted(params: PoolingParams, notes: dict[str, object]) -> Any:
+def noted(params: PoolingParams, notes: dict[str, object]) -> PoolingParams:
     """A copy, since a batch shares its parameters."""
     params = params.clone()
     params.extra_kwargs = notes_of(params) | notes
@@ -35,7 +35,7 @@ def refused(profile: Profile, cause: Unanswerable | str, code: Code = Code.SIDE_
     return rejection(f"{subject} cannot answer this request as it was trained: {cause}.")
 
 
-def with_defaults(params: PoolingParams, profile: Profile) -> Any:
+def with_defaults(params: PoolingParams, profile: Profile) -> PoolingParams:
     """Before the engine fills in the base model's, and holds `dimensions` to that model's."""
     own = profile.pooling.sentences
     if own is None or not hasattr(params, "use_activation") or MODES in notes_of(params):

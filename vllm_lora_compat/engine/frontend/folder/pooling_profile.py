@@ -148,7 +148,7 @@ def check_template(inputs: Inputs, source: str) -> None:
         raise AdapterRefused(Code.SIDE_FILE, cause, "Correct chat_template.jinja, or copy it again.")
 
 
-def _encoder(saved: Extras, tokenizer: Any, served: Any) -> Encoder:
+def _encoder(saved: Extras, tokenizer: TokenizersBackend, served: Any) -> Encoder:
     inputs, modules = saved.pooling.inputs, saved.pooling.modules
     assert inputs is not None
     theirs = getattr(served, "chat_template", None) or {}

@@ -38,7 +38,7 @@ def read(profile: Profile, saved: Mapping[str, media.Settings], served: Served) 
             profile.faults[medium] = own.refusal(medium, differing)
 
 
-def _takes(part: Any) -> set[str]:
+def _takes(part: object) -> set[str]:
     return set(getattr(getattr(part, "valid_kwargs", None), "__annotations__", ()))
 
 

@@ -19,7 +19,7 @@ from vllm_lora_compat.engine.frontend.known import known_to
 from vllm_lora_compat.refusal import Findings
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import InputProcessor, LoRARequest
+    from vllm_lora_compat.engine.compat.types import InputProcessor, LoRARequest, TokenizersBackend
 
 ATTRIBUTE = "lora_compat"  # on the renderer, which every part of a front end holds
 
@@ -33,7 +33,7 @@ class Profiles(Applying):
     def __init__(self, processor: InputProcessor) -> None:
         assert processor.lora_config is not None
         self.journal, self._config = Journal(), processor.vllm_config
-        self._renderer: Any = processor.renderer
+        self._renderer = processor.renderer
         self._deployment = deployment_of(processor.lora_config)
         self._known = known_to(processor)
         served = Served(self._config.model_config, self._renderer.tokenizer, self._processor)
@@ -61,7 +61,7 @@ class Profiles(Applying):
         found = self._renderer.mm_processor
         return found and found.info.get_hf_processor()
 
-    def _prepared(self, own: Any) -> Any:
+    def _prepared(self, own: TokenizersBackend) -> TokenizersBackend:
         """As the engine prepares the served tokenizer. It finds templates by the name."""
         served = self.served.tokenizer
         own.name_or_path, own.chat_template = served.name_or_path, served.chat_template

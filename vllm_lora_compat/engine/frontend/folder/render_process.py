@@ -21,6 +21,7 @@ from vllm_lora_compat.engine.frontend.folder.sandbox import (
 )
 
 if TYPE_CHECKING:
+    from vllm_lora_compat.adapter.readers import JsonObject
     from vllm_lora_compat.engine.compat.types import TokenizersBackend
 
 _COMPILED_LENGTH = 4 << 20  # Jinja works constants out as it compiles, and the server compiles it too
@@ -42,7 +43,7 @@ def _compile(template: str) -> str | None:
     return "" if len(source) <= _COMPILED_LENGTH else None
 
 
-def _answer(tokenizer: Any, only_compiles: bool, arguments: dict[str, Any]) -> dict[str, str]:
+def _answer(tokenizer: Any, only_compiles: bool, arguments: JsonObject) -> dict[str, str]:
     try:
         signal.setitimer(signal.ITIMER_PROF, SECONDS)
         try:

@@ -271,7 +271,7 @@ def _for_searching(profile: Profile) -> object:
     )
 
 
-def _offline_profile(llm: Any, profiles: Profiles, adapter: LoRARequest | None) -> Profile:
+def _offline_profile(llm: LLM, profiles: Profiles, adapter: LoRARequest | None) -> Profile:
     if adapter and profiles.is_in_doubt(adapter):
         llm.llm_engine.add_lora(adapter)
     return profiles.find(adapter)
@@ -280,7 +280,7 @@ def _offline_profile(llm: Any, profiles: Profiles, adapter: LoRARequest | None) 
 def add_offline(original: Function) -> Function:
     """The engine renders each prompt as it takes it from the iterator."""
 
-    def add(llm: object, prompts: Iterable[object], *args: object, **kwargs: Any) -> object:
+    def add(llm: LLM, prompts: Iterable[object], *args: object, **kwargs: Any) -> object:
         if not (profiles := profiles_of(llm)):
             return original(llm, prompts, *args, **kwargs)
         found = (_offline_profile(llm, profiles, adapter) for adapter in kwargs.get("lora_requests") or ())

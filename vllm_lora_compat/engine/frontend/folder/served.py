@@ -25,7 +25,7 @@ _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")
 
 class Served:
     def __init__(
-        self, model_config: Any, tokenizer: Any = None, processor: Callable[[], Any] = lambda: None
+        self, model_config: Any, tokenizer: object = None, processor: Callable[[], Any] = lambda: None
     ) -> None:
         self.config, self._tokenizer, self.processor = model_config, tokenizer, processor
         self.is_chosen = model_config.tokenizer != model_config.model  # the operator gave --tokenizer

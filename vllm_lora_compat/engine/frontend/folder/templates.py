@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from vllm_lora_compat.adapter import limits
@@ -18,6 +18,9 @@ from vllm_lora_compat.engine.frontend.folder import sandbox
 from vllm_lora_compat.engine.frontend.folder.refusals import of_request
 from vllm_lora_compat.engine.frontend.folder.refusals import rejection as rejection
 from vllm_lora_compat.refusal import AdapterRefused, Code, printable
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import TokenizersBackend
 
 TOOLS, MEDIA = "tools", tuple(media.PARTS)
 _MARK = "zq_marker"
@@ -116,14 +119,14 @@ def cannot_show(kinds: set[str], file: str) -> AdapterRefused:
 class _Sandboxed:
     """A tokenizer, as far as the engine uses one to apply a template."""
 
-    def __init__(self, tokenizer: Any, file: str = TEMPLATE_FILE) -> None:
+    def __init__(self, tokenizer: TokenizersBackend, file: str = TEMPLATE_FILE) -> None:
         self._tokenizer, self._file = tokenizer, file
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._tokenizer, name)
 
     def apply_chat_template(
-        self, conversation: object, chat_template: str, tokenize: bool, **variables: Any
+        self, conversation: object, chat_template: str, tokenize: bool, **variables: object
     ) -> object:
         variables = {**self._tokenizer.special_tokens_map, **variables}
         try:
@@ -134,9 +137,9 @@ class _Sandboxed:
 
 
 def apply_template(original: Function) -> Function:
-    def apply(model_config: object, tokenizer: object, *args: object, **kwargs: object) -> object:
+    def apply(model_config: object, tokenizer: TokenizersBackend, *args: object, **kwargs: object) -> object:
         if isinstance(template := kwargs.get("chat_template"), Template):
-            tokenizer = _Sandboxed(tokenizer, template.file)
+            return original(model_config, _Sandboxed(tokenizer, template.file), *args, **kwargs)
         return original(model_config, tokenizer, *args, **kwargs)
 
     return apply

@@ -23,6 +23,8 @@ from vllm_lora_compat.engine.frontend.folder.served import Served
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, list_names, printable
 
 if TYPE_CHECKING:
+    from tokenizers import AddedToken
+
     from vllm_lora_compat.engine.compat.types import TokenizersBackend
 
 _RECENT = 16  # copies of the served tokenizer that are remembered after their adapters have gone
@@ -30,7 +32,7 @@ _RECENT = 16  # copies of the served tokenizer that are remembered after their a
 
 @dataclass(eq=False)
 class Found:
-    tokenizer: Any = None  # None for the served one
+    tokenizer: TokenizersBackend | None = None  # None for the served one
     respelt: tuple[str, ...] = ()  # the tokens whose ids the served one reads otherwise, or not at all
 
 
@@ -40,7 +42,7 @@ class _Turn:
 
 
 class Tokenizers:
-    def __init__(self, base: Served, prepare: Callable[[Any], Any]) -> None:
+    def __init__(self, base: Served, prepare: Callable[[TokenizersBackend], TokenizersBackend]) -> None:
         self._base, self.served, self._config, self._prepared = base, base.tokenizer, base.config, prepare
         self._found: WeakValueDictionary[Hashable, Found] = WeakValueDictionary()
         self._turns: WeakValueDictionary[Hashable, _Turn] = WeakValueDictionary()
@@ -67,6 +69,7 @@ class Tokenizers:
             parts = {name: fast.get(name) for name in ("normalizer", "model", "added_tokens")}
             tokenizer_limits.check(parts, [self._base.steps])
         tokenizer_limits.check({"model": {"vocab": self._new_tokens(documents)}}, [])
+        own: TokenizersBackend | None
         try:
             with guards.surviving_panics():
                 own = self._read(documents)
@@ -85,17 +88,19 @@ class Tokenizers:
         respelt = (token for token, index in own.get_vocab().items() if served.get(token) != index)
         return Found(self._prepared(own), tuple(token for token in respelt if token != own.pad_token))
 
-    def _read(self, documents: Documents) -> Any:
+    def _read(self, documents: Documents) -> TokenizersBackend:
         if not (documents.fields(text.TOKENIZER_CONFIG) and tokenizer_files.files_in(documents)):
             raise ValueError(f"it needs both {text.TOKENIZER_CONFIG} and a vocabulary")
-        own = self._like_served(documents.folder, trust_remote_code=False, local_files_only=True)
+        own: TokenizersBackend = self._like_served(
+            documents.folder, trust_remote_code=False, local_files_only=True
+        )
         if len(own) < len(self.served) // 2:  # transformers makes an empty one where a file is missing
             raise ValueError(f"it has only {len(own)} tokens")
         if not own.is_fast:  # an error in Python code would reach the loop that all answers go through
             raise ValueError("the tokenizers library cannot run it")
         return own
 
-    def _served_with_its_tokens(self, documents: Documents, error: Exception) -> Any:
+    def _served_with_its_tokens(self, documents: Documents, error: Exception) -> TokenizersBackend | None:
         """For a copy of the base's files that is incomplete or needs code. None if it adds nothing."""
         sides = (documents, self._base.tokenizer_files, self._base.steps)
         if file := tokenizer_files.other_vocabulary(*sides) or tokenizer_files.other_steps(*sides):
@@ -107,7 +112,7 @@ class Tokenizers:
         if not (new or ends):
             return None
         config = self._config
-        own = self._like_served(
+        own: TokenizersBackend = self._like_served(
             config.tokenizer, revision=config.tokenizer_revision, trust_remote_code=config.trust_remote_code
         )
         flags = tokenizer_files.token_flags(documents)
@@ -162,6 +167,7 @@ def _behaviour(tokenizer: TokenizersBackend) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _added_token(content: str, **flags: bool) -> object:
+def _added_token(content: str, **flags: bool) -> AddedToken:
     flags = {"normalized": False, "special": False} | flags
-    return importlib.import_module("transformers").AddedToken(content, **flags)
+    token: AddedToken = importlib.import_module("transformers").AddedToken(content, **flags)
+    return token

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import extras
@@ -32,7 +32,7 @@ from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.refusal import AdapterRefused, Findings
 
 if TYPE_CHECKING:
-    from vllm_lora_compat.engine.compat.types import ModelConfig
+    from vllm_lora_compat.engine.compat.types import ModelConfig, SamplingParams, TokenizersBackend
 
 PATCH = "folder-checks"
 _stores: dict[int, WeightsOnly] = {}  # by the id of a model config, which each of them keeps alive
@@ -49,7 +49,7 @@ def store_for(model_config: ModelConfig) -> WeightsOnly | None:
 
 
 class WeightsOnly(store.Store):
-    def __init__(self, served: Served, load_own: Callable[[str], Any] | None) -> None:
+    def __init__(self, served: Served, load_own: Callable[[str], TokenizersBackend] | None) -> None:
         """Up to 0.10.2 the engine takes an adapter's tokenizer, with its template, if `load_own` gives it."""
         super().__init__(served)
         self._load_own = load_own
@@ -101,7 +101,7 @@ class WeightsOnly(store.Store):
             profile.faults |= templates.swift_faults(saved.swift, served.templates, served.special_tokens)
         profile.checks.chats = comparing.chats_of(saved, files, served, in_use, profile.checks.tokenizer)
 
-    def _engines_own(self, files: Documents) -> Any:
+    def _engines_own(self, files: Documents) -> TokenizersBackend | None:
         if self._load_own is None or not any(
             (files.folder / name).is_file() for name in text.VOCABULARY_FILES
         ):
@@ -115,9 +115,9 @@ class WeightsOnly(store.Store):
             return None
 
 
-def with_ends(params: Any, profile: Profile) -> Any:
+def with_ends(params: SamplingParams | None, profile: Profile) -> SamplingParams | None:
     """A copy of a request's parameters that also stops at the adapter's end tokens."""
-    if not (profile.end_ids and hasattr(params, "stop_token_ids")):
+    if params is None or not (profile.end_ids and hasattr(params, "stop_token_ids")):
         return params
     params = params.clone()
     params.update_from_generation_config(

@@ -71,12 +71,12 @@ class _TaskPooler(_Following):
 
 
 class _TokenHead(_Following):
-    def forward_chunk(self, *args: Any, **kwargs: object) -> object:
+    def forward_chunk(self, *args: Tensor, **kwargs: object) -> object:
         return self.lora_compat.for_one_request(super().forward_chunk, *args, **kwargs)  # type: ignore[misc]
 
 
 class _EarlierTokenHead(_Following):
-    def forward(self, *args: Any, **kwargs: object) -> object:
+    def forward(self, *args: Tensor, **kwargs: object) -> object:
         return self.lora_compat.for_one_request(super().forward, *args, **kwargs)
 
 

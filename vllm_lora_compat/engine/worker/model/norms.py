@@ -90,7 +90,7 @@ def is_proportional(norm: Any) -> bool:
     return bool((outputs[0] - outputs[1]).norm() < 0.03 * outputs[0].norm())
 
 
-def _arguments(norm: Any) -> list[str]:
+def _arguments(norm: torch.nn.Module) -> list[str]:
     """Those after the input."""
     return list(inspect.signature(_plain_forward(norm)).parameters)[1:]
 

@@ -7,15 +7,18 @@ import functools
 import importlib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm_lora_compat.engine.compat.package import logger
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 
 def other_names(
@@ -112,7 +115,13 @@ class _Counting(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._counts = counts
 
-    def __torch_dispatch__(self, operator: Any, _types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(
+        self,
+        operator: OpOverload,
+        _types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = operator(*args, **kwargs or {})
         if isinstance(result, torch.Tensor) and result.is_floating_point() and not operator.is_view:
             self._counts[operator.name()] += 1

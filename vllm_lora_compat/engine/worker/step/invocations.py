@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
@@ -11,6 +11,9 @@ from vllm_lora_compat.engine.messages import FIRST_ADAPTED
 from vllm_lora_compat.engine.worker.state import state_of
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from vllm_lora_compat.engine.compat.types import ModelRunner, SchedulerOutput
 
 
@@ -55,8 +58,8 @@ def _map(
     starts: dict[str, int],
     runner: ModelRunner,
     ids: list[str],
-    places: Any,
-    counts: Any,
+    places: NDArray[np.int32],
+    counts: NDArray[np.int32],
     *args: object,
 ) -> object:
     by_request, by_token, active = usual(ids, places, counts, *args)
