@@ -260,10 +260,11 @@ def fp8_weights(kernels):
     """Blocks of weights, widened at each call. As with the CPU's own kernel, the inputs are not quantised."""
     import torch
 
-    if not hasattr(kernels, "CPUFp8BlockLinearKernel"):
+    names = ("CPUFp8BlockLinearKernel", "CPUFp8BlockScaledMMKernel")  # from 0.36.0, and before
+    if not (found := [getattr(kernels, name) for name in names if hasattr(kernels, name)]):
         return
 
-    class Widening(kernels.CPUFp8BlockLinearKernel):
+    class Widening(found[0]):
         is_supported = can_implement = classmethod(lambda *_: (True, None))
 
         def process_weights_after_loading(self, layer):
