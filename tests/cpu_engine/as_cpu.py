@@ -44,6 +44,8 @@ def prepare(release):
         actions["vllm.model_executor.layers.fused_moe.oracle.unquantized"] = experts_without_lora
     if release < (0, 34):
         actions["vllm._custom_ops"] = attention
+        actions["vllm.v1.worker.gpu.sample.gumbel"] = sampling_noise
+        actions["vllm.v1.sample.ops.topk_topp_sampler"] = pytorch_top_k
         actions["vllm.v1.worker.cpu_worker"] = small_cache
     if (0, 11) <= release < (0, 35):
         del actions["vllm.model_executor.layers.fused_moe.experts.triton_moe"]
@@ -227,6 +229,16 @@ def bfloat16_products(interpreter):
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: usual(
         self, widened(a), widened(b), *rest
     )
+
+
+def sampling_noise(gumbel):
+    """The interpreter has none of libdevice's functions."""
+    gumbel.tldevice = types.SimpleNamespace(log1p=lambda x: gumbel.tl.log(1 + x))
+
+
+def pytorch_top_k(sampler):
+    """Its Triton kernel does not run in the interpreter."""
+    sampler.HAS_TRITON = False
 
 
 def gpu_for_experts(interface):
