@@ -68,7 +68,8 @@ def _many_tensors() -> Iterator[tuple[str, str]]:
     yield (
         f"{80 * len(layer):,} tensors against a tenth",
         f"{many.seconds / few.seconds:.1f} times the time and {many.peak / few.peak:.1f} times the memory: "
-        f"{many.seconds:.2f} s; stock {stock[1].seconds:.2f} s",
+        f"{many.seconds:.2f} s and {many.peak / 1e6:.0f} MB; "
+        f"stock {stock[1].seconds:.2f} s and {stock[1].peak / 1e6:.0f} MB",
     )
 
 

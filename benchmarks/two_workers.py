@@ -19,8 +19,8 @@ def measure() -> Iterator[tuple[str, str]]:
         for n in range(3)
     ]
     for name, habit in {"each takes a share": None, "each does all": _do_not_divide}.items():
-        settings = RUN_TIME_LOADING | FORK
-        with serve(base, settings=settings, command=FORKED, habit=habit, tensor_parallel_size=2) as server:
+        options = {"tensor_parallel_size": 2, "max_lora_rank": 32}  # PiSSA is served at twice its rank
+        with serve(base, settings=RUN_TIME_LOADING | FORK, command=FORKED, habit=habit, **options) as server:
             seconds, cpu = map(statistics.median, zip(*(_load(server, a) for a in adapters), strict=True))
         yield f"PiSSA on two workers, {name}", f"{seconds:.1f} s, and {cpu:.1f} s of CPU time"
 
