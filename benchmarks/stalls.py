@@ -1,6 +1,7 @@
 """What loads do to a server's other requests, and whether a trainer can update an adapter all day."""
 
 import contextlib
+import gc
 import itertools
 import json
 import shutil
@@ -54,7 +55,8 @@ def gaps() -> Iterator[tuple[str, str]]:
     for side, settings in _SIDES.items():
         settings = RUN_TIME_LOADING | reserve("none", "dora") | settings
         with (
-            serve(base, settings=settings, command=FORKED, **options) as server,
+            # A forked server would otherwise copy its parent's pages in the middle of a step.
+            serve(base, settings=settings, command=FORKED, habit=gc.unfreeze, **options) as server,
             _streaming(server) as moments,
         ):
             events: dict[str, list[Event]] = {

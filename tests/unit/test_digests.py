@@ -46,3 +46,18 @@ def test_a_file_that_changes_after_it_was_hashed_refuses_what_is_read(folder):
     with pytest.raises(AdapterRefused, match="changed while"), digests.beside_reading(folder) as found:
         found.result()
         (folder / WEIGHTS[1]).write_text("longer than it was before, by far")
+
+
+def test_one_thread_gives_the_same_digests_once_the_files_are_read(folder):
+    with digests.in_one_thread(), digests.beside_reading(folder) as found:
+        assert not found.done()
+    assert found.result(timeout=0) == digests.of_folder(folder)
+
+
+def test_a_file_that_changes_before_one_thread_hashes_it_refuses_what_was_read(folder):
+    with (
+        pytest.raises(AdapterRefused, match="changed while"),
+        digests.in_one_thread(),
+        digests.beside_reading(folder),
+    ):
+        (folder / WEIGHTS[1]).write_text("longer than it was before, by far")

@@ -7,6 +7,7 @@ import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -22,7 +23,8 @@ _EXTRAS = (
     *("config.json", "*processor_config.json", "modules.json", "*sentence_*.json"),
 )
 _MOST_FILES, _EXTRA_BYTES = 256, 256 << 20  # beyond what is ever applied
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 256 << 10  # with 8 MiB, a step that ran meanwhile took twice as long
+_has_one_thread = ContextVar("has_one_thread", default=False)
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,16 @@ def of_folder(folder: Path, is_wanted: Callable[[], bool] = lambda: True) -> Dig
 
 
 @contextlib.contextmanager
+def in_one_thread() -> Iterator[None]:
+    """Hashes after reading and not beside it, so that a load takes only one core from running requests."""
+    token = _has_one_thread.set(True)
+    try:
+        yield
+    finally:
+        _has_one_thread.reset(token)
+
+
+@contextlib.contextmanager
 def beside_reading(folder: Path) -> Iterator[Future[Digests]]:
     """Hashing takes about as long as reading, so a thread does it while this block reads the same bytes."""
     found, has_failed = Future[Digests](), threading.Event()
@@ -107,12 +119,15 @@ def beside_reading(folder: Path) -> Iterator[Future[Digests]]:
             found.set_exception(error)
 
     with unchanged(folder, weight_files, extra_files):
-        threading.Thread(target=work, name="lora-compat-digest", daemon=True).start()
+        if not _has_one_thread.get():
+            threading.Thread(target=work, name="lora-compat-digest", daemon=True).start()
         try:
             yield found
         except BaseException:
             has_failed.set()
             raise
+        if _has_one_thread.get():
+            work()
 
 
 def _of_file(path: Path, limit: int, is_wanted: Callable[[], bool] = lambda: True) -> str:

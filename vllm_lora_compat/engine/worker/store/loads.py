@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from vllm_lora_compat.adapter import limits
-from vllm_lora_compat.adapter.digests import changed_while_read
+from vllm_lora_compat.adapter.digests import changed_while_read, in_one_thread
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
@@ -177,7 +177,7 @@ class Loads:
             stream = _stream_after_steps(device)
 
             def run() -> None:
-                with _short_turns(), _on(stream):
+                with _short_turns(), in_one_thread(), _on(stream):
                     load.attempt()
 
             return run
