@@ -23,7 +23,7 @@ _EXTRAS = (
     *("config.json", "*processor_config.json", "modules.json", "*sentence_*.json"),
 )
 _MOST_FILES, _EXTRA_BYTES = 256, 256 << 20  # beyond what is ever applied
-_CHUNK_BYTES = 256 << 10  # with 8 MiB, a step that ran meanwhile took twice as long
+_CHUNK_BYTES = 256 << 10  # small, since chunks of several MiB hold up a step that runs meanwhile
 _has_one_thread = ContextVar("has_one_thread", default=False)
 
 
@@ -109,7 +109,10 @@ def in_one_thread() -> Iterator[None]:
 
 @contextlib.contextmanager
 def beside_reading(folder: Path) -> Iterator[Future[Digests]]:
-    """Hashing takes about as long as reading, so a thread does it while this block reads the same bytes."""
+    """Hashing takes about as long as reading, so a thread does it while this block reads the same bytes.
+
+    Under `in_one_thread` it follows the block, so the block must not wait for the result.
+    """
     found, has_failed = Future[Digests](), threading.Event()
 
     def work() -> None:
