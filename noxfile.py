@@ -29,6 +29,7 @@ ON_GPU = (
     *("traffic", "compile", "features", "architectures", "towers", "encoders", "experts", "aliases"),
     *("measured", "quantised", "vocabulary", "classifiers", "batching", "reloading", "fleet"),
     *("other_features", "isolation", "versions", "latent_attention", "fused_norms", "narrowing"),
+    *("kernels", "gpu_settings", "operating", "prompts"),
 )
 TRAINERS = {
     "trl": ("trl==1.20.0", "peft"),
@@ -131,6 +132,12 @@ def gpu(session: nox.Session) -> None:
 
 
 @nox.session(python=False)
+def tilings(session: nox.Session) -> None:
+    """Compiles every tiling of the LoRA kernels for each chip from Ampere to Blackwell. It needs no GPU."""
+    pytest(session, NEWEST, "tests/unit/test_tilings.py", "--numprocesses", "auto", ALL_TILINGS="1")
+
+
+@nox.session(python=False)
 def table(session: nox.Session) -> None:
     """Rewrites the table in docs/releases.md from the outcomes that `matrix` recorded."""
     python(session, Path(sys.executable).parent, "tests.comparison.table")
@@ -191,8 +198,9 @@ def newest(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def benchmarks(session: nox.Session) -> None:
-    """Times stock vLLM and the plugin side by side. The steps run on a GPU if there is one."""
+    """Times stock vLLM and the plugin side by side. `-- gpu` times steps on a GPU."""
     parts = session.posargs or [
+        "launches",
         "speed",
         "special-layers",
         "steps",
@@ -212,7 +220,9 @@ def benchmarks(session: nox.Session) -> None:
     ]
     with engine(session, NEWEST) as programs:
         for part in parts:
-            on_gpu = part in ("speed", "steps") and has_gpu(programs)
+            on_gpu = part == "gpu"
+            if on_gpu and not has_gpu(programs):
+                session.error("This part needs an NVIDIA GPU, and torch finds none.")
             python(session, programs, "benchmarks.run", part, TEST_GPU="bfloat16" if on_gpu else None)
 
 

@@ -89,26 +89,14 @@ def operators(prompts: list[list[int]], adapters: Adapters) -> Counter[str]:
     return Counter({event.key: event.count for event in profile.key_averages() if "::" in event.key})
 
 
-def kernels(prompts: list[list[int]], adapters: Adapters) -> dict[str, tuple[float, float]]:
-    """The launches and microseconds of each GPU kernel in one decoding step."""
-    more, totals = 10, {}
-    for sign, steps in ((1, 4 + more), (-1, 4)):
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            wall_seconds(prompts, adapters, steps)
-        for event in (event for event in profile.key_averages() if event.device_time_total):
-            count, spent = totals.get(event.key, (0, 0))
-            totals[event.key] = count + sign * event.count, spent + sign * event.device_time_total
-    return {name: (count / more, spent / more) for name, (count, spent) in totals.items() if count}
-
-
 def lora_launches(prompts: list[list[int]], adapters: Adapters) -> int:
-    """Of vLLM's Triton kernels for LoRA, in one decoding step. They are counted and not run."""
+    """Of vLLM's and the plugin's Triton kernels for LoRA, in one decoding step. None of them is run."""
     from triton.runtime.interpreter import GridExecutor
 
     launched, usual = [], GridExecutor.__call__
 
     def launch(kernel: GridExecutor, *args: Any, **kwargs: Any) -> None:
-        if "lora" in kernel.fn.__name__:
+        if "lora" in kernel.fn.__module__:
             launched.append(kernel.fn.__name__)
         else:
             usual(kernel, *args, **kwargs)

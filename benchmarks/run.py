@@ -2,7 +2,7 @@
 
 python -m benchmarks.run [PART...]
 
-With TEST_GPU set to a dtype, `speed` and `steps` run on the GPU.
+The `gpu` part needs a GPU, and TEST_GPU set to a dtype. The others run on the CPU.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from benchmarks import (
     deriving,
     folders,
     gpu_steps,
+    launches,
     loads,
     methods,
     refusals,
@@ -27,7 +28,6 @@ from benchmarks import (
     tenants,
     two_workers,
 )
-from tests.support.machine import GPU_DTYPE
 
 _IMPORT = """
 import sys, time
@@ -47,9 +47,10 @@ def import_time() -> Iterator[tuple[str, str]]:
 
 
 PARTS = {
+    "launches": launches.measure,
     "speed": speed.measure,
     "special-layers": special_layers.measure,
-    "steps": gpu_steps.measure if GPU_DTYPE else steps.measure,
+    "steps": steps.measure,
     "methods": methods.steps,
     "activated": methods.first_token,
     "costs": costs.measure,
@@ -68,6 +69,6 @@ PARTS = {
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:
         with contextlib.redirect_stdout(io.StringIO()):  # the engines' logs
-            rows = list(PARTS[part]())
+            rows = list((PARTS | {"gpu": gpu_steps.measure})[part]())
         for measure, result in rows:
             print(f"{measure:55} {result}", flush=True)

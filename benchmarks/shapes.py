@@ -17,12 +17,9 @@ SHAPES = {
     "70B": _LLAMA
     | {"hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64},
 }
-_EXPERTS = {
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "head_dim": 128,
-    "num_experts": 128,
-}  # Qwen3-30B-A3B
+# Qwen3-30B-A3B, with a quarter of its layers and vocabulary.
+_EXPERTS = {"hidden_size": 2048, "num_hidden_layers": 12, "head_dim": 128, "vocab_size": 40_960}
+TOKEN_IDS = range(1000, 40_000)
 
 
 def config_alone(shape: str) -> Base:
@@ -55,22 +52,18 @@ def random_adapter(
             shapes[f"{name}.weight"] = module.weight.shape
     path = scratch() / f"{base.path.name}-adapter-{number}"
     path.mkdir()
-    tensors = {f"base_model.model.{name}": _noise(shape) for name, shape in shapes.items()}
+    tensors = {
+        f"base_model.model.{name}": _noise(shape, ".lora_A." in name or ".lora_B." in name)
+        for name, shape in shapes.items()
+    }
     save_file(tensors, path / WEIGHTS)
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     (path / CONFIG).write_text(json.dumps(config | {"use_dora": is_dora, "modules_to_save": saves or None}))
     return Adapter(base, path, number, path)
 
 
-def plain_dora_and_saved(base: Base) -> tuple[Adapter, Adapter, Adapter]:
-    return (
-        random_adapter(base, 1),
-        random_adapter(base, 2, is_dora=True),
-        random_adapter(base, 3, saves=(*TABLES, *NORMS)),
-    )
-
-
-def _noise(shape: tuple[int, ...]) -> torch.Tensor:
+def _noise(shape: tuple[int, ...], is_factor: bool) -> torch.Tensor:
     """A table repeats a block, since drawing all of it takes longer than the benchmark."""
-    block = (0.01 + 0.01 * torch.rand(min(shape[0], 1024), *shape[1:])).bfloat16()
+    lowest = -0.005 if is_factor else 0.01  # factors of one sign would send every token to the same experts
+    block = (lowest + 0.01 * torch.rand(min(shape[0], 1024), *shape[1:])).bfloat16()
     return block[torch.arange(shape[0]) % len(block)]

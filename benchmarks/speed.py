@@ -1,4 +1,4 @@
-"""No LoRA, stock vLLM and the plugin, on the same start-up adapters."""
+"""No LoRA, stock vLLM and the plugin, on the same start-up adapters, on the CPU."""
 
 import contextlib
 import functools
@@ -6,10 +6,10 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from benchmarks import gpu_steps, in_engine, shapes, steps
+from benchmarks import in_engine, shapes, steps
 from tests.support.adapters import ATTENTION, LINEAR, Adapter
 from tests.support.compiling import name_at_start_up
-from tests.support.machine import GPU_DTYPE, STOCK, TRITON
+from tests.support.machine import STOCK, TRITON
 from tests.support.models import Base, base_model
 from tests.support.offline import Engine, planted, reference
 
@@ -39,17 +39,12 @@ def measure() -> Iterator[tuple[str, str]]:
             shapes.random_adapter(base, 10 * number + index, rank=rank, targets=targets)
             for index, (targets, rank) in enumerate(case.adapters, 1)
         ]
-        if GPU_DTYPE:
-            yield from _on_a_gpu(case, adapters)
-            continue
         yield f"{case.name}: LoRA launches", _launches(case, adapters)
         if not case.has_experts:  # whose kernels run here only in Triton's interpreter
             yield from _on_the_cpu(case, adapters)
 
 
 def _base(case: Case) -> Base:
-    if GPU_DTYPE:
-        return shapes.config_alone("30B-A3B" if case.has_experts else "8B")
     return base_model("qwen3_moe") if case.has_experts else steps.BASE
 
 
@@ -95,21 +90,4 @@ def _on_the_cpu(case: Case, adapters: list[Adapter]) -> Iterator[tuple[str, str]
         yield (
             f"{case.name}: {kind}",
             f"{times}; {ratio:.2f} of stock's step; {share:.2f} of what its LoRA adds",
-        )
-
-
-def _on_a_gpu(case: Case, adapters: list[Adapter]) -> Iterator[tuple[str, str]]:
-    """One engine at a time, since the mixture of experts fills the card."""
-    times = []
-    for name in ENGINES:
-        with _start(name, case, adapters, {}, **gpu_steps.OPTIONS) as engine:
-            rounds = [
-                gpu_steps.one_round(engine, _references(name, adapters)) for _ in range(gpu_steps.ROUNDS + 1)
-            ]
-        times.append({step: statistics.median(each[step] for each in rounds[1:]) for step in rounds[0]})
-    for step in times[0]:
-        none, stock, ours = (each[step] for each in times)
-        yield (
-            f"{case.name}: {step}",
-            f"{none / ours:.0%} of the throughput without LoRA; {stock / ours:.2f} times stock's",
         )

@@ -9,6 +9,7 @@ import types
 
 import as_gpu
 import installed
+import interpreted
 
 KERNELS_SETTING = "CPU_ENGINE_LORA_KERNELS"  # "triton" runs the GPU's LoRA kernels in Triton's interpreter
 FORK_SETTING = "CPU_ENGINE_FORK"
@@ -32,6 +33,7 @@ def prepare(release):
             four_bit_weights(kernels),
             fp8_weights(kernels),
         ),
+        "triton.runtime.interpreter": interpreted.mend_bfloat16,
         "vllm_bnb_plugin.bitsandbytes_loader": weights_stay_here,
         "vllm.distributed.device_communicators.shm_broadcast": patient_workers,
     }
@@ -39,9 +41,9 @@ def prepare(release):
         actions["vllm._cpu_ops"] = lambda ops: (attention(ops), mamba(ops))
         actions["vllm.model_executor.layers.mamba.ops.cpu.gdn_attention"] = linear_attention
         actions["vllm.distributed.device_communicators.cpu_communicator"] = uneven_collectives
+        actions["vllm.model_executor.layers.fused_moe.oracle.unquantized"] = experts_without_lora
     if release >= (0, 36):
         actions["vllm.lora.ops.triton_ops.utils"] = device_for_tile_sizes
-        actions["vllm.model_executor.layers.fused_moe.oracle.unquantized"] = experts_without_lora
     if release < (0, 34):
         actions["vllm._custom_ops"] = attention
         actions["vllm.v1.worker.gpu.sample.gumbel"] = sampling_noise
@@ -50,7 +52,6 @@ def prepare(release):
     if (0, 11) <= release < (0, 35):
         del actions["vllm.model_executor.layers.fused_moe.experts.triton_moe"]
         actions["vllm.platforms.interface"] = gpu_for_experts
-        actions["triton.runtime.interpreter"] = bfloat16_products
         actions["vllm._custom_ops"] = lambda ops: (release < (0, 34) and attention(ops), expert_helpers(ops))
     if release < (0, 11):
         actions["vllm.v1.worker.cpu_worker"] = lambda worker: (small_cache(worker), idle_stages(worker))
@@ -213,22 +214,6 @@ def expert_helpers(ops):
         ops.topk_softmax = expert_routing.choose
     for name, activation in expert_routing.ACTIVATIONS.items():
         setattr(torch.ops._C, name, activation)
-
-
-def bfloat16_products(interpreter):
-    """The interpreter would multiply their bits as integers. 0.19's expert kernel always casts to them."""
-    usual = interpreter.InterpreterBuilder.create_dot
-
-    def widened(handle):
-        if not handle.dtype.scalar.is_bf16():
-            return handle
-        return interpreter.TensorHandle(
-            (handle.data.astype("uint32") << 16).view("float32"), interpreter.tl.float32
-        )
-
-    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: usual(
-        self, widened(a), widened(b), *rest
-    )
 
 
 def sampling_noise(gumbel):

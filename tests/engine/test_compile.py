@@ -129,7 +129,7 @@ def test_a_restart_with_other_adapters_gets_no_graph_without_their_layers(name, 
         with compiled(base, {}, tmp_path, static=[adapter], **options) as engine:
             assert_exact(engine, base, [adapter, None])
             assert ("Directly load" in engine.log()) == is_cached
-            assert ("Self-check" in engine.log()) == (adapter is dora)
+            assert "Self-check" in engine.log() and "refused" not in engine.log()
 
 
 @pytest.mark.slow

@@ -38,14 +38,14 @@ def closed(adapters, settings=None, **options):
 
 @counts_kernels
 def test_a_closed_deployment_runs_a_quarter_of_stocks_kernels_at_half_the_rank(base, default):
-    with offline(base, STOCK) as engine:
-        assert engine.run(counting.kernel_calls, PROMPT, reference(default))[0] >= 8
-    with closed([default]) as engine:
+    with offline(base, STOCK, enforce_eager=True) as engine:
+        assert engine.run(counting.engine_calls, PROMPT, reference(default))[0] >= 8
+    with closed([default], enforce_eager=True) as engine:
         assert engine.run(counting.ranks) == {QKV.format(0): 8, QKV.format(1): 8}
-        # The CPU's kernels take one slice at a time, so they leave out k_proj too.
-        assert engine.run(counting.kernel_calls, PROMPT, reference(default)) == (
-            (2, 6) if GPU_DTYPE else (4, 4)
-        )
+        if GPU_DTYPE:
+            assert engine.run(counting.own_slices) == (2, 4)
+        else:  # the CPU's kernels take one slice at a time
+            assert engine.run(counting.engine_calls, PROMPT, reference(default)) == (4, 4)
         assert_mixed_batch(engine, base, [default])
 
 
@@ -67,16 +67,21 @@ def test_each_layer_has_the_rank_and_the_slices_that_it_needs(base, workers):
 
 @counts_kernels
 @pytest.mark.parametrize(
-    ("targets", "calls_and_slices"),
+    ("targets", "disabled", "own", "engines"),
     [
-        (["k_proj", "v_proj", "up_proj"], (4, 6)),
-        pytest.param(["q_proj", "v_proj"], (2, 6), marks=pytest.mark.slow),
+        (["q_proj", "v_proj", "up_proj"], "", (4, 6), (0, 0)),
+        (["k_proj", "v_proj", "up_proj"], "lora-kernels", (0, 0), (4, 6)),
+        pytest.param(["q_proj", "v_proj"], "lora-kernels", (0, 0), (2, 6), marks=pytest.mark.slow),
     ],
 )
-def test_the_gpus_kernels_leave_out_the_slices_that_nothing_changes(base, targets, calls_and_slices):
-    adapter = train(base, target_modules=targets, lora_alpha=16)
-    with closed([adapter], TRITON, **FOR_TRITON) as engine:
-        assert engine.run(counting.kernel_calls, PROMPT, reference(adapter)) == calls_and_slices
+def test_the_gpus_kernels_leave_out_the_slices_that_nothing_changes(base, targets, disabled, own, engines):
+    adapter, settings = (
+        train(base, target_modules=targets, lora_alpha=16),
+        {"VLLM_LORA_COMPAT_DISABLE": disabled},
+    )
+    with closed([adapter], TRITON | settings, enforce_eager=True, **FOR_TRITON) as engine:
+        assert engine.run(counting.own_slices) == own
+        assert engine.run(counting.engine_calls, PROMPT, reference(adapter)) == engines
         assert_matches_peft(adapter, *engine.complete([adapter], max_tokens=1), HALF_TOLERANCE)
 
 
@@ -88,12 +93,14 @@ def test_adapters_that_change_no_linear_layer_get_no_lora_layer(base):
 
 
 @pytest.mark.slow
-@pytest.mark.releases(">=0.36")
-def test_experts_that_no_adapter_changes_keep_the_kernels_without_lora():
-    adapter = train(base_model("qwen2_moe"), target_modules=ATTENTION, lora_alpha=32)
+@pytest.mark.releases(">=0.35")
+@pytest.mark.parametrize("name", ["qwen2_moe", "qwen3_moe"])
+def test_experts_that_no_adapter_changes_keep_the_kernels_without_lora(name):
+    adapter = train(base_model(name), target_modules=ATTENTION, lora_alpha=32)
     with closed([adapter], TRITON, **FOR_TRITON) as engine:
         assert engine.run(counting.experts_take_lora) == {False}
-        assert all(".self_attn." in name for name in engine.run(counting.ranks))
+        wrapped = {path.split(".", 3)[3] for path in engine.run(counting.ranks)}
+        assert wrapped == {"self_attn.qkv_proj", "self_attn.o_proj"}
         assert_mixed_batch(engine, adapter.base, [adapter], HALF_TOLERANCE)
 
 

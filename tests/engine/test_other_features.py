@@ -40,7 +40,7 @@ def test_a_layerwise_reload_leaves_the_slot_layers_alone():
 
 
 @pytest.mark.releases(">=0.34")
-@pytest.mark.skipif(GPU_DTYPE, reason="the next test uses the real pools")
+@pytest.mark.skipif(bool(GPU_DTYPE), reason="the next test uses the real pools")
 def test_slot_layers_are_built_in_the_pools_that_sleep_keeps():
     with planted(beside.note_memory_pools, base_model("qwen2"), reserve("dora")) as engine:
         pools = engine.run(beside.pools_of_slot_layers)

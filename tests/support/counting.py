@@ -1,6 +1,7 @@
 """What the engine's LoRA layers hold and run. These functions run in the engine's process."""
 
 import collections
+from unittest import mock
 
 import torch
 
@@ -9,6 +10,11 @@ from tests.support import in_engine
 
 def _manager():
     return in_engine.model_runner().lora_manager._adapter_manager
+
+
+def _kernels():
+    wrappers = getattr(_manager(), "punica_wrapper_mapping", None)
+    return next(iter(wrappers.values())) if wrappers else _manager().punica_wrapper
 
 
 def ranks():
@@ -23,21 +29,58 @@ def slots():
     return _manager().lora_slots
 
 
-def kernel_calls(prompt, adapter):
-    """In one step: the shrinks, which a GPU launches once for each, and the slices that they cover."""
-    counts, kernels = collections.Counter(), type(next(iter(_manager().punica_wrapper_mapping.values())))
+def _one_step(prompt, adapter):
+    in_engine.generate([{"prompt_token_ids": prompt}], [adapter], {"max_tokens": 1})
+
+
+def engine_calls(prompt, adapter):
+    """In one eager step: the shrinks of vLLM's kernels on linear layers, and the slices that they cover."""
+    counts, kernels = collections.Counter(), type(_kernels())
     usual = kernels.add_shrink
 
     def shrink(self, y, x, factors, *args, **kwargs):
         counts.update(calls=1, slices=len(factors))
         return usual(self, y, x, factors, *args, **kwargs)
 
-    kernels.add_shrink = shrink
-    try:
-        in_engine.generate([{"prompt_token_ids": prompt}], [adapter], {"max_tokens": 1})
-    finally:
-        kernels.add_shrink = usual
+    with mock.patch.object(kernels, "add_shrink", shrink):
+        _one_step(prompt, adapter)
     return counts["calls"], counts["slices"]
+
+
+def own_slices():
+    """The layers that have the plugin's kernels, and the slices that those cover."""
+    kernels = _manager().lora_compat.kernels.in_use().values()
+    return len(kernels), sum(len(each.shape.widths) for each in kernels)
+
+
+def batch_invariance():
+    return {each.shape.is_batch_invariant for each in _manager().lora_compat.kernels.in_use().values()}
+
+
+def launches(prompt, adapter):
+    """Of each Triton kernel for LoRA, ours or vLLM's, in one step."""
+    from vllm_lora_compat.layers.triton_kernels import shrink_kernel
+
+    counts, usual = collections.Counter(), type(shrink_kernel).run
+
+    def run(kernel, *args, **kwargs):
+        if "lora" in kernel.fn.__module__:
+            counts[kernel.fn.__name__] += 1
+        return usual(kernel, *args, **kwargs)
+
+    with mock.patch.object(type(shrink_kernel), "run", run):
+        _one_step(prompt, adapter)
+    return counts
+
+
+def sorts_on_the_device(prompt, adapter):
+    """How often a changed batch has vLLM prepare its kernels' metadata where they run, which waits."""
+    on_device = (_kernels().token_mapping_meta, _kernels().prompt_mapping_meta)
+    cls = type(on_device[0])
+    with mock.patch.object(cls, "prepare_tensors", autospec=True, side_effect=cls.prepare_tensors) as prepare:
+        _one_step(prompt, adapter)
+    assert prepare.call_count == 2
+    return sum(call.args[0] is metadata for call in prepare.call_args_list for metadata in on_device)
 
 
 def operators(prompt, adapter):
@@ -55,7 +98,7 @@ def operators(prompt, adapter):
 
     model.forward, model.compute_logits = counted(model.forward), counted(model.compute_logits)
     try:
-        in_engine.generate([{"prompt_token_ids": prompt}], [adapter], {"max_tokens": 1})
+        _one_step(prompt, adapter)
     finally:
         del model.forward, model.compute_logits
     return counts

@@ -106,6 +106,17 @@ ARCHITECTURES = {
     "qwen2_tied": Architecture("Qwen2ForCausalLM", DECODER | {"tie_word_embeddings": True}),
     "qwen3": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64}),
     "qwen3_shallow": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64, "num_hidden_layers": 1}),
+    "qwen3_deep": Architecture(
+        "Qwen3ForCausalLM",
+        DECODER
+        | {"head_dim": 64, "num_hidden_layers": 6, "intermediate_size": 256, "initializer_range": 0.05},
+    ),
+    "qwen3_wide": Architecture(
+        "Qwen3ForCausalLM",
+        DECODER
+        | {"hidden_size": 2048, "intermediate_size": 8192, "initializer_range": 0.02}
+        | {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128},
+    ),
     "qwen3_tied": Architecture("Qwen3ForCausalLM", DECODER | {"head_dim": 64, "tie_word_embeddings": True}),
     "qwen3_moe": Architecture("Qwen3MoeForCausalLM", DECODER | _MOE),
     "qwen2_moe": Architecture(

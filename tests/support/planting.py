@@ -260,3 +260,38 @@ def look_tokens_and_positions_up():
 
     Qwen3ForCausalLM.__init__, Qwen3ForCausalLM.load_weights = init, load_weights
     Qwen3ForCausalLM.forward = forward
+
+
+def drop_the_last_slice():
+    """A kernel that is right on plain layers, and leaves out a part of fused ones."""
+    from vllm_lora_compat.layers.launches import Expand
+
+    usual = Expand.__init__
+
+    def build(self, shape, parts, tiling):
+        usual(self, shape, parts, tiling)
+        if len(shape.widths) > 1:
+            self._tiles -= 1
+
+    Expand.__init__ = build
+
+
+def forbid_the_engines_kernels():
+    """On linear layers."""
+    from vllm.lora.punica_wrapper.punica_gpu import PunicaWrapperGPU
+
+    PunicaWrapperGPU.add_shrink = None
+
+
+def lose_our_kernels_when_compiled():
+    from vllm_lora_compat.layers.linear_kernels import LinearKernels
+
+    usual = LinearKernels.finish
+    LinearKernels.finish = lambda *args: None if torch.compiler.is_compiling() else usual(*args)
+
+
+def allow_batch_invariance():
+    """vLLM's attention for the CPU would refuse to start with it."""
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _cls: True)

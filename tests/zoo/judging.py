@@ -71,7 +71,7 @@ def _explain(error):
     print("   ", " ".join(repr(error).split())[:400], file=sys.stderr)
 
 
-def _adapters(base, fields):
+def three_adapters(base, fields):
     model = oracle.untuned(base)
     names = {module: name for name, module in model.named_modules()}
     tables = [
@@ -114,7 +114,7 @@ def _refusal(engine, adapter):
 class Trial:
     def __init__(self, base, task, has_experts):
         self.base, self.task, self._remedy = base, task, ""
-        self.adapters = _adapters(base, task.peft_fields)
+        self.adapters = three_adapters(base, task.peft_fields)
         self.tolerance = oracle.HALF_TOLERANCE if has_experts else oracle.TOLERANCE
         self.settings = machine.TRITON if has_experts else {}
         self.options = task.options | {"enable_prefix_caching": False, "max_loras": 1}

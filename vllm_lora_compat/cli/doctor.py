@@ -32,12 +32,14 @@ def run() -> Report:
         patches.append(
             {"name": each.name, "state": "off" if why_off else "on", "reason": why_off or each.why}
         )
+    kernels = _kernels(set() if problems else {each.name for each in decision.chosen})
     mode = settings.text(settings.MODE).lower() or settings.MODES[0]
     data: dict[str, object] = {
         "engine": engine.package,
         "engine_version": engine.version,
         "plugin_version": __version__,
         "mode": mode,
+        "lora_kernels": kernels,
     }
     data |= {"will_load": not problems, "problems": problems, "warnings": warnings, "patches": patches}
     summary = [
@@ -46,11 +48,24 @@ def run() -> Report:
             "Plugin",
             f"{__version__} will not be active" if problems else f"{__version__} will load, in {mode} mode",
         ),
+        ("LoRA kernels", kernels),
         *(("Problem", problem) for problem in problems),
         *(("Warning", warning) for warning in warnings),
     ]
     listed = Table([list(each.values()) for each in patches], ("Patch", "State", "Reason"))
     return Report(data, [Table(summary), listed], PROBLEM if problems else FINE)
+
+
+def _kernels(patches: set[str]) -> str:
+    """Says whose kernels linear layers will get, given the patches that are on."""
+    from vllm_lora_compat.engine.worker.attach import lora_kernels
+    from vllm_lora_compat.layers.tilings import HIGHEST_RANK
+
+    if lora_kernels.PATCH not in patches:
+        return f"{package.title()}'s, because the {lora_kernels.PATCH} patch is off"
+    if obstacle := lora_kernels.platform_obstacle():
+        return f"{package.title()}'s, because {obstacle}"
+    return f"the plugin's up to rank {HIGHEST_RANK}, if they pass their check at start-up"
 
 
 def _loading_problems(engine: Engine) -> list[str]:

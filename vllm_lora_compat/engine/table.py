@@ -32,6 +32,7 @@ from vllm_lora_compat.engine.compat.releases import (
     FIRST_SELF_CHECKED,
     FIRST_WITH_FINGERPRINT,
     FIRST_WITH_FOLDERS,
+    FIRST_WITH_KERNELS,
     FIRST_WITH_LATENT,
     FIRST_WITH_PROMPTS,
     FIRST_WITH_STATUS,
@@ -52,7 +53,7 @@ from vllm_lora_compat.engine.frontend.folder import patches as folder
 from vllm_lora_compat.engine.worker.attach import narrowing, vocabulary
 from vllm_lora_compat.engine.worker.loading import core_calls, loader, weight_updates
 from vllm_lora_compat.engine.worker.model import base_files
-from vllm_lora_compat.engine.worker.startup import self_check, start
+from vllm_lora_compat.engine.worker.startup import kernel_check, self_check, start
 from vllm_lora_compat.engine.worker.step import invocations, model_manager, prompt_logprobs
 
 _V1 = Range("0.8.0")
@@ -172,8 +173,8 @@ PATCHES = (
     ),
     Patch(
         "plain-experts",
-        (Target(symbols.EXPERTS_TAKE_LORA, narrowing.experts_take_lora),),
-        Range("0.36.0"),
+        (Target(symbols.CONFIGURE_EXPERTS, narrowing.configure_experts),),
+        Range("0.35.0"),
         "Experts get the kernels that can take LoRA, which are slower, even if no adapter changes them.",
         SOURCE + "main/vllm/model_executor/layers/fused_moe/layer.py",
         "`LoRAConfig` can name each layer to wrap, with its rank.",
@@ -194,6 +195,16 @@ PATCHES = (
         "vLLM assumes that a layer is called on the step's tokens, or on tower rows that it can count.",
         SOURCE + "main/vllm/v1/worker/gpu/model_runner.py",
         "Models declare whose rows each layer sees, and an encoder runs once for each adapter.",
+    ),
+    # Before the self-check, which asks which layers have these kernels.
+    Patch(
+        "lora-kernels",
+        (Target(symbols.WORKER_LOAD_MODEL, kernel_check.load_model),),
+        Range(FIRST_WITH_KERNELS),
+        "vLLM's LoRA kernels slow down with each adapter in a batch, and sum in no fixed order.",
+        SOURCE + "main/vllm/lora/punica_wrapper/punica_gpu.py",
+        "vLLM's kernels for linear layers are as fast.",
+        needs=("layers",),
     ),
     Patch(
         "self-check",

@@ -21,6 +21,7 @@ TESTED = (
 OLDEST, NEWEST = Version(TESTED[0]), Version(TESTED[-1])
 FIRST_PROBED = "0.34.0"  # the earlier model runner is gone
 FIRST_SELF_CHECKED = "0.26.0"
+FIRST_WITH_KERNELS = "0.10.2"  # earlier releases pin a Triton that cannot index a constant tuple
 FIRST_WITH_PROMPTS = "0.34.0"  # virtual tokens and activated LoRA
 FIRST_WITH_LATENT = "0.35.0"  # adapters on latent attention's kv_b_proj
 FIRST_WITH_FOLDERS = "0.32.0"

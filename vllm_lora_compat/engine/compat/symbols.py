@@ -168,7 +168,9 @@ _NARROW = "narrow-layers"
 WRAP_LAYER = at(".lora.model_manager:from_layer", "0.13.0", needed_by=_NARROW) | at(
     ".lora.models:from_layer", until="0.12.0"
 )
-EXPERTS_TAKE_LORA = at(".lora.utils:is_in_target_modules", "0.19.0", needed_by="plain-experts")
+_EXPERT_CONFIG = at(".model_executor.layers.fused_moe.config:FusedMoEConfig", "0.9.2")
+CONFIGURE_EXPERTS = _EXPERT_CONFIG.member("__post_init__", "plain-experts")
+EXPERTS_TAKE_LORA = _EXPERT_CONFIG.member("is_lora_enabled", "plain-experts", "0.11.1")
 LAYER_KERNELS = LORA_LAYER.member("punica_wrapper", _NARROW)
 SLICES = at(".lora.layers:MergedColumnParallelLinearWithLoRA").member("output_slices", _NARROW, "0.6.5")
 IS_FULLY_SHARDED = _LORA_CONFIG.member("fully_sharded_loras", _NARROW)
@@ -176,6 +178,30 @@ NODES = _PARALLEL_CONFIG.member("nnodes", _NARROW, "0.11.1")
 LOCAL_ENGINES = _PARALLEL_CONFIG.member("data_parallel_size_local", _NARROW, "0.9.0")
 DEVICE_MEMORY = at(".platforms.interface:Platform").member("get_device_total_memory", _NARROW, "0.6.3")
 ADD_CLI_ARGS = ENGINE_ARGS.member("add_cli_args", _NARROW)
+SHRINK = _PUNICA.member("add_shrink", _NARROW, "0.6.5")
+EXPAND = _PUNICA.member("add_expand", _NARROW, "0.6.5")
+
+# Choosing their kernels.
+_KERNELS = "lora-kernels"
+LINEAR_LORA = at(
+    ".lora.layers.base_linear:BaseLinearLayerWithLoRA", "0.10.2", needed_by=f"{_KERNELS} {_NARROW}"
+) | at(".lora.layers:BaseLinearLayerWithLoRA", "0.6.5", "0.10.1.1")
+APPLY = LINEAR_LORA.member("apply", _KERNELS)
+APPLY_SYNC = LINEAR_LORA.member("_apply_sync", _KERNELS, "0.20.0")
+APPLY_BASE_FORWARD = LINEAR_LORA.member("_apply_base_forward", _KERNELS, "0.20.0")
+APPLY_TO_OUTPUT = LINEAR_LORA.member("_apply_lora_to_output", _KERNELS, "0.20.0")
+USES_TWO_STREAMS = LINEAR_LORA.member("_enable_aux_cuda_stream", _KERNELS, "0.20.0").optional()
+LORA_BIASES = LINEAR_LORA.member("lora_bias_stacked", _KERNELS, until="0.11.0").optional()
+_GPU_PUNICA = at(".lora.punica_wrapper.punica_gpu:PunicaWrapperGPU", "0.6.5")
+TOKEN_METADATA = _GPU_PUNICA.member("token_mapping_meta", _KERNELS, "0.8.0")
+REQUEST_METADATA = _GPU_PUNICA.member("prompt_mapping_meta", _KERNELS, "0.8.0")
+_METADATA = at(".lora.ops.triton_ops.lora_kernel_metadata:LoRAKernelMeta", "0.8.0")
+PREPARE_METADATA = _METADATA.member("prepare_tensors", _KERNELS)
+NO_LORA_FLAG = _METADATA.member("no_lora_flag_cpu", _KERNELS, "0.8.3")
+_PLATFORM = at(".platforms.interface:Platform")
+PUNICA_CLASS = _PLATFORM.member("get_punica_wrapper", _KERNELS, "0.7.0")
+HAS_CAPABILITY = _PLATFORM.member("has_device_capability", _KERNELS, "0.6.2")
+SUPPORTS_GRAPHS = _PLATFORM.member("support_static_graph_mode", _KERNELS, "0.11.0")
 
 # The model's layers.
 _LAYERS = ".model_executor.layers"
@@ -305,7 +331,7 @@ RUN_ENCODER = _ENCODER_RUNNER.member("execute_mm_encoder", "probe")
 # What the self-check runs.
 # The CPU's worker is a subclass. Never name its module here: importing it replaces torch's CUDA streams.
 _WORKER = at(".v1.worker.gpu_worker:Worker", "0.6.4")
-WORKER_LOAD_MODEL = _WORKER.member("load_model", "self-check")
+WORKER_LOAD_MODEL = _WORKER.member("load_model", "self-check lora-kernels")
 UPDATE_WEIGHTS = _WORKER.member("update_weights", "weight-transfer", "0.16.0")
 FINISH_UPDATE = _WORKER.member("finish_weight_update", "weight-transfer", "0.21.0")
 WARM_UP = _WORKER.member("compile_or_warm_up_model", "self-check")

@@ -21,6 +21,7 @@ from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.model_manager import LoRAModelManager
+from vllm.lora.ops.triton_ops import LoRAKernelMeta
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.attention.mla_attention import (
@@ -28,6 +29,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonDecodeMetadata,
     MLACommonMetadata,
 )
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.renderers import BaseRenderer
 from vllm.renderers.params import ChatParams
@@ -59,7 +61,9 @@ __all__ = [
     "InputProcessor",
     "LatentMetadata",
     "LatentPrompts",
+    "LinearBase",
     "LoRAConfig",
+    "LoRAKernelMeta",
     "LoRALayerWeights",
     "LoRAModel",
     "LoRAModelManager",

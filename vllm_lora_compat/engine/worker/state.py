@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.patching.journal import Journal
+from vllm_lora_compat.engine.worker.attach.lora_kernels import KernelChoice
 from vllm_lora_compat.engine.worker.attach.room import LiveLayers
 from vllm_lora_compat.engine.worker.attach.slot_layers import Writable
 from vllm_lora_compat.engine.worker.store.loaded import Loaded, part_of
@@ -31,6 +33,7 @@ class WorkerState:
     layers: LiveLayers
     room: Room
     journal: Journal  # of the changes to this worker's objects
+    kernels: KernelChoice = field(default_factory=KernelChoice)
     store: Store = field(default_factory=Store)
     loads: Loads = field(default_factory=Loads)
     base_version: int = 0  # goes up when the base weights are replaced
@@ -85,3 +88,7 @@ def state_of(manager: object) -> WorkerState | None:
     """None for a manager that was built before the plugin was switched on, or whose model it cannot read."""
     state = getattr(manager, ATTRIBUTE, None)
     return state if isinstance(state, WorkerState) else None
+
+
+def state_of_runner(runner: object) -> WorkerState | None:
+    return state_of(symbols.ADAPTER_MANAGER.of(symbols.RUNNER_MANAGER.of(runner)))

@@ -19,16 +19,19 @@ from vllm_lora_compat.refusal import AdapterRefused, Code
 def check(change: Change, dtype: torch.dtype, embedding_scale: float = 1.0) -> None:
     """`embedding_scale` is what the model multiplies the rows of this table by."""
     for tensor, factor in _stored(change, embedding_scale):
-        if tensor is None or not tensor.numel():
-            continue
-        low, high = (
-            float(each) for each in torch.aminmax(tensor if tensor.element_size() > 1 else tensor.float())
-        )
-        if not (largest := max(-low, high) * abs(factor)) <= torch.finfo(dtype).max:
+        if tensor is not None and not (value := largest(tensor, factor)) <= torch.finfo(dtype).max:
             name = str(dtype).removeprefix("torch.")
-            fits_wider = largest <= torch.finfo(torch.bfloat16).max
+            fits_wider = value <= torch.finfo(torch.bfloat16).max
             remedy = "Serve with --dtype bfloat16." if fits_wider else "Use an earlier checkpoint."
             raise AdapterRefused(Code.NOT_FINITE, f"has values too large for {name}", remedy)
+
+
+def largest(tensor: Tensor, factor: float) -> float:
+    """The largest magnitude in the tensor once it is multiplied by the factor. NaN if it holds a NaN."""
+    if not tensor.numel():
+        return 0.0
+    low, high = torch.aminmax(tensor if tensor.element_size() > 1 else tensor.float())
+    return max(-float(low), float(high)) * abs(factor)
 
 
 def _stored(change: Change, embedding_scale: float) -> Iterator[tuple[Tensor | None, float]]:

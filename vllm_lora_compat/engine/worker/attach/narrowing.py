@@ -6,7 +6,6 @@ import copy
 import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
@@ -15,7 +14,6 @@ from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.compat.patching.journal import Changes, Journal
 from vllm_lora_compat.engine.deployment import deployment_being_built
-from vllm_lora_compat.engine.worker.attach.engine_layers import EngineLayer
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
 from vllm_lora_compat.plan.capacity.narrowing import Narrowing
 from vllm_lora_compat.plan.capacity.room import is_engines_own
@@ -23,20 +21,19 @@ from vllm_lora_compat.plan.capacity.room import is_engines_own
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAConfig
 
-_TAKE_AN_OFFSET = ("PunicaWrapperGPU", "PunicaWrapperCPU")  # other platforms' kernels might ignore it
-_LOOPS_OVER_SLICES = "PunicaWrapperCPU"
 _WRAPPED = ".base_layer."
 
 
-def experts_take_lora(original: Function) -> Function:
-    """A block of experts asks this as it is built, and chooses its kernels by the answer."""
+def configure_experts(original: Function) -> Function:
+    """A block of experts chooses its kernels by its config, which says whether they must take LoRA."""
 
-    def ask(*args: object, **kwargs: object) -> object:
-        is_from_experts = len(args) == 2 and not kwargs  # the manager also gives its fused layers
-        deployment = deployment_being_built() if is_from_experts else None
-        return False if deployment and deployment.leaves_experts_out else original(*args, **kwargs)
+    def configure(config: object) -> object:
+        deployment = deployment_being_built()
+        if deployment and deployment.leaves_experts_out:
+            setattr(config, symbols.EXPERTS_TAKE_LORA.name_on(config), False)
+        return original(config)
 
-    return ask
+    return configure
 
 
 @contextmanager
@@ -73,64 +70,6 @@ def narrowed(live: LiveModel, narrow: Narrowing | None) -> Iterator[None]:
     logger.info(
         "Only %d of %d layers get LoRA kernels, as no adapter changes the others.", len(ranks), len(own)
     )
-
-
-def skip_unchanged_slices(
-    live: LiveModel, narrow: Narrowing, layers: dict[str, EngineLayer], changes: Changes
-) -> None:
-    """A GPU's kernels take a run of slices in one launch, so there an unchanged one in the middle stays."""
-    for name in narrow.rows.keys() & layers.keys():
-        wrapper, widths = live.manager.modules[layers[name].name], live.description.modules[name].slices
-        kernels = symbols.LAYER_KERNELS.of(wrapper)
-        if type(kernels).__name__ not in _TAKE_AN_OFFSET or len(widths) != len(
-            symbols.SLICES.of(wrapper, ())
-        ):
-            continue
-        if hasattr(wrapper, "lora_bias_stacked"):  # up to 0.11.0, the kernels take other arguments
-            continue
-        edges = list(accumulate(widths, initial=0))
-        changed = [
-            index
-            for index in range(len(widths))
-            if any(rows.start < edges[index + 1] and edges[index] < rows.stop for rows in narrow.rows[name])
-        ]
-        runs = [slice(index, index + 1) for index in changed]
-        if runs and type(kernels).__name__ != _LOOPS_OVER_SLICES:
-            runs = [slice(runs[0].start, runs[-1].stop)]
-        if 0 < sum(run.stop - run.start for run in runs) < len(widths):
-            changes.set(wrapper, symbols.LAYER_KERNELS.name_on(wrapper), _SomeSlices(kernels, runs))
-
-
-class _SomeSlices:
-    """One layer's view of the engine's kernels."""
-
-    def __init__(self, kernels: object, runs: list[slice]) -> None:
-        self._kernels, self._runs = kernels, [(run.start, run.stop) for run in runs]
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._kernels, name)
-
-    def add_lora_linear(
-        self,
-        y: Tensor,
-        x: Tensor,
-        a: tuple[Tensor, ...],
-        b: tuple[Tensor, ...],
-        scale: float,
-        widths: tuple[int, ...],
-        **options: object,
-    ) -> None:
-        for first, end in self._runs:
-            self._kernels.add_lora_linear(  # type: ignore[attr-defined]
-                y,
-                x,
-                a[first:end],
-                b[first:end],
-                scale,
-                widths[first:end],
-                offset_start=sum(widths[:first]),
-                **options,
-            )
 
 
 def take_any_names(live: LiveModel, changes: Changes) -> None:

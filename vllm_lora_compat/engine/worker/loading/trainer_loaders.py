@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
+import torch
+from torch import Tensor
+
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.adapter.config import parse_config
@@ -17,6 +20,7 @@ from vllm_lora_compat.engine.worker.state import WorkerState
 from vllm_lora_compat.engine.worker.store.loaded import Loaded
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.plan.capacity import policy
+from vllm_lora_compat.plan.convert import overflow
 from vllm_lora_compat.plan.description import Kind
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
 
@@ -29,6 +33,7 @@ _EXPERTS = re.compile(r"(?<=\.experts)\..*")
 def adopt(state: WorkerState, lora: LoRAModel, name: str) -> Loaded:
     """Factors that the engine will apply stay as they are. The others are planned like a saved adapter's."""
     manager, findings = state.manager, Findings()
+    _check_finite(lora)
     keys = strays(manager, lora)
     if state.room.rows is not None:  # a narrowed layer may lack the rank, or pass over a slice
         kept = INPUT_NAMES | OUTPUT_NAMES
@@ -62,6 +67,18 @@ def adopt(state: WorkerState, lora: LoRAModel, name: str) -> Loaded:
     for warning in findings.left_out():
         logger.warning("Adapter '%s': %s", printable(name), warning)
     return lora_model.build(state, plan, lora, is_partial=refusal is not None)
+
+
+def _check_finite(lora: LoRAModel) -> None:
+    """The plugin's kernels multiply a row by zero for other adapters' factors, and 0 * inf is NaN."""
+    for name, weights in lora.loras.items():
+        for factor, scale in ((weights.lora_a, 1.0), (weights.lora_b, weights.scaling)):
+            if (
+                isinstance(factor, Tensor)
+                and not overflow.largest(factor, scale) <= torch.finfo(factor.dtype).max
+            ):
+                cause = f"{printable(name)} has values that are not finite in {factor.dtype}"
+                raise AdapterRefused(Code.NOT_FINITE, cause, "Use an earlier checkpoint.")
 
 
 def _take_head(state: WorkerState, lora: LoRAModel) -> dict[str, LoRALayerWeights]:

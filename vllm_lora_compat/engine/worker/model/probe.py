@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import ModelRunner
 
 _TOKENS = (5, 7)
+_WARMED_UP = "_kernels_warmed_up"
 _REQUESTS = 2  # fewer than the tokens, so that a row for each request is not taken for one for each token
 
 
@@ -142,6 +143,11 @@ def _eager(runner: ModelRunner, live: LiveModel) -> Iterator[None]:
         for name, module in live.description.modules.items():
             if module.kind is Kind.NORM:  # as a slot layer on it would
                 give_up_fusion(live.model, name, journal.of("probe"))
+        # Recurrent layers tune their kernels in the first dummy step. That is left for the engine's own,
+        # which runs outside the memory pools of loading, and whose memory is counted.
+        for layer in live.model.modules():
+            for flag in [name for name in vars(layer) if name.endswith(_WARMED_UP)]:
+                journal.of("probe").set(layer, flag, True)
         journal.of("probe").set(runner, "speculator", None)
         journal.of("probe").set(runner, "max_num_reqs", min(runner.max_num_reqs, _REQUESTS))
         with uncompiled(runner.model):

@@ -44,6 +44,11 @@ def check_layout(allotment: Allotment) -> None:
         _stop(f"the room for {list_names(sorted(differing))}")
 
 
+def common(names: set[str]) -> set[str]:
+    """Returns the names that every tensor-parallel worker gave. All of them must call this together."""
+    return names.intersection(*_gather(names, (symbols.TENSOR_GROUP,)))
+
+
 def _gather(value: _Value, groups: tuple[Symbol, ...]) -> list[_Value]:
     values = [value]
     for group in (symbol.get()() for symbol in groups):

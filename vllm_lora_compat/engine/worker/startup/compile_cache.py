@@ -1,15 +1,13 @@
-"""Keys the compile cache on the slot layers. A warm cache would otherwise bring back a graph without them."""
+"""Keys the compile cache on the slot layers and kernels, or it would bring back a graph with others."""
 
 from __future__ import annotations
 
 import hashlib
 from typing import TYPE_CHECKING
 
-from torch import nn
-
 from vllm_lora_compat import __version__
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.plan.capacity.room import Room
+from vllm_lora_compat.engine.worker.state import WorkerState
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import ModelRunner
@@ -21,15 +19,21 @@ class _Hashed(dict[str, object]):
         return _digest(self)
 
 
-def mark(runner: ModelRunner, model: nn.Module, room: Room) -> None:
+def mark(runner: ModelRunner, state: WorkerState) -> None:
     """A multimodal model compiles its parts against copies of the config, which are marked too."""
+    model, room = state.manager.model, state.room
     layout = sorted(
         (served_module, feature.name, size) for (served_module, feature), size in room.sizes.items()
     )
     rows = sorted(
         (name, each.start, each.stop) for name, found in (room.rows or {}).items() for each in found
     )
-    ours = {"version": __version__, "layout": _digest((layout, rows, sorted(room.pools.items())))}
+    kernels = sorted((name, each.shape.is_batch_invariant) for name, each in state.kernels.in_use().items())
+    ours = {
+        "version": __version__,
+        "layout": _digest((layout, rows, sorted(room.pools.items()))),
+        "kernels": _digest(kernels),
+    }
     whole = symbols.WHOLE_CONFIG.of(runner)
     held = (value for module in model.modules() for value in vars(module).values())
     for config in (whole, *(value for value in held if isinstance(value, type(whole)))):

@@ -1,6 +1,7 @@
 """After warm-up, shows that each slot layer is in the code that requests run, or refuses what needs it.
 
-A compile cache, a fusion or a captured graph could each leave one out, and nothing else would tell.
+A compile cache, a fusion or a captured graph could each leave one out, and nothing else would tell. The same
+holds for the plugin's LoRA kernels, which are checked here as slot layers are.
 """
 
 from __future__ import annotations
@@ -10,13 +11,16 @@ import itertools
 import re
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.worker.attach import lora_kernels
 from vllm_lora_compat.engine.worker.startup import fusing, unchecked
 from vllm_lora_compat.engine.worker.startup.dummy_step import DummyStep, ExecutionMode
 from vllm_lora_compat.engine.worker.startup.effects import (
@@ -27,7 +31,7 @@ from vllm_lora_compat.engine.worker.startup.effects import (
     fault_of,
     is_plain,
 )
-from vllm_lora_compat.engine.worker.state import WorkerState, state_of
+from vllm_lora_compat.engine.worker.state import WorkerState, state_of_runner
 from vllm_lora_compat.layers.samples import noise, sample_for
 from vllm_lora_compat.layers.slots import SlotLayer
 from vllm_lora_compat.plan.description import Kind, Region
@@ -37,8 +41,27 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import ModelRunner, WorkerBase
 
 _REMEDY = "Restart with VLLM_DISABLE_COMPILE_CACHE=1. If it is refused again, add --enforce-eager."
-_Group = tuple[str, Feature]  # the same module in every layer, since a compiler treats those alike
-_Groups = dict[_Group, dict[str, SlotLayer]]
+_KERNELS_REMEDY = f"Restart with {settings.DISABLE}={lora_kernels.PATCH}."
+
+
+@dataclass(frozen=True)
+class _Group:
+    """The same module in every layer, since a compiler treats those alike."""
+
+    name: str
+    feature: Feature
+    has_own_kernels: bool = False  # it is one of the engine's LoRA layers, and no slot layer
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Puts made-up contents into one layer's slot, and takes them out again."""
+
+    fill: Callable[[int], None]
+    empty: Callable[[int], None]
+
+
+_Groups = dict[_Group, dict[str, _Sample]]
 
 
 def load_model(original: Function) -> Function:
@@ -47,8 +70,8 @@ def load_model(original: Function) -> Function:
     def load(worker: WorkerBase, *args: object, **kwargs: object) -> object:
         result = original(worker, *args, **kwargs)
         runner = worker.model_runner
-        state = state_of(symbols.ADAPTER_MANAGER.of(symbols.RUNNER_MANAGER.of(runner)))
-        if state and state.layers.holders:
+        state = state_of_runner(runner)
+        if state and (state.layers.holders or state.kernels.in_use()):
             warm_up = functools.partial(_warm_up, state, runner, symbols.WARM_UP.of(worker))
             state.journal.of("self-check").set(worker, symbols.WARM_UP.name_on(worker), warm_up)
         return result
@@ -73,7 +96,7 @@ def _warm_up(state: WorkerState, runner: Any, usual: Function, *args: object, **
         unchecked.refuse(state, "self-check")
         return result
     if has_faults:
-        unchecked.stop_if_required("Some of the slot layers of vllm-lora-compat failed the self-check.")
+        unchecked.stop_if_required("Some of the layers of vllm-lora-compat failed the self-check.")
     return result
 
 
@@ -87,7 +110,7 @@ def _check(state: WorkerState, runner: ModelRunner) -> bool:
     dummy_step, started = DummyStep(runner, state.manager), time.perf_counter()
     if len(modes := dummy_step.modes()) == 1:
         return False
-    in_model = _groups(state, (Kind.EMBEDDING, Kind.LINEAR, Kind.NORM))
+    in_model = _groups(state, (Kind.EMBEDDING, Kind.LINEAR, Kind.NORM)) | _kernel_groups(state)
     at_head = _groups(state, (Kind.HEAD, Kind.DIGITS)) if runner.is_last_pp_rank else {}
     if not in_model and not at_head:
         return False
@@ -103,28 +126,33 @@ def _check(state: WorkerState, runner: ModelRunner) -> bool:
             ).items():
                 if fault := fault_alone(changes):
                     faults[group] = f"{fault} in the logits"
-    # A layer whose effect does not show passes only if it is not compiled, or if its like works elsewhere.
-    working = {feature for _, feature in in_model.keys() - faults.keys() - set(unseen)}
+    # A slot layer whose effect does not show passes only if it is not compiled, or if its like works
+    # elsewhere. The kernels have already been seen to work, by themselves.
+    slot_layers = {group for group in in_model if not group.has_own_kernels}
+    working = {group.feature for group in slot_layers - faults.keys() - set(unseen)}
     outside = _groups(state, (Kind.EMBEDDING,)) if symbols.USES_EMBEDS.of(runner) else {}
-    for group in (group for group in unseen if group[1] not in working and group not in outside):
-        faults.setdefault(group, "cannot be seen in a dummy step")
+    for group in slot_layers.intersection(unseen) - outside.keys():
+        if group.feature not in working:
+            faults.setdefault(group, "cannot be seen in a dummy step")
     groups = in_model | at_head
-    for (name, feature), fault in faults.items():
+    for group, fault in faults.items():
+        layer, remedy = ("kernel", _KERNELS_REMEDY) if group.has_own_kernels else ("layer", _REMEDY)
         logger.warning(
-            "The slot layer for %s on %s %s, so adapters that need it are refused.",
-            feature.value,
-            name,
+            "The plugin's %s for %s on %s %s, so adapters that need it are refused.",
+            layer,
+            group.feature.value,
+            group.name,
             fault,
         )
-        refusal = AdapterRefused(Code.UNSUPPORTED_LAYER, f"the plugin's layer for it {fault}", _REMEDY)
-        state.room.obstacles |= {(module, feature): refusal for module in groups[name, feature]}
+        refusal = AdapterRefused(Code.UNSUPPORTED_LAYER, f"the plugin's {layer} for it {fault}", remedy)
+        state.room.obstacles |= {(module, group.feature): refusal for module in groups[group]}
     logger.info(
-        "Self-check: %d of %d kinds of slot layer work (%s), in %.2f s.%s",
+        "Self-check: %d of %d kinds of layer work (%s), in %.2f s.%s",
         len(groups.keys() - faults.keys() - set(unseen)),
         len(groups),
         ", ".join(mode.value for mode in modes),
         time.perf_counter() - started,
-        f" A dummy step does not reach {', '.join(dict.fromkeys(name for name, _ in unseen))}."
+        f" A dummy step does not reach {', '.join(dict.fromkeys(group.name for group in unseen))}."
         * bool(unseen),
     )
     return bool(faults)
@@ -135,8 +163,25 @@ def _groups(state: WorkerState, kinds: tuple[Kind, ...]) -> _Groups:
     for (name, feature), holder in state.layers.holders.items():
         module = state.served.description.modules[name]
         if module.kind in kinds and module.region is Region.LANGUAGE and isinstance(holder.layer, SlotLayer):
-            groups.setdefault((re.sub(r"\.\d+\.", ".*.", name), feature), {})[name] = holder.layer
+            sample = _Sample(functools.partial(_fill, holder.layer), holder.layer.empty)
+            groups.setdefault(_Group(_in_any_layer(name), feature), {})[name] = sample
     return groups
+
+
+def _kernel_groups(state: WorkerState) -> _Groups:
+    groups: _Groups = {}
+    for name, kernels in state.kernels.in_use().items():
+        group = _Group(_in_any_layer(name), Feature.LOW_RANK, has_own_kernels=True)
+        groups.setdefault(group, {})[name] = _Sample(kernels.fill, kernels.empty)
+    return groups
+
+
+def _fill(layer: SlotLayer, slot: int) -> None:
+    layer.fill(slot, *sample_for(layer))
+
+
+def _in_any_layer(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name)
 
 
 def _head_width(state: WorkerState, at_head: _Groups) -> int:
@@ -161,7 +206,7 @@ def _measure(groups: _Groups, slot: int, run: Callable[[], Seen]) -> dict[_Group
     for group, layers in groups.items():
         try:
             for layer in layers.values():
-                layer.fill(slot, *sample_for(layer))
+                layer.fill(slot)
             changed[group] = _on_host(run())
         finally:
             for layer in layers.values():

@@ -14,7 +14,7 @@ from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.compat.patching.journal import Journal
 from vllm_lora_compat.engine.deployment import deployment_of
 from vllm_lora_compat.engine.process import this_process
-from vllm_lora_compat.engine.worker.attach import encoders, narrowing, room, wrapping
+from vllm_lora_compat.engine.worker.attach import encoders, lora_kernels, narrowing, room, wrapping
 from vllm_lora_compat.engine.worker.loading import manager_hooks, weight_updates
 from vllm_lora_compat.engine.worker.model import base_weights
 from vllm_lora_compat.engine.worker.model.probe import Probe, encoder_runner
@@ -69,11 +69,12 @@ def _raise_limits(config: LoRAConfig, allotment: policy.Allotment) -> None:
 def _attach(learnt: room.Learnt, allotment: policy.Allotment) -> None:
     live, journal = learnt.live, Journal()
     layers = room.find_layers(live, allotment, journal, live.routing.token_slots().indices.device)
-    if allotment.narrow:
-        narrowing.skip_unchanged_slices(live, allotment.narrow, layers.of_engine, journal.of("narrow-layers"))
-        if hasattr(live.model, "load_weights"):
-            narrowing.take_any_names(live, journal.of("narrow-layers"))
-    state = WorkerState(live.manager, learnt.served, layers, Room(), journal)
+    kernels = lora_kernels.prepare(
+        live, layers.of_engine, allotment.narrow.rows if allotment.narrow else {}, journal
+    )
+    if allotment.narrow and hasattr(live.model, "load_weights"):
+        narrowing.take_any_names(live, journal.of("narrow-layers"))
+    state = WorkerState(live.manager, learnt.served, layers, Room(), journal, kernels)
     if (later := this_process.after_loading) is None:
         _make_room(state, allotment)
     else:
@@ -117,7 +118,7 @@ def _finish(state: WorkerState, allotment: policy.Allotment, probe: Probe) -> No
     _make_room(state, allotment)
     if probe.has_failed:
         unchecked.refuse(state, "probe")
-    compile_cache.mark(runner, state.manager.model, state.room)
+    compile_cache.mark(runner, state)
     routing = state.layers.live.routing
     # Where the probe failed, the engine routes the towers itself, for a whole batch at once.
     if encoder_runner(runner) and (routing.has_own_encoders or not routing.wants_encoders):
@@ -162,7 +163,7 @@ def load_lora_model(original: Function) -> Function:
     def load(runner: ModelRunner, *args: object, **kwargs: object) -> object:
         model = original(runner, *args, **kwargs)
         if state := state_of(runner.lora_manager._adapter_manager):
-            compile_cache.mark(runner, state.manager.model, state.room)
+            compile_cache.mark(runner, state)
             manager_hooks.hold_adapters(
                 runner.lora_manager, state
             )  # trainers hand adapters straight to the worker
