@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.support.adapters import CONFIG, LINEAR, NORMS, TABLES, WEIGHTS, Adapter
+from tests.support.adapters import CONFIG, LINEAR, WEIGHTS, Adapter
 from tests.support.models import Base, scratch
 
 RANK = 16

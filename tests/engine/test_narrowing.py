@@ -28,7 +28,7 @@ def base():
 @pytest.fixture(scope="module")
 def default(base):
     """As PEFT makes it when it is told nothing."""
-    return train(base, target_modules=["q_proj", "v_proj"], r=8, lora_alpha=16)
+    return train(base, target_modules=["q_proj", "v_proj"], r=8, lora_alpha=32)
 
 
 def closed(adapters, settings=None, **options):
@@ -54,9 +54,9 @@ def test_a_closed_deployment_runs_a_quarter_of_stocks_kernels_at_half_the_rank(b
 )
 def test_each_layer_has_the_rank_and_the_slices_that_it_needs(base, workers):
     adapters = [
-        train(base, target_modules=["v_proj"], layers_to_transform=[0], r=24),
-        train(base, target_modules=["up_proj", "down_proj"], layers_to_transform=[1], seed=1),
-        train(base, target_modules=["k_proj"], layers_to_transform=[0], use_dora=True, seed=2),
+        train(base, target_modules=["v_proj"], layers_to_transform=[0], r=24, lora_alpha=96),
+        train(base, target_modules=["up_proj", "down_proj"], layers_to_transform=[1], seed=1, spread=4),
+        train(base, target_modules=["k_proj"], layers_to_transform=[0], use_dora=True, seed=2, spread=6),
     ]
     with closed(adapters, FORK, tensor_parallel_size=workers) as engine:
         assert_mixed_batch(engine, base, adapters)
@@ -76,7 +76,7 @@ def test_each_layer_has_the_rank_and_the_slices_that_it_needs(base, workers):
 )
 def test_the_gpus_kernels_leave_out_the_slices_that_nothing_changes(base, targets, disabled, own, engines):
     adapter, settings = (
-        train(base, target_modules=targets, lora_alpha=16),
+        train(base, target_modules=targets, lora_alpha=32),
         {"VLLM_LORA_COMPAT_DISABLE": disabled},
     )
     with closed([adapter], TRITON | settings, enforce_eager=True, **FOR_TRITON) as engine:
@@ -115,11 +115,11 @@ def test_experts_that_were_built_for_lora_stay_wrapped():
 
 
 def test_an_open_deployment_takes_what_it_expects_and_names_the_restart_for_more(base, default):
-    like_it = train(base, target_modules=["v_proj", "down_proj"], seed=1)
+    like_it = train(base, target_modules=["v_proj", "down_proj"], seed=1, spread=2)
     beyond = [
-        train(base, target_modules=["k_proj"]),
-        train(base, target_modules=["o_proj"]),
-        train(base, target_modules=["q_proj"], r=16),
+        train(base, target_modules=["k_proj"], spread=6),
+        train(base, target_modules=["o_proj"], spread=3),
+        train(base, target_modules=["q_proj"], r=16, spread=8),
     ]
     with offline(base, expect(default, "down_proj")) as engine:
         assert_mixed_batch(engine, base, [default, like_it])
@@ -134,7 +134,7 @@ def test_an_open_deployment_takes_what_it_expects_and_names_the_restart_for_more
 
 def test_a_rank_that_the_user_set_wins(base, default):
     with offline(base, expect(default), max_lora_rank=32) as engine:
-        assert_mixed_batch(engine, base, [train(base, target_modules=["q_proj"], r=32)])
+        assert_mixed_batch(engine, base, [train(base, target_modules=["q_proj"], r=32, spread=10)])
 
 
 def test_a_misspelt_module_stops_start_up(base):
@@ -172,7 +172,7 @@ def test_replaced_weights_have_room_only_for_the_adapters_that_have_them(base, d
 @pytest.mark.releases(">=0.11")
 @pytest.mark.parametrize(("given", "slots"), [(None, 3), (1, 1)])
 def test_start_up_adapters_share_a_batch_unless_the_user_set_the_slots(base, default, given, slots):
-    adapters = [default, default.copy(), train(base, target_modules=["o_proj"])]
+    adapters = [default, default.copy(), train(base, target_modules=["o_proj"], spread=3)]
     with serve(base, static=adapters, command=FORKED, max_loras=given) as server:
         for adapter in adapters:
             assert_matches_peft(adapter, server.complete(adapter))

@@ -175,7 +175,10 @@ def test_mixes_are_pefts_with_those_adapters_active(server, client, base):
 
 @has_mixes
 def test_a_mix_follows_its_adapters_through_reloads_and_evictions(server, client, base):
-    first, second = load(server, "first", train(base).copy()), load(server, "second", train(base, seed=1))
+    first, second = (
+        load(server, "first", train(base).copy()),
+        load(server, "second", train(base, seed=1, spread=2)),
+    )
     assert_mix(client, "first+second*0.5", [(first, 1), (second, 0.5)])
     for index in range(5):
         load(server, f"filler-{index}", first.copy())
@@ -221,7 +224,7 @@ def test_what_has_no_single_meaning_is_refused(server, client, base):
 @has_mixes
 def test_a_sweep_of_strengths_does_not_grow_the_server_or_hold_up_others(server, client, base):
     load(server, "swept", train(base, target_modules=["q_proj"]))
-    other = load(server, "tenant", train(base, seed=1))
+    other = load(server, "tenant", train(base, seed=1, spread=2))
 
     def sweep(step):
         try:
@@ -253,7 +256,7 @@ def test_check_and_verify_take_a_mix(server, base):
 @has_mixes
 @pytest.mark.slow
 def test_a_closed_server_names_the_restart_for_a_mix_as_check_does(base):
-    a, b = (train(base, target_modules=["q_proj", "lm_head"], r=8, seed=seed) for seed in (1, 2))
+    a, b = (train(base, target_modules=["q_proj", "lm_head"], r=8, seed=seed, spread=6) for seed in (1, 2))
     name, flags = f"{a.name}+{b.name}", ["--enable-lora", "--lora-modules", f"a={a.path}", f"b={b.path}"]
     refusal = command.report("check", f"{a.path}+{b.path}", "--", base.path, *flags)[1]["adapters"][0][
         "refusal"

@@ -62,7 +62,9 @@ def test_sleep_frees_the_slot_layers_and_waking_brings_them_back(level):
 @pytest.mark.two_workers
 def test_towers_are_served_where_each_worker_encodes_a_part_of_the_images():
     base = base_model("qwen2_5_vl")
-    adapters = [train(base, target_modules=TOWER), train(base, target_modules=TOWER, use_dora=True, seed=1)]
+    adapters = [
+        train(base, target_modules=TOWER, use_dora=dora, seed=int(dora), spread=2) for dora in (False, True)
+    ]
     with offline(
         base, reserve(*adapters) | FORK, tensor_parallel_size=2, mm_encoder_tp_mode="data"
     ) as engine:
@@ -88,7 +90,7 @@ def test_beside_encoder_graphs_the_engine_starts_and_only_towers_are_refused():
 def test_the_remedy_for_an_experts_rank_names_both_limits():
     base = base_model("qwen3_moe")
     fitting, wider, widest = (
-        train(base, target_modules=[], target_parameters=EXPERTS, r=rank, lora_alpha=4 * rank)
+        train(base, target_modules=[], target_parameters=EXPERTS, r=rank, lora_alpha=8 * rank)
         for rank in (4, 8, 20)
     )
     with offline(base, TRITON, max_expert_lora_rank=4, **FOR_TRITON) as engine:
@@ -104,8 +106,8 @@ def test_the_remedy_for_an_experts_rank_names_both_limits():
 @pytest.mark.two_workers
 def test_experts_that_data_parallel_engines_share_are_exact_or_refused():
     base = base_model("qwen3_moe")
-    attention = train(base, target_modules=["q_proj", "o_proj"], lora_alpha=32)
-    experts = train(base, target_modules=[], target_parameters=EXPERTS, lora_alpha=16, seed=1)
+    attention = train(base, target_modules=["q_proj", "o_proj"], lora_alpha=64)
+    experts = train(base, target_modules=[], target_parameters=EXPERTS, lora_alpha=32, seed=1)
     is_static = RELEASE.release >= (0, 36)
     settings = (
         TRITON

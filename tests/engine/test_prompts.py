@@ -99,7 +99,7 @@ def test_a_full_batch_of_split_requests_and_a_forged_mark(served):
 @pytest.mark.slow
 def test_over_http_on_a_model_that_scales_its_embedding():
     base = base_model("gemma2")
-    adapter, other = train_method(base, "PROMPT_TUNING", spread=20), activated(base)
+    adapter, other = train_method(base, "PROMPT_TUNING", spread=20), activated(base, spread=2)
     with serve(base, static=[adapter, other], settings=RUN_TIME_LOADING, command=FORKED) as server:
         for each in (adapter, other):
             assert_matches_peft(each, server.complete(each))

@@ -135,6 +135,9 @@ def _check(state: WorkerState, runner: ModelRunner) -> bool:
         if group.feature not in working:
             faults.setdefault(group, "cannot be seen in a dummy step")
     groups = in_model | at_head
+    for group in set(unseen) - slot_layers - faults.keys():
+        unseen.remove(group)
+        del groups[group]
     for group, fault in faults.items():
         layer, remedy = ("kernel", _KERNELS_REMEDY) if group.has_own_kernels else ("layer", _REMEDY)
         logger.warning(
