@@ -29,6 +29,8 @@ class Code(str, Enum):
     VOCABULARY = "vocabulary"
     BASE_UNREADABLE = "base-unreadable"
     NO_ROOM = "no-room"
+    BUSY = "busy"
+    KV_CONNECTOR = "kv-connector"
     TOO_LARGE = "too-large"
     INTERNAL = "internal"
 
@@ -38,7 +40,7 @@ class AdapterRefused(ValueError):
 
     def __init__(self, code: Code | str, cause: str, remedy: str, adapter: str = "") -> None:
         self.code, self.cause, self.remedy, self.adapter = Code(code), cause, remedy, adapter
-        super().__init__(self.code.value, cause, remedy, adapter)
+        ValueError.__init__(self, self.code.value, cause, remedy, adapter)  # vLLM's classes may be mixed in
 
     def __str__(self) -> str:
         subject = f"Adapter '{printable(self.adapter)}'" if self.adapter else "The adapter"

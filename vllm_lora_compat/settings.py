@@ -6,9 +6,19 @@ import os
 import re
 
 PREFIX = "VLLM_LORA_COMPAT_"
-_SUFFIXES = ("RESERVE", "EXPECT", "MODE", "REQUIRE", "DISABLE", "HOST_GIB", "DISK_GIB")
+_SUFFIXES = (
+    "RESERVE",
+    "EXPECT",
+    "MODE",
+    "REQUIRE",
+    "DISABLE",
+    "HOST_GIB",
+    "DISK_GIB",
+    "FOLLOW_RELOADS",
+    "KV_CONNECTORS",
+)
 NAMES = tuple(PREFIX + suffix for suffix in _SUFFIXES)
-RESERVE, EXPECT, MODE, REQUIRE, DISABLE, HOST_GIB, DISK_GIB = NAMES
+RESERVE, EXPECT, MODE, REQUIRE, DISABLE, HOST_GIB, DISK_GIB, FOLLOW_RELOADS, KV_CONNECTORS = NAMES
 MODES = ("exact", "partial", "audit")
 YES = ("1", "true", "yes", "y", "on")
 NO = ("0", "false", "no", "n", "off")
@@ -43,10 +53,23 @@ def disabled() -> list[str]:
 
 
 def required() -> bool:
-    value = text(REQUIRE).lower() or NO[0]
+    return _is_yes(REQUIRE)
+
+
+def follows_reloads() -> bool:
+    return _is_yes(FOLLOW_RELOADS)
+
+
+def kv_connectors() -> list[str]:
+    """Those that the operator vouches for."""
+    return _items(KV_CONNECTORS)
+
+
+def _is_yes(name: str) -> bool:
+    value = text(name).lower() or NO[0]
     if value not in YES + NO:
         spellings = ", ".join(map("/".join, zip(YES, NO, strict=True)))
-        raise ValueError(f"{REQUIRE} is {text(REQUIRE)!r}; it must be one of {spellings}.")
+        raise ValueError(f"{name} is {text(name)!r}; it must be one of {spellings}.")
     return value in YES
 
 
@@ -81,7 +104,7 @@ def _bytes(name: str, least: int, wanted: str) -> int | None:
 def problems() -> list[str]:
     """One message for each setting whose value means nothing."""
     messages = []
-    for read in (reserve, expect, mode, required, host_bytes, disk_bytes):
+    for read in (reserve, expect, mode, required, follows_reloads, host_bytes, disk_bytes):
         try:
             read()
         except ValueError as error:

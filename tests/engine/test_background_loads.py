@@ -17,7 +17,7 @@ from tests.support.methods import train_method
 from tests.support.models import base_model, scratch
 from tests.support.offline import fresh_process, reference
 from tests.support.oracle import PROMPT, Completion, assert_matches_base, assert_matches_peft
-from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, serve
+from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, serve, wait_until
 
 pytestmark = pytest.mark.releases(">=0.11")
 ROOM_FOR = 4.5  # adapters
@@ -51,13 +51,6 @@ class Gate:
 
     def wait_for_one(self):
         wait_until(self.notes)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Drawn sequences of all that can happen to an adapter, held to the rule in docs/operating.md."""
+"""Drawn sequences of all that can happen to an adapter, held to the rule in docs/versions.md."""
 
 import functools
 import itertools
@@ -37,8 +37,8 @@ class World:
     def __init__(self, engine, versions, bases, seed, may_park):
         self.engine, self.versions, self.bases, self.draw = engine, versions, bases, random.Random(seed)
         self.names = [Name(i, versions[i % 4], versions[i % 4].copy().path) for i in range(1, 6)]
-        self.waiting, self.may_park, self.seen = {}, may_park, Counter()  # a name and the weights it may get
-        self.rebased, self.deleted, self.unloaded, self.numbers = set(), set(), set(), itertools.count()
+        self.waiting, self.may_park, self.seen = {}, may_park, Counter()  # a name and the weights it must get
+        self.deleted, self.numbers = set(), itertools.count()
 
     def queue(self, name):
         request = f"request-{next(self.numbers)}"
@@ -48,7 +48,7 @@ class World:
             assert "not-found" in str(error) and not name.path.exists()
             self.seen["refused"] += 1
         else:
-            self.waiting[request] = name, {name.weights}
+            self.waiting[request] = name, name.weights
 
     def reload(self, name):
         new, is_moved = self.draw.choice(self.versions), self.draw.random() < 0.6
@@ -59,18 +59,12 @@ class World:
             shutil.copytree(new.path, name.path, dirs_exist_ok=True)
         self.engine.run(in_engine.reload, name.reference())
         name.weights = new
-        # Their version's files are gone now, and only a request for a loaded name moves to the new one.
-        self.deleted |= {
-            each for each in self.unloaded & self.waiting.keys() if self.waiting[each][0] is name
-        }
-        for other, allowed in self.waiting.values():
-            allowed.update([new] if other is name else [])
+        self.deleted |= {each for each, (other, _) in self.waiting.items() if other is name}
         if is_moved:  # as a trainer that keeps only its last checkpoint does
             shutil.rmtree(old, ignore_errors=True)
 
     def unload(self, name):
         self.engine.run(in_engine.remove, name.id)
-        self.unloaded |= {request for request, (other, _) in self.waiting.items() if other is name}
 
     def delete(self, name):
         shutil.rmtree(name.path, ignore_errors=True)
@@ -89,19 +83,18 @@ class World:
             self.bases.reverse()
             self.engine.run(in_engine.reload_base, str(self.bases[0].path), "path")
             self.engine.run(queueing.forget_prefixes)
-            self.rebased |= self.waiting.keys()
 
     def step(self, _name=None):
         for request, (tokens, logprobs) in self.engine.run(queueing.step).items() if self.waiting else ():
-            name, allowed = self.waiting.pop(request)
+            name, weights = self.waiting.pop(request)
             self.seen["answered" if tokens else "failed"] += 1
             if not tokens:  # it had to be read again, and could not be
-                assert self.may_park or request in self.rebased
+                assert self.may_park
                 assert request in self.deleted or not name.path.exists()
                 continue
             answer, base = Completion(LONG_PROMPT, tokens, logprobs), self.bases[0]
             gaps = {each: oracle.error(on(each, base), answer, base) for each in self.versions}
-            assert min(gaps[each] for each in allowed) < TOLERANCE
+            assert gaps[weights] < TOLERANCE
             assert sorted(gaps.values())[1] > EFFECT * TOLERANCE
 
 

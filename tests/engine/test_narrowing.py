@@ -6,14 +6,14 @@ import re
 
 import pytest
 
-from tests.support import counting, in_engine, mixing
+from tests.support import counting, in_engine, mixing, queueing
 from tests.support.adapters import ATTENTION, TABLES, train
 from tests.support.compiling import compiled, name_at_start_up
 from tests.support.kinds import assert_mixed_batch
 from tests.support.machine import FOR_TRITON, FORK, GPU_DTYPE, STOCK, TRITON, expect
 from tests.support.models import base_model, retrained
 from tests.support.offline import EngineError, offline, planted, reference
-from tests.support.oracle import HALF_TOLERANCE, PROMPT, assert_matches_peft
+from tests.support.oracle import HALF_TOLERANCE, PROMPT, TOLERANCE, Completion, assert_matches_peft, error
 from tests.support.server import FORKED, serve
 
 QKV, DOWN = "model.layers.{}.self_attn.qkv_proj", "model.layers.{}.mlp.down_proj"
@@ -163,10 +163,18 @@ def test_replaced_weights_have_room_only_for_the_adapters_that_have_them(base, d
         assert {shape[0] for shape in engine.run(counting.replaced_rows)} == {2}
         for turn in (adapters, adapters[::-1], adapters[1:], adapters[:2]):  # so that they change slots
             assert_mixed_batch(engine, base, turn)
-        with pytest.raises(EngineError, match=r"no-room.*taken by the start-up adapters"):
-            engine.complete([saved[0].copy()])
-        with pytest.raises(EngineError, match=r"no-room.*Restart with narrow-layers added to"):
-            engine.complete([engine.run(mixing.request, [(reference(saved[0]), 0.5)])])
+        assert_mixed_batch(engine, base, [*saved, saved[0].copy()])  # the third waits for room
+        engine.run(queueing.queue, "running", PROMPT, reference(saved[0]), 8)
+        engine.run(queueing.step)
+        engine.run(in_engine.remove, saved[0].id)
+        engine.run(queueing.queue, "again", PROMPT, reference(saved[0]), 2)
+        ended = {}
+        while len(ended) < 2:
+            ended |= engine.run(queueing.step)
+        for answer in ended.values():
+            assert_matches_peft(saved[0], Completion(PROMPT, *answer))
+        half = engine.run(mixing.request, [(reference(saved[0]), 0.5)])
+        assert error(mixing.oracle([(saved[0], 0.5)]), *engine.complete([half]), base) < TOLERANCE
 
 
 @pytest.mark.releases(">=0.11")

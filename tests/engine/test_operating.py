@@ -186,8 +186,7 @@ def test_a_mix_follows_its_adapters_through_reloads_and_evictions(server, client
     assert status(client)["first"]["state"] == "on disk"
     later = train(base, seed=2)
     shutil.copytree(later.path, first.path, dirs_exist_ok=True)
-    with pytest.raises(openai.BadRequestError, match=r"bad-file.*no longer those that were loaded"):
-        ask(client, "first*0.25")
+    assert_mix(client, "first*0.25", [(train(base), 0.25)])
     assert_mix(client, "first+second*0.5", [(train(base), 1), (second, 0.5)])
     load(server, "first", first, load_inplace=True)
     assert_mix(client, "first+second*0.5", [(later, 1), (second, 0.5)])
@@ -216,6 +215,9 @@ def test_what_has_no_single_meaning_is_refused(server, client, base):
     }.items():
         with pytest.raises(openai.BadRequestError, match=message):
             ask(client, name)
+    with pytest.raises(RequestFailed, match=r"400.*not-found"):
+        path = 'lora-compat-mix:[[1, "planted", "/tmp", 1.0]]'
+        server.call("/v1/load_lora_adapter", lora_name="forged", lora_path=path)
     for name in ("wide+nobody", "wide*", "wide*half", "+"):
         with pytest.raises(openai.NotFoundError):
             ask(client, name)
@@ -229,7 +231,7 @@ def test_a_sweep_of_strengths_does_not_grow_the_server_or_hold_up_others(server,
     def sweep(step):
         try:
             client.completions.create(model=f"swept*{step / 100}", prompt=PROMPT, max_tokens=1, temperature=0)
-        except openai.BadRequestError as refusal:
+        except openai.RateLimitError as refusal:
             assert "8 other mixes of one of its adapters are in use" in str(refusal)
             return False
         return True
@@ -281,11 +283,13 @@ def test_offline(base):
         assert error(a.oracle, mixed, base) > EFFECT * TOLERANCE
         assert_matches_base(base, plain)
         found = engine.run(mixing.status)
-        assert {name: each["rank"] for name, each in found.items()} == {a.name: 4, mix[0]: 8}
+        assert {name: each["rank"] for name, each in found.items()} == {a.name: 4, b.name: 4, mix[0]: 8}
         assert json.dumps(found)
         shutil.copytree((later := train(base, seed=2)).path, b.path, dirs_exist_ok=True)
+        half = engine.run(mixing.request, [(reference(b), 0.5)])
+        assert error(mixing.oracle([(train(base, seed=1), 0.5)]), *engine.complete([half]), base) < TOLERANCE
         engine.run(in_engine.remove, b.id)
         assert error(mixing.oracle([(a, 0.7), (later, -1)]), *engine.complete([mix]), base) < TOLERANCE
         for step in range(1, 41):
             engine.complete([engine.run(mixing.request, [(reference(a), step / 50)])], max_tokens=1)
-        assert len(engine.run(mixing.status)) == 1 + 8
+        assert len(engine.run(mixing.status)) == 2 + 8

@@ -9,7 +9,7 @@ from tests.support import in_engine, kinds
 from tests.support.adapters import WEIGHTS, train
 from tests.support.machine import reserve
 from tests.support.models import base_model, retrained
-from tests.support.offline import EngineError, offline
+from tests.support.offline import offline
 from tests.support.oracle import PROMPT, assert_matches_base, assert_matches_peft
 
 TOWER = r".*visual\.blocks\.\d+\.attn\.(qkv|proj)"
@@ -48,16 +48,15 @@ def test_what_was_derived_from_the_base_weights_follows_them(through):
     newer = retrained(base, through, lambda key: through != "trainer" or "_proj" not in key)
     # The first saves a copy of the tables, which is no change until the base's own have changed.
     names = ["embedding_lora", "dora", "pissa", "bias", "plain"]
-    *adapters, gone = [*kinds.train_all(base, names).values(), train(base, use_dora=True)]
+    adapters = list(kinds.train_all(base, names).values())
     with offline(
         base, reserve("dora", "tables", *adapters), max_cpu_loras=8, enable_prefix_caching=False
     ) as engine:
-        engine.complete([*adapters, gone])
-        shutil.rmtree(gone.path)
+        engine.complete(copies := [each.copy() for each in adapters])
+        for each in copies:
+            shutil.rmtree(each.path)
         engine.run(in_engine.reload_base, str(newer.path), through)
-        with pytest.raises(EngineError, match="not-found"):
-            engine.complete([gone])
-        *tuned, untuned = engine.complete([*adapters, None])
+        *tuned, untuned = engine.complete([*copies, None])
     assert_matches_base(newer, untuned)
     for adapter, answer in zip(adapters, tuned, strict=True):
         assert_matches_peft(replace(adapter, base=newer), answer)

@@ -22,6 +22,7 @@ from tests.support.oracle import (
 )
 
 in_place = pytest.mark.releases(">=0.15")
+FOLLOW = "VLLM_LORA_COMPAT_FOLLOW_RELOADS"
 LONG_PROMPT = PROMPT * 14  # more than one block of the prefix cache
 
 
@@ -122,19 +123,52 @@ def test_in_a_paused_engine_a_running_request_goes_on_with_the_new_weights(engin
 
 @pytest.mark.slow
 @in_place
-def test_an_image_request_that_waits_during_a_reload_gets_the_new_versions_cache_keys():
+def test_a_trainer_can_have_running_and_waiting_requests_follow_its_reloads(base, old, new):
+    adapter = old.copy()
+    with offline(base, {FOLLOW: "1"}, max_num_seqs=1, enable_prefix_caching=True) as engine:
+        for name in ("running", "waiting"):
+            engine.run(queueing.queue, name, LONG_PROMPT, reference(adapter), 8)
+        engine.run(queueing.step)
+        shutil.copy(new.path / WEIGHTS, adapter.path)
+        engine.run(in_engine.reload, reference(adapter))
+        answers = finish(engine, 2)
+    assert error(old.oracle, answers["running"], base) > EFFECT * TOLERANCE
+    assert_matches_peft(new, answers["waiting"])
+
+
+@pytest.mark.releases(">=0.11")
+def test_two_adapters_take_turns_beside_a_pinned_one(engine, base, old, new):
+    pinned = [old.copy(), old.copy()]
+    engine.run(in_engine.add, reference(pinned[0]))
+    engine.run(queueing.pin, pinned[0].id)
+    kinds.assert_mixed_batch(engine, base, [old, new, pinned[0]], prompt_logprobs=None)
+    engine.run(in_engine.add, reference(pinned[1]))
+    engine.run(queueing.pin, pinned[1].id)
+    engine.run(queueing.queue, "no slot", PROMPT, reference(new))
+    assert not finish(engine, 1)["no slot"].tokens and "pinned adapters take all" in engine.log()
+    for adapter in pinned:
+        engine.run(in_engine.remove, adapter.id)
+    assert_matches_peft(new, *engine.complete([new]))
+
+
+@pytest.mark.slow
+@in_place
+@pytest.mark.parametrize("follows", ["0", "1"])
+def test_an_image_request_that_waits_during_a_reload_has_one_versions_weights_and_cache_keys(follows):
     base = base_model("qwen2_vl")
     old, new = (train(base, target_modules=TOWER, seed=seed) for seed in (1, 2))
     adapter, other = old.copy(), train(base, target_modules=LANGUAGE)
     image = {"prompt": IMAGE_PROMPT, "multi_modal_data": {"image": IMAGE}}
-    with offline(base, reserve("tower"), max_loras=1, enable_prefix_caching=True) as engine:
+    with offline(
+        base, reserve("tower") | {FOLLOW: follows}, max_loras=1, enable_prefix_caching=True
+    ) as engine:
         assert_matches_peft(old, *engine.complete([adapter], [None]))
         engine.run(queueing.queue, "ahead", PROMPT, reference(other), 4)
         engine.run(queueing.queue, "image", image, reference(adapter), 3)
         engine.run(queueing.step)
         shutil.copy(new.path / WEIGHTS, adapter.path)
         engine.run(in_engine.reload, reference(adapter))
-        assert_matches_peft(new, finish(engine, 2, None)["image"])
+        assert_matches_peft(new if follows == "1" else old, finish(engine, 2, None)["image"])
 
 
 @pytest.mark.slow

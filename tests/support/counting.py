@@ -61,14 +61,15 @@ def launches(prompt, adapter):
     """Of each Triton kernel for LoRA, ours or vLLM's, in one step."""
     from vllm_lora_compat.layers.triton_kernels import shrink_kernel
 
-    counts, usual = collections.Counter(), type(shrink_kernel).run
+    launch = "run" if hasattr(shrink_kernel, "run") else "__getitem__"  # in an old interpreter
+    counts, usual = collections.Counter(), getattr(type(shrink_kernel), launch)
 
     def run(kernel, *args, **kwargs):
         if "lora" in kernel.fn.__module__:
             counts[kernel.fn.__name__] += 1
         return usual(kernel, *args, **kwargs)
 
-    with mock.patch.object(type(shrink_kernel), "run", run):
+    with mock.patch.object(type(shrink_kernel), launch, run):
         _one_step(prompt, adapter)
     return counts
 

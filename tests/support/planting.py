@@ -295,3 +295,27 @@ def allow_batch_invariance():
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
     CPUAttentionBackend.supports_batch_invariance = classmethod(lambda _cls: True)
+
+
+def misread_on_one_engine():
+    """The second data-parallel engine finds other weights in a folder that is marked for it."""
+    import multiprocessing
+
+    import psutil
+
+    from vllm_lora_compat.engine import reading
+
+    def read(name, path, *args):
+        names = [
+            multiprocessing.current_process().name,
+            *psutil.Process().cmdline(),
+            *psutil.Process().parent().cmdline(),
+        ]
+        is_second = any("DP1" in each for each in names)
+        return usual(
+            name,
+            os.environ["TEST_OTHER_FOLDER"] if is_second and Path(path, "misread").exists() else path,
+            *args,
+        )
+
+    usual, reading.read_files = reading.read_files, read

@@ -55,10 +55,11 @@ def step():
 
 def only_on_disk():
     entries = in_engine.model_runner().lora_manager._adapter_manager.lora_compat.store.entries
+    in_engine.model_runner().lora_manager._adapter_manager.lora_compat.store.writer.submit(int).result()
     spills = {
         lora_id: entry.spill for lora_id, entry in entries.items() if entry.spill and not entry.in_memory
     }
-    return {lora_id for lora_id, spill in spills.items() if not (spill.written.result() or spill.has_failed)}
+    return {lora_id for lora_id, spill in spills.items() if not spill.has_failed}
 
 
 def reload_while_paused(adapter):
@@ -97,3 +98,13 @@ def begin_loading(adapter, meanwhile):
     assert scheduling.admit(engine, request, key=reading.load_key(request)).is_pending and reached.wait(60)
     meanwhile()
     opened.set()
+
+
+def last_salt():
+    from tests.support.salted_store import SaltedStore
+
+    return SaltedStore.salt
+
+
+def pin(lora_id):
+    return in_engine.llm.llm_engine.pin_lora(lora_id)

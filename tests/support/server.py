@@ -63,6 +63,13 @@ def serve(base, *arguments, static=(), settings=None, command=VLLM_SERVE, habit=
         yield server
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def _free_port():
     """Below the ports that Linux hands out, since a server binds its own only once its engine is up."""
     while True:
@@ -130,11 +137,9 @@ class Server:
         lines = (line.rpartition(" ") for line in self.call("/metrics").splitlines())
         return next(float(value) for name, _, value in lines if name == series)
 
-    def complete(self, adapter=None, prompt=PROMPT, **options):
+    def complete(self, adapter=None, prompt=PROMPT, route="/v1/completions", **options):
         body = {"temperature": 0, "max_tokens": 3, "ignore_eos": True, "logprobs": 5} | options
-        reply = self.call("/v1/completions", model=_name(adapter), prompt=prompt, **body)["choices"][0][
-            "logprobs"
-        ]
+        reply = self.call(route, model=_name(adapter), prompt=prompt, **body)["choices"][0]["logprobs"]
         steps = [{_id(token): value for token, value in step.items()} for step in reply["top_logprobs"]]
         return Completion(prompt, [_id(token) for token in reply["tokens"]], steps)
 
@@ -157,7 +162,7 @@ class Server:
 
 
 def _name(adapter):
-    return adapter.name if adapter else "base"
+    return getattr(adapter, "name", adapter) or "base"
 
 
 def _id(token):

@@ -5,15 +5,18 @@ import resource
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
 from vllm_lora_compat.engine import reading
-from vllm_lora_compat.engine.frontend.folder import sandbox, store
+from vllm_lora_compat.engine.frontend.folder import sandbox, store, templates
 from vllm_lora_compat.engine.frontend.folder.keyed_executor import KeyedExecutor
+from vllm_lora_compat.refusal import AdapterRefused
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -83,3 +86,27 @@ def test_the_sandbox_works_under_a_hard_limit_below_its_own(limit):
         f"print(sandbox.render('{{{{ messages[0].content }}}}', {CHAT}))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "Hi\n"
+
+
+def test_a_renderer_that_is_killed_is_not_blamed_on_the_template():
+    text, usual, killed = "{{ messages[0].content }} after a kill", sandbox._ask_once, []
+
+    def die(*args):
+        if len(killed) < deaths:
+            killed.append(True)
+            raise sandbox.ProcessStopped("it stopped")
+        return usual(*args)
+
+    with mock.patch.object(sandbox, "_ask_once", die):
+        deaths = 2
+        with pytest.raises(AdapterRefused, match="could not be checked"):
+            templates.checked(text)
+        deaths = 3
+        assert not templates.checked(text).fault
+    with ThreadPoolExecutor() as pool:
+        slow = "{% for i in range(2000) %}{% for j in range(3000) %}{% endfor %}{% endfor %}done"
+        rendering = pool.submit(sandbox.render, slow, CHAT)
+        time.sleep(0.02)
+        for process in psutil.Process(sandbox._parent._process.pid).children():
+            process.kill()
+    assert rendering.result() == "done"

@@ -1,132 +1,93 @@
-"""The registry, driven through drawn sequences of events beside two simulated workers."""
+"""The registry and the line, driven through drawn sequences of events beside two workers' real stores."""
 
 import itertools
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import replace
+from unittest import mock
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from vllm_lora_compat.engine.core import eviction
-from vllm_lora_compat.engine.core.registry import Registry, Source
+from tests.support.small_core import SIZE, Core, LoRARequest
+from vllm_lora_compat.adapter import mixes
+from vllm_lora_compat.engine import reading
+from vllm_lora_compat.engine.core import eviction, line, registry
+from vllm_lora_compat.engine.core.registry import Terms
 from vllm_lora_compat.engine.core.salts import Salts
-from vllm_lora_compat.engine.messages import AdapterInfo, Prepared, Refusal, Stored, StoreReport
-from vllm_lora_compat.refusal import AdapterRefused
+from vllm_lora_compat.engine.core.workers import source_of
+from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.refusal import AdapterRefused, Code
 
-SIZE = eviction.WAITING_BYTES  # so that one version can wait in memory
-IDS = st.integers(1, 4)
-
-
-@dataclass
-class Worker:
-    folders: dict
-    memory: dict = field(default_factory=dict)  # digests, by engine id
-    disk: dict = field(default_factory=dict)
-    cached: list = field(default_factory=list)  # vLLM's cache, which holds one
-    loads: dict = field(default_factory=dict)
-    is_slow: bool = False
-    is_failing: bool = False
-
-    def holds(self, engine_id):
-        return self.memory.get(engine_id) or self.disk.get(engine_id)
-
-    def prepare(self, path, load):
-        if self.is_slow and not load.waits and load.load_id not in self.loads:
-            return Prepared()
-        digest = None if self.is_failing else self.holds(load.stored_as) or self.folders.get(path)
-        info = digest and AdapterInfo(digest, "")
-        refusal = None if digest else Refusal("not-found", "it is gone", "")
-        return self.loads.setdefault(load.load_id, Prepared(info, load.stored_as in self.memory, refusal))
-
-    def update(self, update):
-        for load_id, engine_id in update.ended_loads.items():
-            if (load := self.loads.pop(load_id, None)) and engine_id:
-                self.memory[engine_id] = load.info.digest
-                if self.disk.get(engine_id) != load.info.digest:
-                    self.disk.pop(engine_id, None)
-        self.disk |= {each: self.memory[each] for each in update.to_disk}
-        for place, ids in ((self.memory, update.out_of_memory), (self.disk, update.off_disk)):
-            for each in ids | update.forgotten:
-                place.pop(each, None)
-        self.cached = [each for each in self.cached if each not in update.replaced | update.forgotten]
-        held = self.memory.keys() | self.disk.keys()
-        return StoreReport(
-            {i: Stored(SIZE, i in self.cached, i in self.memory, i in self.disk, True) for i in held}
-        )
+IDS, PLENTY = st.integers(1, 4), 1 << 20
 
 
-@dataclass
-class Request:
-    version: object
-    has_begun: bool = False
+@pytest.fixture(autouse=True)
+def without_an_engine_or_a_clock(monkeypatch):
+    monkeypatch.setattr(reading, "request_for", LoRARequest)
+    monkeypatch.setattr(this_process, "audited_patches", {"mixes"})
+    monkeypatch.setattr(eviction, "WAITING_BYTES", SIZE)  # so that one version can wait in memory
+    monkeypatch.setattr(registry, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(registry, "_ARRIVAL_SECONDS", 0)
 
 
-class Engine:
-    def __init__(self):
-        self.folders, self.requests = {}, []
-        self.workers = [Worker(self.folders), Worker(self.folders)]
+def source(lora_id, is_reload=False, digest="", path=None):
+    request = LoRARequest(f"name-{lora_id}", lora_id, path or f"/{lora_id}", is_reload)
+    return source_of(reading.with_digests(request, [digest]))
 
-    def prepare(self, _request, path, load):
-        return [worker.prepare(path, load) for worker in self.workers]
 
-    def update(self, update):
-        return [worker.update(update) for worker in self.workers]
-
-    def reaches_all(self):
-        return True
-
-    def in_use(self):
-        line = sorted(self.requests, key=lambda request: not request.has_begun)
-        return list(dict.fromkeys(request.version.engine_id for request in line))
-
-    def is_running(self, engine_id):
-        return any(each.has_begun and each.version.engine_id == engine_id for each in self.requests)
-
-    def move_waiting(self, engine_id, version):
-        for request in self.requests:
-            if request.version.engine_id == engine_id and not request.has_begun:
-                request.version = version
+def mix(*lora_ids, weight=0.5):
+    path = mixes.path_of(mixes.Part(each, f"name-{each}", f"/{each}", weight) for each in lora_ids)
+    return source_of(LoRARequest("mix", mixes.id_of(path), path))
 
 
 class Life(RuleBasedStateMachine):
-    @initialize(on_disk=st.sampled_from([0, 1, 99]))
-    def start(self, on_disk):
-        self.engine, self.on_disk, self.numbers = Engine(), on_disk, itertools.count()
-        self.registry = Registry(self.engine, eviction.Limits(1, on_disk * SIZE))
-        self.loaded, self.unloaded, self.pending = {}, set(), {}  # the digest that each id must serve
+    @initialize(
+        disk=st.sampled_from([0, 3 * SIZE, PLENTY, PLENTY]),
+        slots=st.integers(1, 3),
+        has_trainer=st.booleans(),
+    )
+    def start(self, disk, slots, has_trainer):
+        self.has_trainer = has_trainer
+        self.core, self.numbers = Core(slots, disk), itertools.count(1)
+        self.registry, self.pending, self.sent = self.core.registry, {}, []
+        self.loaded = {}  # the digest that each id must serve
+        self.held = []  # the ids and digests of clients' requests that will send more prompts
+        self.has_lost = disk < PLENTY  # so a folder may have to be read again
         self.salts = {}
         for lora_id in range(1, 5):
             self.overwrite(lora_id)
 
-    def source(self, lora_id, is_reload=False):
-        return Source(lora_id, f"name-{lora_id}", f"/{lora_id}", is_reload)
+    def may_be_refused(self, refusal, *lora_ids):
+        """With room on disk, nothing that happens to a folder reaches a loaded name."""
+        return self.has_lost or refusal.code is Code.NO_ROOM or not self.loaded.keys() >= set(lora_ids)
 
-    def check(self, source, version):
-        lora_id, digest = source.lora_id, version.info.digest
-        if not (source.is_reload or lora_id in self.unloaded):
-            assert self.loaded.get(lora_id, digest) == digest
-        assert self.salts.setdefault((source.name, version.salt), digest) == digest
-        assert all(worker.holds(version.engine_id) == digest for worker in self.engine.workers)
-        self.loaded[lora_id] = digest
+    def note(self, lora_id, is_reload=False):
+        version = self.registry.current(lora_id)
+        assert is_reload or self.loaded.get(lora_id, version.info.digest) == version.info.digest
+        assert self.salts.setdefault((lora_id, version.salt), version.info.digest) == version.info.digest
+        self.loaded[lora_id] = version.info.digest
 
-    def may_be_refused(self, source):
-        """With room on disk, nothing that happens to a folder or a worker's files reaches a loaded name."""
-        is_new = source.is_reload or source.lora_id in self.unloaded or source.lora_id not in self.loaded
-        return is_new or self.on_disk < 99 or any(worker.is_failing for worker in self.engine.workers)
+    def release(self, lora_id, is_unloaded=False):
+        self.registry.release(lora_id, [digest for each, digest in self.held if each == lora_id], is_unloaded)
 
     @rule(lora_id=IDS)
     def overwrite(self, lora_id):
-        self.engine.folders[f"/{lora_id}"] = f"version-{next(self.numbers)}"
+        self.core.folders[f"/{lora_id}"] = next(self.numbers)
 
     @rule(lora_id=IDS)
     def delete(self, lora_id):
-        self.engine.folders.pop(f"/{lora_id}", None)
+        self.core.folders.pop(f"/{lora_id}", None)
 
-    @rule(lora_id=IDS, is_reload=st.booleans(), waits=st.booleans())
-    def load(self, lora_id, is_reload, waits):
+    @rule(lora_id=IDS, is_reload=st.booleans(), waits=st.booleans(), follows=st.booleans())
+    def load(self, lora_id, is_reload, waits, follows):
+        self.core.follows = follows and self.has_trainer
+        self.has_lost |= self.core.follows  # a mix may need the weights that this overwrites
+        if is_reload:
+            self.overwrite(lora_id)
         key = f"reload-{next(self.numbers)}" if is_reload else str(lora_id)
-        self.ask(key, self.source(lora_id, is_reload), waits)
+        self.ask(key, source(lora_id, is_reload), waits)
 
     @precondition(lambda self: self.pending)
     @rule(is_cancelled=st.booleans())
@@ -138,116 +99,259 @@ class Life(RuleBasedStateMachine):
         else:
             self.ask(key, self.pending[key], False)
 
-    def ask(self, key, source, waits):
+    def ask(self, key, named, waits):
         self.pending.pop(key, None)
-        try:
-            found = self.registry.admit(source, key, waits)
-        except AdapterRefused:
-            for worker in self.engine.workers:  # a failure is remembered until its load has ended
-                assert len(worker.loads) <= len(self.pending)
-            return
-        if found is None:
-            self.pending[key] = source
-        else:
-            self.check(source, found[0])
-
-    @rule(lora_id=IDS)
-    def request(self, lora_id):
-        try:
-            version = self.registry.version_for(source := self.source(lora_id))
-        except AdapterRefused:
-            assert self.may_be_refused(source)
-        else:
-            self.check(source, version)
-            self.engine.requests.append(Request(version))
-
-    @precondition(lambda self: self.engine.requests)
-    @rule(finishes=st.booleans())
-    def step(self, finishes):
-        for engine_id in self.registry.missing_soon():
-            try:
-                self.registry.read_again(engine_id, None)
-            except AdapterRefused:
-                assert self.on_disk < 99
-                self.engine.requests = [r for r in self.engine.requests if r.version.engine_id != engine_id]
+        with suppress(AdapterRefused):
+            if self.registry.admit(named, Terms(key, waits, holds=True)) is None:
+                self.pending[key] = named
                 return
-        request = min(self.engine.requests, key=lambda each: not each.has_begun)
-        request.has_begun, engine_id = True, request.version.engine_id
-        for worker in self.engine.workers:
-            assert worker.holds(engine_id) == request.version.info.digest
-            worker.memory[engine_id], worker.cached = worker.holds(engine_id), [engine_id]
-        self.engine.requests = [each for each in self.engine.requests if not (finishes and each is request)]
+            self.note(named.lora_id, named.is_reload)
+            self.release(named.lora_id)
 
-    @precondition(lambda self: self.engine.requests)
+    @rule(lora_id=IDS, steps=st.integers(1, 4), is_compiling=st.booleans(), has_more=st.booleans())
+    def request(self, lora_id, steps, is_compiling, has_more):
+        try:
+            self.sent.append(request := self.core.add(source(lora_id), steps))
+        except AdapterRefused as refusal:
+            assert self.may_be_refused(refusal, lora_id)
+            return
+        self.note(lora_id)
+        request.is_compiling = is_compiling
+        self.held += [(lora_id, request.digest)] * has_more
+
+    @precondition(lambda self: self.held)
+    @rule(is_last=st.booleans())
+    def next_beam(self, is_last):
+        lora_id, digest = self.held[0]
+        try:
+            self.sent.append(request := self.core.add(named := source(lora_id, digest=digest)))
+            assert request.digest == digest or self.registry.version_for(named, True).is_updated
+        except AdapterRefused:
+            assert self.has_lost
+        if is_last:
+            del self.held[0]
+            self.release(lora_id)
+
+    @rule(lora_ids=st.sets(IDS, min_size=1, max_size=2), weight=st.sampled_from([0.5, 2]))
+    def request_a_mix(self, lora_ids, weight):
+        try:
+            self.sent.append(request := self.core.add(mix(*lora_ids, weight=weight), 2))
+        except AdapterRefused as refusal:
+            assert self.may_be_refused(refusal, *lora_ids)
+            return
+        for lora_id in lora_ids:
+            self.note(lora_id)
+        assert request.digest == mixes.joined((self.loaded[each], float(weight)) for each in lora_ids)
+
+    @rule(grammars_are_ready=st.booleans())
+    def step(self, grammars_are_ready):
+        for request in self.core.unfinished() if grammars_are_ready else ():
+            request.is_compiling = False
+        self.core.step()
+
+    @precondition(lambda self: self.core.unfinished())
     @rule()
     def abort(self):
-        self.engine.requests.pop()
+        self.core.unfinished()[-1].is_finished = True
+
+    @rule(lora_id=IDS)
+    def pin(self, lora_id):
+        with suppress(AdapterRefused):
+            self.core.pin(source(lora_id))
+            self.note(lora_id)
 
     @rule(lora_id=IDS)
     def remove(self, lora_id):
-        self.registry.remove(lora_id)
+        if (engine_id := self.registry.remove(lora_id)) is not None:
+            for worker in self.core.workers:
+                worker.remove_adapter(engine_id)
         self.loaded.pop(lora_id, None)
+        self.held = [each for each in self.held if each[0] != lora_id]
 
     @rule(lora_id=IDS)
     def unload(self, lora_id):
-        self.registry.unload(lora_id)
-        self.unloaded.add(lora_id)
+        self.release(lora_id, is_unloaded=True)
+        self.loaded.pop(lora_id, None)
 
-    @rule(rank=st.integers(0, 1), is_slow=st.booleans(), is_failing=st.sampled_from([False, False, True]))
-    def change_a_worker(self, rank, is_slow, is_failing):
-        self.engine.workers[rank].is_slow, self.engine.workers[rank].is_failing = is_slow, is_failing
+    @rule()
+    def new_base_weights(self):
+        for worker in self.core.workers:
+            worker.replace_base()
+        self.registry.workers_changed()
+
+    @precondition(lambda self: self.has_trainer)
+    @rule(lora_id=IDS, adds=st.booleans())
+    def a_trainer_calls_the_workers(self, lora_id, adds):
+        self.overwrite(lora_id)
+        for worker in self.core.workers:
+            worker.remove_adapter(lora_id)
+            with suppress(AdapterRefused, StopIteration):  # pinned adapters take the room
+                if adds:
+                    worker.add_adapter(source(lora_id).request)
+        self.registry.workers_changed()
+        self.loaded.pop(lora_id, None)
+        self.has_lost = True
+
+    @rule(rank=st.integers(0, 1), is_slow=st.booleans())
+    def change_a_worker(self, rank, is_slow):
+        self.core.workers[rank].is_slow = is_slow
 
     @invariant()
-    def workers_agree_and_stay_within_the_limits(self):
-        first, second = self.engine.workers
-        assert (first.memory, first.disk) == (second.memory, second.disk)
-        assert len(first.disk) <= self.on_disk + 3  # with those that are about to be used
-        assert len(first.memory.keys() | first.disk.keys()) <= 4 + len(self.engine.requests) + 8
+    def a_request_fails_only_for_a_reason(self):
+        assert all(self.may_be_refused(each.refusal) for each in self.sent if each.refusal)
 
     @invariant()
-    def no_request_is_left_with_other_weights(self):
-        for request in self.engine.requests:
-            assert self.engine.workers[0].holds(request.version.engine_id) in (
-                None,
-                request.version.info.digest,
-            )
+    def the_workers_stay_within_the_limits(self):
+        entries = self.core.workers[0].state.store.entries.values()
+        on_disk = sum(bool(each.spill) + bool(each.as_read) for each in entries)
+        assert on_disk <= self.core.disk_bytes // SIZE + 4 * self.core.slots + 1  # those about to be used
+
+    def teardown(self):
+        """No request waits for ever, and nothing is left of the versions that no one needs."""
+        if not hasattr(self, "core"):
+            return
+        for worker in self.core.workers:
+            worker.is_slow = False
+        for _ in range(sum(each.steps + 1 for each in self.core.unfinished())):
+            self.step(grammars_are_ready=True)
+        assert not self.core.unfinished()
+        self.a_request_fails_only_for_a_reason()
+        self.held = []
+        for key in [*self.pending, *self.registry._loads]:
+            self.registry.cancel(key)
+        for lora_id in range(1, 5):
+            self.unload(lora_id)
+        self.registry.workers_changed()
+        assert not self.registry.status()
+        assert all(each <= 4 for each in self.core.workers[0].state.store.entries)  # but for a trainer's
 
 
 TestLife = Life.TestCase
 TestLife.settings = settings(
-    max_examples=150, stateful_step_count=60, deadline=None, derandomize=True, database=None
+    max_examples=1000,
+    stateful_step_count=60,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    phases=[Phase.generate],
 )
 
 
 @pytest.fixture
-def engine():
-    engine = Engine()
-    engine.folders |= {"/1": "first", "/2": "second", "/3": "third"}
-    return engine
+def core():
+    return Core(folders={f"/{number}": 6 * number + 1 for number in range(1, 50)})
 
 
-def test_workers_that_read_different_files_accept_nothing(engine):
-    registry, engine.workers[1].is_slow = Registry(engine, eviction.Limits(1, 0)), True
-    source = Source(1, "a", "/1")
-    assert registry.admit(source, "key", waits=False) is None
-    engine.folders["/1"], engine.workers[1].is_slow = "newer", False
+def test_workers_that_read_different_files_accept_nothing(core):
+    core.workers[1].is_slow = True
+    assert core.registry.admit(source(1), Terms("key", waits=False)) is None
+    core.folders["/1"], core.workers[1].is_slow = 5, False
     with pytest.raises(AdapterRefused, match="changed while"):
-        registry.admit(source, "key", waits=False)
-    assert not any(worker.memory or worker.loads for worker in engine.workers)
+        core.registry.admit(source(1), Terms("key", waits=False))
+    assert not any(worker.state.store.entries or worker.state.loads.by_id for worker in core.workers)
 
 
-def test_a_front_end_that_read_other_files_fails_the_load(engine):
+def test_a_front_end_that_read_other_files_fails_the_load(core):
     with pytest.raises(AdapterRefused, match="changed while"):
-        Registry(engine, eviction.Limits(1, 0)).admit(Source(1, "a", "/1", extras="other"), "key")
+        core.registry.admit(replace(source(1), extras="other"), Terms())
 
 
-def test_a_request_from_before_a_reload_gets_the_new_folder(engine):
-    registry = Registry(engine, eviction.Limits(1, 0))
+def test_a_request_from_before_a_reload_gets_the_new_folder(core):
     for path in ("/1", "/2", "/3"):
-        registry.admit(Source(1, "a", path, is_reload=path != "/1"), path)
-    assert [registry.version_for(Source(1, "a", path)).path for path in ("/1", "/2", "/3")] == ["/3"] * 3
-    registry.remove(1)
-    assert registry.version_for(Source(1, "a", "/1")).info.digest == "first"
+        core.registry.admit(source(1, path != "/1", path=path), Terms())
+    assert [core.registry.version_for(source(1, path=path)).path for path in ("/1", "/2", "/3")] == ["/3"] * 3
+    core.registry.remove(1)
+    assert core.registry.version_for(source(1)).info.digest == "7"
+
+
+def test_where_only_the_first_worker_hears_of_a_load_an_id_is_never_given_other_weights(core):
+    core.reaches_all = lambda: False
+    first, second = (core.registry.version_for(source(1, path=path)) for path in ("/1", "/2"))
+    assert first.engine_id == 1 != second.engine_id and second.info.digest == "13"
+
+
+def test_without_a_line_pooled_room_is_claimed_by_a_load_and_given_back(core):
+    core.has_line, core.folders["/1"], core.folders["/2"] = lambda: False, 3, 9
+    core.registry.version_for(source(1))
+    with pytest.raises(AdapterRefused, match="room for replaced weights"):
+        core.registry.version_for(source(2))
+    core.registry.remove(1)
+    assert core.registry.version_for(source(2)).info.pools
+
+
+def test_versions_that_run_side_by_side_are_both_made_again_without_their_folder(core):
+    requests = []
+    for number in (2, 4):
+        core.folders["/1"] = number
+        core.registry.admit(source(1, is_reload=True), Terms())
+        requests.append(core.add(source(1), 2))
+    core.step(), core.folders.clear()
+    for worker in core.workers:
+        worker.replace_base()
+    core.registry.workers_changed()
+    assert core.step() == requests
+
+
+def test_a_waiting_request_is_overtaken_only_a_few_times():
+    core = Core(slots=1, folders={"/1": 1, "/2": 5})
+    core.add(source(1), 3), core.step()
+    patient, later = core.add(source(2)), []
+    while not patient.is_finished:
+        later.append(core.add(source(1), 3))
+        core.step()
+    assert sum(each.is_finished for each in later) == 1 + line.OVERTAKES
+
+
+def test_one_adapters_mixes_leave_the_last_slot_and_take_turns(core):
+    first, second = (core.add(mix(1, weight=weight), 5) for weight in (0.5, 2))
+    guest = core.add(source(2))
+    assert core.step() == [first, guest]
+    for _ in range(20):
+        core.add(mix(1, weight=0.5), 5), core.step()
+    assert second.is_finished
+
+
+def test_a_request_whose_grammar_is_compiling_keeps_no_one_from_a_slot():
+    core = Core(slots=1, folders={"/1": 1, "/2": 5})
+    slow, quick = core.add(source(1)), core.add(source(2))
+    slow.is_compiling = True
+    assert core.step() == [quick]
+
+
+def test_the_last_places_for_mixes_are_for_adapters_that_have_none(core):
+    def admit(lora_id, weight):
+        core.registry.admit(named := mix(lora_id, weight=weight), Terms(waits=False))
+        core.add(named)
+
+    for lora_id, weight in itertools.product((1, 2, 3), range(8)):
+        admit(lora_id, weight)
+    admit(4, 0)
+    for lora_id in (1, 4):
+        with pytest.raises(AdapterRefused, match=r"busy.*other mixes"):
+            admit(lora_id, 9)
+    admit(5, 0)
+
+
+def test_on_a_full_disk_what_was_read_stays_longest_and_no_folder_is_read_again():
+    core = Core(1, 10 * SIZE, folders={f"/{number}": 6 * number + 1 for number in range(1, 11)})
+    for lora_id in [*range(1, 11)] * 2:
+        core.add(source(lora_id)), core.step()
+    assert core.workers[0].reads == 10
+
+
+def test_a_load_sends_and_hears_no_more_beside_many_adapters(core):
+    sizes = []
+    for lora_id in range(1, 50):
+        with mock.patch.object(core.registry._places, "follow", wraps=core.registry._places.follow) as follow:
+            core.add(source(lora_id)), core.step()
+        sizes.append(sum(len(call.args[0][0].stored) for call in follow.call_args_list))
+    assert max(sizes[10:]) <= 8
+
+
+def test_a_cache_that_outlives_the_process_is_keyed_by_the_version_whatever_came_before():
+    one, other = Salts(is_lasting=True), Salts(is_lasting=True)
+    old, new = one.of("a", 1, "v1"), one.of("a", 1, "v2")
+    assert "" != old != new == other.of("a", 7, "v2")
 
 
 def test_unchanged_files_keep_stocks_hashes_however_often_they_are_loaded():
@@ -268,12 +372,6 @@ def test_the_same_files_under_a_name_that_had_others_get_a_salt():
         False,
         True,
     ]
-
-
-def test_where_only_the_first_worker_hears_of_a_load_an_id_is_never_given_other_weights(engine):
-    registry, engine.reaches_all = Registry(engine, eviction.Limits(1, 0)), lambda: False
-    first, second = (registry.version_for(Source(1, "a", path)) for path in ("/1", "/2"))
-    assert first.engine_id == 1 != second.engine_id and second.info.digest == "second"
 
 
 def test_weights_that_come_back_do_not_get_blocks_that_running_requests_filled_meanwhile():

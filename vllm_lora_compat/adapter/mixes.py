@@ -11,6 +11,7 @@ from vllm_lora_compat.refusal import AdapterRefused, Code, printable
 
 MOST_PARTS = 8
 MOST_LIVE, MOST_LIVE_FOR_EACH = 32, 8  # mixes in one engine, and those that one adapter is a part of
+KEPT_FOR_OTHERS = 8  # of those places, for adapters that have no mix in use
 _PREFIX = "lora-compat-mix:"
 _FIRST_ID, _IDS = 2**30, 2**29  # above those that servers count up, and below the registry's spare ones
 _LONGEST, _MOST_SIGNS = 4096, 32
@@ -94,9 +95,13 @@ def parts_of(path: str) -> list[Part]:
     except (ValueError, TypeError, OverflowError, RecursionError):
         parts = []
     if not parts:
-        raise AdapterRefused(Code.NOT_FOUND, f"{printable(path)} is not a folder", "Check the path.")
+        raise not_a_folder(path)
     check([(part.name, part.weight) for part in parts], "")
     return parts
+
+
+def not_a_folder(path: str) -> AdapterRefused:
+    return AdapterRefused(Code.NOT_FOUND, f"{printable(path)} is not a folder", "Check the path.")
 
 
 def joined(digests: Iterable[object]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 from torch import Tensor
 
 from vllm_lora_compat.adapter import limits, pickles
@@ -80,7 +80,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def _load(path: Path) -> dict[str, Tensor]:
     """safetensors holds the interpreter's lock while it reads, which stops the steps. `readinto` does not."""
     if not _HAS_PREAD:
-        return load_file(path)
+        return load(path.read_bytes())
     tensors = {}
     with path.open("rb") as file, safe_open(path, "pt", backend="pread") as index:
         if not os.path.samestat(os.fstat(file.fileno()), path.stat()):  # or the index could be another's

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from vllm_lora_compat.adapter.readers import JsonObject
 from vllm_lora_compat.plan.convert.deriving import Name
@@ -12,11 +12,11 @@ from vllm_lora_compat.refusal import AdapterRefused
 
 # The methods that workers gain, and those that the core gains.
 PREPARE, UPDATE, FINISH = "lora_compat_prepare", "lora_compat_update", "lora_compat_finish"
-ADMIT, CANCEL, UNLOAD = "lora_compat_admit", "lora_compat_cancel", "lora_compat_unload"
+ADMIT, CANCEL, RELEASE = "lora_compat_admit", "lora_compat_cancel", "lora_compat_release"
 STATUS = "lora_compat_status"
 VERSION = "lora-compat-version"  # among a request's trace headers, which come back with each of its outputs
 FIRST_ADAPTED = "lora_compat_first"  # in a request's `extra_args`: the position of its invocation
-RENDERED_WITH = "lora-compat:"  # in a LoRARequest's `base_model_name`, before the digest of the extras
+RESOLVED_TO = "lora-compat:"  # in a LoRARequest's `base_model_name`, before its version's digests
 SERVED, PARTIAL, REFUSED = "served", "partial", "refused"
 ShardResults = dict[Name, tuple[bytes, Values]]  # each with the digest of what it was derived from
 
@@ -48,6 +48,7 @@ class AdapterInfo:
     invocation: Sequence[int] = ()
     is_partial: bool = False
     parts: Sequence[str] = ()  # of a mix: each one's digest
+    pools: Mapping[str, int] = field(default_factory=dict)  # those that it needs, with their sizes
     # For the status alone.
     method: str = ""
     rank: int = 0
@@ -60,7 +61,7 @@ class AdapterInfo:
 
     def takes_prompts_of(self, other: AdapterInfo) -> bool:
         """A request that was prepared for one of them is also right for the other."""
-        fields = ("extras", "vocabulary", "answers_with_digit", "virtual_tokens", "invocation")
+        fields = ("extras", "vocabulary", "answers_with_digit", "virtual_tokens", "invocation", "pools")
         return all(getattr(self, name) == getattr(other, name) for name in fields)
 
 
@@ -70,6 +71,8 @@ class LoadRequest:
 
     load_id: str
     stored_as: int = 0  # a worker that has weights under this id answers with them, and reads no files
+    # By the ids in the request: the engine id and the digest of each version that this is made from.
+    made_from: Mapping[int, tuple[int, str]] = field(default_factory=dict)
     waits: bool = True
     is_asleep: bool = False  # the base weights are off the device
     may_share: bool = False  # this reaches every worker, so they can divide the slow work
@@ -96,6 +99,7 @@ class StoreUpdate:
     to_disk: frozenset[int] = frozenset()
     out_of_memory: frozenset[int] = frozenset()
     off_disk: frozenset[int] = frozenset()
+    unread: frozenset[int] = frozenset()  # what was read from their folders is dropped
     forgotten: frozenset[int] = frozenset()
     in_use: frozenset[int] = frozenset()  # by unfinished requests
 
@@ -107,15 +111,26 @@ class Stored:
     in_memory: bool = True
     on_disk: bool = False
     can_spill: bool = False
+    read_bytes: int = 0  # on disk, of the version as it was read
+    is_pinned: bool = False
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.size * self.on_disk + self.read_bytes
+
+    @property
+    def place(self) -> str:
+        return "in memory" if self.in_memory else "on disk" if self.disk_bytes else "in folder"
 
 
 @dataclass(frozen=True)
 class StoreReport:
     """A worker's answer to `UPDATE`."""
 
-    stored: Mapping[int, Stored]
+    stored: Mapping[int, Stored | None]  # what has changed since the last report
     # What a trainer has added or removed since the last report, by calling the worker itself.
     changed: Mapping[int, AdapterInfo | None] = field(default_factory=dict)
+    is_whole: bool = False  # `stored` lists all that the worker has
 
 
 @dataclass(frozen=True)
@@ -137,11 +152,12 @@ class Status:
 class LoadResult:
     """The core's answer to `ADMIT`. Without `info` or `refusal`, the load is still running."""
 
-    ready: list[int] = field(default_factory=list)  # the front end asks again about any other adapter
+    evicted: list[int] = field(default_factory=list)  # the latest, which the front end asks about again
     info: AdapterInfo | None = None
     outcome: str = ""  # "" unless this very call loaded it
     refusal: Refusal | None = None
     cached_bytes: int = 0
+    is_uncommitted: bool = False  # it has been read, and nothing is served from it yet
 
     @property
     def is_pending(self) -> bool:
@@ -155,4 +171,4 @@ class LoadResult:
     def from_wire(cls, data: JsonObject) -> LoadResult:
         info = data["info"] and AdapterInfo(**data["info"])
         refusal = data["refusal"] and Refusal(**data["refusal"])
-        return cls(data["ready"], info, data["outcome"], refusal, data["cached_bytes"])
+        return replace(cls(**data), info=info, refusal=refusal)

@@ -15,7 +15,7 @@ from vllm_lora_compat.adapter.hub import HubId
 from vllm_lora_compat.adapter.saved import Adapter, read_folder, read_memory
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
-from vllm_lora_compat.engine.messages import AdapterInfo
+from vllm_lora_compat.engine.messages import RESOLVED_TO, AdapterInfo
 from vllm_lora_compat.mappers.embeddings import INPUT_NAMES, OUTPUT_NAMES
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings, printable
@@ -35,7 +35,22 @@ def path_of(request: LoRARequest) -> str:
 def load_key(request: LoRARequest) -> str:
     """Calls with one key share a load. A load in place always reads the files itself."""
     is_reload = symbols.LOAD_INPLACE.of(request)
-    return uuid.uuid4().hex if is_reload else f"{request.lora_int_id}:{path_of(request)}"
+    return (
+        uuid.uuid4().hex if is_reload else f"{request.lora_int_id}:{digests_in(request)}:{path_of(request)}"
+    )
+
+
+def with_digests(request: LoRARequest, found: list[str]) -> LoRARequest:
+    """Tells the core which version a front end has resolved it to, or which those of a mix are."""
+    if any(found):
+        request = copy.copy(request)
+        request.base_model_name = RESOLVED_TO + ",".join(found)
+    return request
+
+
+def digests_in(request: LoRARequest) -> list[str]:
+    text = getattr(request, "base_model_name", None) or ""
+    return text.removeprefix(RESOLVED_TO).split(",") if text.startswith(RESOLVED_TO) else []
 
 
 def request_for(name: str, lora_id: int, path: str) -> LoRARequest:

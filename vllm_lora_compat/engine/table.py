@@ -22,6 +22,7 @@ from vllm_lora_compat.engine.compat.fixes import (
     reload_once,
     request_identity,
     resolver_cause,
+    sagemaker,
     unloading,
     v0_engine,
 )
@@ -38,7 +39,7 @@ from vllm_lora_compat.engine.compat.releases import (
     FIRST_WITH_STATUS,
     Range,
 )
-from vllm_lora_compat.engine.core import next_in_line, prompts, scheduling, workers
+from vllm_lora_compat.engine.core import prompts, scheduling, waiting, workers
 from vllm_lora_compat.engine.frontend import (
     aborts,
     admission,
@@ -46,6 +47,7 @@ from vllm_lora_compat.engine.frontend import (
     fingerprint,
     metrics,
     mixes,
+    names,
     slots,
     status,
 )
@@ -263,6 +265,8 @@ PATCHES = (
             Target(symbols.ASYNC_ADD_LORA, admission.admitting_async, ("lora_request",)),
             Target(symbols.ASYNC_REMOVE_LORA, admission.remove_lora, ("lora_id",)),
             Target(symbols.PROCESS_INPUTS, admission.process_inputs),
+            Target(symbols.SEND_REQUEST, admission.send_request, ("request",)),
+            Target(symbols.SEND_REQUEST_TO_ONE, admission.send_request, ("request",), if_present=True),
             *(
                 Target(symbol, scheduling.collective_rpc, if_present=True)
                 for symbol in (symbols.CORE_RPC, symbols.SYNC_RPC, symbols.ASYNC_RPC)
@@ -278,12 +282,9 @@ PATCHES = (
     ),
     Patch(
         "background-loads",
-        (
-            Target(symbols.CORE_ADD_REQUEST, next_in_line.add_request, ("request",)),
-            Target(symbols.SLEEP, next_in_line.sleep),
-        ),
+        (Target(symbols.SLEEP, waiting.sleep),),
         _ONLY_V1,
-        "Every request waits while an adapter loads, and a step reads any adapter that it lacks.",
+        "Every request waits while an adapter loads, and the scheduler may start one that has no room.",
         SOURCE + "main/vllm/v1/engine/scheduling.py",
         "Workers load adapters beside their steps, and the scheduler waits for that.",
     ),
@@ -308,6 +309,7 @@ PATCHES = (
             Target(pooling_symbols.CHECK_POOLING_MODEL, mixes.check_model, ("request",)),
             Target(symbols.GET_ADAPTERS, mixes.get_adapters, ("request",)),
             Target(folder_symbols.NEW_REQUEST_STATE, mixes.new_request_state),
+            Target(symbols.LOAD_OVER_HTTP, mixes.load_lora_adapter, ("request",)),
         ),
         Range(FIRST_WITH_FOLDERS),
         "A request can name only one adapter, at its full strength.",
@@ -315,6 +317,25 @@ PATCHES = (
         "A request can name several adapters, each with a weight.",
     ),
     *folder.PATCHES,
+    Patch(
+        "one-version",
+        (
+            Target(symbols.GET_ADAPTERS, names.get_adapters, ("request",)),
+            Target(symbols.FROM_CLI_ARGS, names.add_middleware, ("args",)),
+        ),
+        _ONLY_V1,
+        "Each beam or tool round of a request gets whichever weights its adapter's id has by then.",
+        SOURCE + "main/vllm/entrypoints/serve/engine/serving.py",
+        "A `LoRARequest` names a version of its adapter.",
+    ),
+    Patch(
+        sagemaker.PATCH,
+        (Target(symbols.FROM_CLI_ARGS, sagemaker.from_cli_args, ("args",)),),
+        Range("0.11.1"),
+        "On /invocations, the base model answers a request whose body names an adapter.",
+        SOURCE + "main/vllm/entrypoints/serve/sagemaker/api_router.py",
+        "That route keeps the body's model where no header names one.",
+    ),
     Patch(
         "status",
         (Target(symbols.SHOW_MODELS, status.show_models),),

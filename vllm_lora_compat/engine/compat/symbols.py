@@ -123,6 +123,11 @@ MERGE_LORAS = _MANAGER.member("_create_merged_loras_inplace", "load")
 MATCH_TARGET_MODULES = _MANAGER.member("_match_target_modules", "layers unwrappable-layers")
 LIST_ADAPTERS = _MANAGER.member("list_adapters", "layers")
 REMOVE_ADAPTER = _MANAGER.member("remove_adapter", "weight-updates")
+DEACTIVATE_ADAPTER = _MANAGER.member("deactivate_adapter", "layers")
+ACTIVE_ADAPTERS = _MANAGER.member("_active_adapters", "layers")
+PINNED = at(".utils.cache:LRUCache.pinned_items", "0.11.1", needed_by="layers") | at(
+    ".utils:LRUCache.pinned_items", until="0.11.0"
+)
 MODULES = _MANAGER.member("modules", "layers shared-layers")
 PACKED_MODULES = _MANAGER.member("packed_modules", "load")
 PACKED_MODULES_MAPPING = _MANAGER.member("packed_modules_mapping", "layers")
@@ -379,6 +384,24 @@ _SCHEDULER = at(".v1.core.sched.scheduler:Scheduler", "0.8.2") | at(
 UNFINISHED = _SCHEDULER.member("requests", "admission-v1")
 ENCODER_CACHE = _SCHEDULER.member("encoder_cache_manager", "admission-v1", "0.8.2")
 PAUSE_STATE = _SCHEDULER.member("pause_state", "admission-v1", "0.17.0").optional()
+WAITING = _SCHEDULER.member("waiting", "background-loads")
+SKIPPED = _SCHEDULER.member("skipped_waiting", "background-loads", "0.18.0", "0.30.0")
+HOLDING_BLOCKS = _SCHEDULER.member("kv_holding_waiting", "background-loads", "0.31.0")
+LOADING_BLOCKS = _SCHEDULER.member("async_kv_waiting", "background-loads", "0.34.0")
+DEFERRED = _SCHEDULER.member("deferred_waiting", "background-loads", "0.31.0")
+IDLE_STEP = _SCHEDULER.member("_idle_step", "background-loads", "0.35.0").optional()
+ENQUEUE = _SCHEDULER.member("_enqueue_waiting_request", "background-loads", "0.18.0")
+FINISH_REQUESTS = _SCHEDULER.member("finish_requests", "background-loads")
+REQUEST_COUNTS = _SCHEDULER.member("get_request_counts", "background-loads", "0.9.1")
+MAKE_STATS = _SCHEDULER.member("make_stats", "background-loads")
+HAS_UNFINISHED = at(".v1.core.sched.interface:SchedulerInterface", "0.8.2").member(
+    "has_unfinished_requests", "background-loads"
+)
+GRAMMAR = at(".v1.structured_output.request:StructuredOutputRequest", "0.8.0").member(
+    "_grammar", "background-loads"
+)
+KV_TRANSFER = at(".config:VllmConfig.kv_transfer_config", "0.6.5", needed_by="admission-v1 admission-v0")
+EC_TRANSFER = at(".config:VllmConfig.ec_transfer_config", "0.11.1", needed_by="admission-v1")
 OUTPUT_QUEUE = at(".v1.engine.core:EngineCoreProc", "0.6.4").member("output_queue", "admission-v1")
 _EXECUTOR = at(".v1.executor.abstract:Executor", "0.6.5")
 EXECUTOR_RPC = _EXECUTOR.member("collective_rpc", "admission-v1", "0.7.0")
@@ -458,6 +481,7 @@ SEND_REQUEST_TO_ONE = at(".v1.engine.core_client:DPAsyncMPClient", "0.8.3").memb
     "add_request_async", "early-abort"
 )
 CLIENT_ERROR = at(".exceptions:VLLMClientError", "0.27.0", needed_by="admission-v1").optional()
+HTTP_ERROR = at(".exceptions:GracefulHTTPError", "0.29.0", needed_by="admission-v1").optional()
 VALIDATION_ERROR = at(".exceptions:VLLMValidationError", "0.14.0", needed_by="admission-v1").optional()
 V1_STAT_LOGGER = at(".v1.metrics.loggers:PrometheusStatLogger", "0.7.1").member("__init__", "metrics")
 OFFLINE = at(".entrypoints.llm:LLM", needed_by="start-up")
@@ -478,7 +502,11 @@ ERROR_RESPONSE = at(
 # The status, the fingerprint and mixes.
 SHOW_MODELS = _ANY_MODELS.member("show_available_models", "status")
 RESOLVER_LOCKS = _MODELS.member("lora_resolver_lock", "mixes")
-GET_ADAPTERS = at(".entrypoints.serve.engine.serving:BaseServing._maybe_get_adapters", "0.24.0")
+GET_ADAPTERS = (
+    at(".entrypoints.serve.engine.serving:BaseServing._maybe_get_adapters", "0.24.0")
+    | at(".entrypoints.openai.engine.serving:OpenAIServing._maybe_get_adapters", "0.15.0", "0.24.0")
+    | at(".entrypoints.openai.serving_engine:OpenAIServing._maybe_get_adapters", until="0.14.1")
+)
 _OUTPUTS, _OPENAI = ".v1.engine.output_processor", ".entrypoints.openai"
 NAME_IN_METRICS = at(f"{_OUTPUTS}:RequestState.lora_name", "0.8.0", needed_by="mixes")
 PROCESS_OUTPUTS = at(f"{_OUTPUTS}:OutputProcessor.process_outputs", "0.7.0")

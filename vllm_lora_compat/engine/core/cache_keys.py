@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from vllm_lora_compat.engine.compat import symbols
-from vllm_lora_compat.engine.core.registry import Version
+from vllm_lora_compat.engine.core.versions import Version
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCore, Request
 
 _AS_SENT = "lora_compat_as_sent"  # on a request: its keys as the front end made them
+_OURS = "lora-"  # how each salt of the plugin's begins
 _emptied_for: WeakKeyDictionary[EngineCore, set[str]] = WeakKeyDictionary()
 
 
-def follow(request: Request, version: Version, is_renamed: bool) -> None:
-    """Gives a request that has not begun this version's keys, in place of any that it was given before."""
+def follow(request: Request, version: Version, is_renamed: bool, needs_salt: bool) -> None:
+    """Gives a request that has not begun this version's keys, in place of any that it was given before.
+
+    With `needs_salt`, a connector sees no key but the request's `cache_salt`.
+    """
     features = symbols.MM_FEATURES.of(request) or ()
     notes = getattr(request, "__dict__", {})  # up to 0.10.0, the core is given a struct without one
     is_needed = version.salt or (features and version.info.changes_encoders) or _AS_SENT in notes
     if is_needed and symbols.CACHE_SALT.name_on(request):
         as_sent = request.cache_salt, [(each.identifier, symbols.MM_HASH.of(each)) for each in features]
         request.cache_salt, keys = notes.setdefault(_AS_SENT, as_sent)
-        if own := getattr(request, "lora_compat_keys", None):  # its first blocks are still the base model's
+        own = getattr(request, "lora_compat_keys", None)
+        if own and not needs_salt:  # its first blocks are still the base model's
             request.lora_compat_keys = (own[0], *filter(None, [version.salt]))  # type: ignore[attr-defined]
         elif version.salt:
-            request.cache_salt = f"{request.cache_salt or ''}:{version.salt}"
+            request.cache_salt = _salt(request.cache_salt, version.salt, own and own[0])
         for feature, (identifier, content) in zip(features, keys, strict=True):
             # With tower LoRA off, the engine gives all adapters one encoding of an image.
             is_own = version.info.changes_encoders if content in (None, identifier) else version.salt
@@ -35,6 +41,18 @@ def follow(request: Request, version: Version, is_renamed: bool) -> None:
             if is_own:
                 feature.mm_hash = content or identifier
     if is_needed or is_renamed:
+        hash_blocks_again(request)
+
+
+def _salt(*parts: object) -> str:
+    """Of a fixed length, since connectors limit it."""
+    return _OURS + hashlib.sha256(ascii(parts).encode()).hexdigest()[:48]
+
+
+def keep_apart(request: Request) -> None:
+    """A client could work out an adapter's salt, and send it to another model to plant blocks under it."""
+    if (symbols.CACHE_SALT.of(request) or "").startswith(_OURS):
+        request.cache_salt = _salt(request.cache_salt)
         hash_blocks_again(request)
 
 

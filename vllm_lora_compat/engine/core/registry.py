@@ -1,7 +1,6 @@
-"""The one owner of every adapter's state. It is plain Python, and reaches vLLM only through `Engine`.
+"""The one owner of every version's state. It is plain Python, and reaches vLLM only through `Engine`.
 
-docs/internals.md has the states. A version is ready while it is the current one of its id, and
-unloading from then until its last request has finished.
+docs/internals.md has the states and the rules.
 """
 
 from __future__ import annotations
@@ -9,57 +8,37 @@ from __future__ import annotations
 import itertools
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from vllm_lora_compat.adapter.digests import changed_since_loaded, changed_while_read
-from vllm_lora_compat.engine.core import eviction, mixes
+from vllm_lora_compat.adapter.mixes import joined
+from vllm_lora_compat.engine.core import mixes
+from vllm_lora_compat.engine.core.eviction import Limits, Places
 from vllm_lora_compat.engine.core.salts import Salts
+from vllm_lora_compat.engine.core.versions import Source, State, Version, Versions
 from vllm_lora_compat.engine.messages import (
     AdapterInfo,
     LoadRequest,
     Prepared,
     Status,
-    Stored,
     StoreReport,
     StoreUpdate,
 )
+from vllm_lora_compat.plan.capacity.room import POOL_IS_FULL
 from vllm_lora_compat.refusal import AdapterRefused
 
 _ABANDONED_SECONDS = 600
 _ARRIVAL_SECONDS = 1  # for a request that was admitted. It may go to another data-parallel engine.
+_POLL_SECONDS = 0.02
 _LARGEST_ID = 2**31 - 1
-
-
-@dataclass(frozen=True)
-class Source:
-    """What a caller names as its adapter."""
-
-    lora_id: int
-    name: str
-    path: str
-    is_reload: bool = False
-    extras: str | None = None  # their digest, where the front end has just read them
-    request: object = None  # for the workers, since it may hold the tensors
-    parts: mixes.Parts = ()
-
-
-@dataclass(frozen=True)
-class Version:
-    lora_id: int
-    # vLLM holds one set of weights for an id. So this is another id while an earlier version still runs.
-    engine_id: int
-    name: str
-    path: str
-    info: AdapterInfo
-    salt: str  # for vLLM's caches, where other weights have gone by its name or id
-    parts: mixes.Parts = ()
+_MOST_EVICTED = 64
 
 
 class Engine(Protocol):
     def prepare(self, request: object, path: str, load: LoadRequest) -> Sequence[Prepared]:
-        """Each worker's answer."""
+        """Each worker's answer. It may also raise a refusal."""
 
     def update(self, update: StoreUpdate) -> Sequence[StoreReport]:
         """Each worker's answer."""
@@ -67,346 +46,390 @@ class Engine(Protocol):
     def reaches_all(self) -> bool:
         """False while only the first worker takes calls. The others then read a new id's files themselves."""
 
+    def has_line(self) -> bool:
+        """Requests can wait for pooled room."""
+
     def in_use(self) -> list[int]:
         """The engine ids of unfinished requests, once each and in the order of service."""
 
-    def is_running(self, engine_id: int) -> bool:
-        """One of its requests has begun, and no trainer has paused the engine to update it."""
+    def follows_reloads(self) -> bool:
+        """A trainer wants unfinished requests to go on with the new weights."""
 
-    def move_waiting(self, engine_id: int, version: Version) -> None:
-        """Gives this version to the requests that have not begun."""
+    def follow(self, version: Version) -> None:
+        """This version has been given new weights."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a caller wants an adapter admitted."""
+
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)  # calls with one key ask after one load
+    waits: bool = True
+    commits: bool = True  # false until all data-parallel engines are seen to have read the same files
+    holds: bool = False  # a version that it replaces is kept until `release`
+
+
+@dataclass(frozen=True)
+class Admitted:
+    info: AdapterInfo
+    version: Version | None  # None until it is committed
+    is_loaded: bool = False  # by this call
 
 
 @dataclass
 class _Load:
     source: Source
     version: Version | None  # the one that is brought back, unless a new one is read
-    stored_as: int
-    load_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    parts: tuple[Version, ...]
+    request: LoadRequest
     asked: float = 0
 
 
 class Registry:
-    def __init__(self, engine: Engine, limits: eviction.Limits) -> None:
-        self._engine, self._limits, self._salts = engine, limits, Salts()
-        self._versions: dict[int, Version] = {}  # by engine id, the least recently asked for first
-        self._current: dict[int, int] = {}  # engine ids, by the callers' ids
-        self._unloaded: set[int] = set()  # callers' ids, which a request that is on its way may still name
-        self._earlier_paths: dict[int, set[int]] = {}  # hashes, as a trainer adds a path at every step
+    def __init__(self, engine: Engine, limits: Limits, salts: Salts | None = None) -> None:
+        self._engine, self._limits, self._salts = engine, limits, salts or Salts()
+        self._versions, self._places = Versions(), Places(limits)
         self._loads: dict[str, _Load] = {}
-        self._stored: dict[int, Stored] = {}  # what every worker has
-        self._missing: set[int] = set()  # versions that some worker lacks
-        self._awaited: set[int] = set()  # those of them that unfinished requests need
-        self._admitted: dict[int, float] = {}  # mixes whose request is on its way: since when, by their ids
         self._spare_ids = itertools.count(_LARGEST_ID, -1)
         self._is_outdated = False
+        self.evicted: dict[int, None] = {}  # the callers' ids that have most recently left memory
+        self.reports = 0  # how often the workers have said what they hold
 
-    def admit(self, source: Source, key: str, waits: bool = True) -> tuple[Version, bool] | None:
-        """The version, and whether this call loaded it. None while it loads. Raises the refusal.
-
-        Calls with one key ask after one load.
-        """
-        version = self._find(source)
-        if version and self._in_memory(version.engine_id):
-            self.cancel(key)
-            found: tuple[Version, bool] | None = version, False
+    def admit(self, source: Source, terms: Terms) -> Admitted | None:
+        """None while it loads. Raises the refusal."""
+        version, parts = self._find(source)
+        if version and self._places.of(version.engine_id).in_memory:
+            self.cancel(terms.key)
+            if version.state is State.CURRENT:
+                self.evicted.pop(version.lora_id, None)
+            admitted: Admitted | None = Admitted(version.info, version)
         else:
-            found = self._load(source, key, version, waits)
-        if found and source.parts:
-            self._admitted[source.lora_id] = time.monotonic()
-        return found
+            admitted = self._load(source, version, parts, terms)
+        if admitted and admitted.version and parts:
+            admitted.version.admitted = time.monotonic()
+        return admitted
 
-    def version_for(self, source: Source) -> Version:
+    def version_for(self, source: Source, may_be_missing: bool = False) -> Version:
         """For a request as it arrives. Its adapter may have been dropped since it was admitted."""
-        version = self._find(source)
-        self._admitted.pop(source.lora_id, None)
-        if version and version.engine_id not in self._missing:
-            return version
-        loaded = self._load(source, uuid.uuid4().hex, version, waits=True)
-        assert loaded is not None
-        return loaded[0]
+        version, parts = self._find(source)
+        if not (version and (self.is_ready(version) or (may_be_missing and version.info.has_files))):
+            admitted = self._load(source, version, parts, Terms())
+            assert admitted and admitted.version
+            version = admitted.version
+        version.admitted = float("-inf")
+        return version
+
+    def is_ready(self, version: Version) -> bool:
+        """Every worker can give its weights to a step."""
+        stored = self._places.of(version.engine_id)
+        return stored.in_memory or stored.on_disk
+
+    def bring_back(self, version: Version, request: object, waits: bool) -> bool:
+        """For unfinished requests. False while it loads. Raises the refusal."""
+        terms = Terms(f"back:{version.engine_id}", waits)
+        load = self._loads.get(terms.key)
+        if load and not waits and time.monotonic() < load.asked + _POLL_SECONDS:
+            return False
+        source = Source(version.lora_id, version.name, version.path, request, digest=version.info.digest)
+        return self._load(source, version, version.parts, terms) is not None
 
     def cancel(self, key: str) -> None:
         if load := self._loads.pop(key, None):
-            self._update(StoreUpdate({load.load_id: 0}))
+            self._update(StoreUpdate({load.request.load_id: 0}))
 
-    def unload(self, lora_id: int) -> None:
-        """Its memory is taken back at the next load."""
-        self._unloaded |= {lora_id} & self._current.keys()
+    def release(self, lora_id: int, held: Collection[str], is_unloaded: bool) -> None:
+        """`held` has the digests that a front end's requests may still name."""
+        self.refresh()
+        for version in self._versions.of(lora_id):
+            if version.state is State.HELD or (is_unloaded and version.state is State.CURRENT):
+                is_held = version.info.digest in held or (held and version.is_updated)
+                self._versions.set_state(version, State.HELD if is_held else State.RETIRED)
+                self._is_outdated = True
 
     def remove(self, lora_id: int) -> int | None:
         """Returns the id that vLLM should remove, or None if unfinished requests need its weights."""
-        self._refresh()
-        engine_id = self._current.get(lora_id, lora_id)
+        self.refresh()
         for key, load in list(self._loads.items()):
-            if load.source.lora_id == lora_id and not load.source.is_reload:  # it may have read older files
-                self.cancel(key)
-        if (version := self._versions.get(engine_id)) is None:
-            self._retire(lora_id)  # it may have been read only as a part of a mix
-            return engine_id
-        if version.lora_id != lora_id:
-            return None
-        self._retire(lora_id)
+            if load.source.lora_id == lora_id and not (load.source.is_reload or load.source.digest):
+                self.cancel(key)  # it may have read older files
+        if (version := self._versions.current(lora_id)) is None:
+            return None if lora_id in self._versions.by_engine_id else lora_id
+        self._versions.set_state(version, State.RETIRED)
         self._is_outdated = True
-        if engine_id not in self._engine.in_use():
-            return engine_id
-        self._update(StoreUpdate(replaced=frozenset([engine_id])))
+        if version not in self._needed(self._engine.in_use()):
+            return version.engine_id
+        self._update(StoreUpdate(replaced=frozenset([version.engine_id])))
         return None
 
-    def missing_soon(self) -> list[int]:
-        """The engine ids that the next steps may need, and that a worker lacks."""
-        self._refresh()
-        in_use = self._engine.in_use() if self._awaited else []
-        self._awaited &= set(in_use)
-        return [engine_id for engine_id in in_use[: self._limits.soon] if engine_id in self._awaited]
-
-    def read_again(self, engine_id: int, request: object) -> None:
-        """For unfinished requests. Raises the refusal."""
-        version = self._versions[engine_id]
-        source = Source(version.lora_id, version.name, version.path, request=request, parts=version.parts)
-        self._load(source, uuid.uuid4().hex, version, waits=True, is_bound=True)
-
     def workers_changed(self) -> None:
-        """Something else has called them, and may have added, removed or dropped weights."""
+        """Something else has called them, and may have added, removed, pinned or dropped weights."""
         self._is_outdated = True
 
-    def ready_ids(self) -> list[int]:
-        versions = (self._versions[each] for each in self._stored if self._in_memory(each))
-        return [version.lora_id for version in versions if self._is_current(version)]
+    def refresh(self) -> None:
+        if self._is_outdated:
+            self._update()
 
-    def engine_id_of(self, lora_id: int) -> int:
-        return self._current.get(lora_id, lora_id)
+    def current(self, lora_id: int) -> Version | None:
+        return self._versions.current(lora_id)
+
+    def pinned(self) -> list[Version]:
+        """With a stand-in for any that a trainer gave the workers, and that no request has named."""
+        known = self._versions.by_engine_id
+        return [known.get(i) or Version(i, i, "", "", AdapterInfo()) for i in sorted(self._places.pinned)]
 
     def ids_of(self, engine_ids: set[int]) -> set[int]:
         """As their callers know them."""
-        known = (self._versions[each] for each in engine_ids & self._versions.keys())
-        return (engine_ids - self._versions.keys()) | {
-            each.lora_id for each in known if self._is_current(each)
-        }
+        known = self._versions.by_engine_id
+        current = (known[each] for each in engine_ids if each in known and known[each].state is State.CURRENT)
+        return {each for each in engine_ids if each not in known} | {each.lora_id for each in current}
 
     def status(self) -> list[Status]:
         """Of each id's current version."""
-        self._refresh()
-        found = []
-        for lora_id, engine_id in self._current.items():
-            version, stored = self._versions[engine_id], self._stored.get(engine_id)
-            state = "in folder" if stored is None else "in memory" if stored.in_memory else "on disk"
-            if lora_id not in self._unloaded and not self._is_behind(version):
-                found.append(Status(lora_id, version.name, state, stored.size if stored else 0, version.info))
-        return found
+        self.refresh()
+        return [
+            Status(each.lora_id, each.name, stored.place, stored.size, each.info)
+            for each in self._versions.by_engine_id.values()
+            if each.state is State.CURRENT and (stored := self._places.of(each.engine_id))
+        ]
 
     def memory_bytes(self) -> int:
-        return sum(each.size for each in self._stored.values() if each.in_memory)
+        return self._places.memory_bytes
 
-    def _find(self, source: Source) -> Version | None:
-        self._refresh()
-        if source.is_reload or source.lora_id not in self._current:
-            return None
-        version = self._versions[self._current[source.lora_id]]
-        if (source.parts or version.parts) and (source.path != version.path or self._is_behind(version)):
-            if source.path != version.path and (not version.parts or version.engine_id in self._busy()):
+    def _find(self, source: Source) -> tuple[Version | None, tuple[Version, ...]]:
+        """The version that it stands for, if there is one, and those of a mix's adapters."""
+        self.refresh()
+        parts = tuple(self._find(part)[0] or self.version_for(part) for part, _ in source.parts)
+        holder = self._versions.current(source.lora_id)
+        if holder and (parts or holder.parts) and holder.path != source.path:
+            if not holder.parts or self._is_busy(holder, self._engine.in_use()):
                 raise mixes.id_is_taken().of(source.name)
-            self._retire(source.lora_id)
-            return None
+            self._versions.set_state(holder, State.RETIRED)
+        if parts:
+            weights = (weight for _, weight in source.parts)
+            digest = joined(zip((part.info.digest for part in parts), weights, strict=True))
+            version = self._versions.with_digest(source.lora_id, digest)
+        else:
+            version = self._resolved(source) if source.digest else self._named(source)
+        if version:
+            self._versions.touch(version)
+            self._places.touch(version.engine_id)
+        return version, parts
+
+    def _resolved(self, source: Source) -> Version | None:
+        updated = (each for each in self._versions.of(source.lora_id) if each.is_updated)
+        return self._versions.with_digest(source.lora_id, source.digest) or next(updated, None)
+
+    def _named(self, source: Source) -> Version | None:
+        version = None if source.is_reload else self._versions.current(source.lora_id)
         # A request that was made before a reload still names the old folder.
-        if source.path != version.path and hash(source.path) not in self._earlier_paths.get(
-            source.lora_id, ()
-        ):
-            # As in vLLM, an id that is cached or in use keeps its weights, whichever folder is named.
-            self._update()
-            stored = self._stored.get(version.engine_id)
-            is_held = (stored and stored.is_cached) or version.engine_id in self._engine.in_use()
-            if not (is_held and self._is_current(version)):
-                return None
-        self._versions[version.engine_id] = self._versions.pop(version.engine_id)
-        return self._versions[version.engine_id]
+        if not version or source.path == version.path or hash(source.path) in version.earlier_paths:
+            return version
+        # As in vLLM, an id that is cached or in use keeps its weights, whichever folder is named.
+        self._update()
+        is_kept = self._places.of(version.engine_id).is_cached or version.engine_id in self._engine.in_use()
+        return version if is_kept and version.state is State.CURRENT else None
 
     def _load(
-        self, source: Source, key: str, version: Version | None, waits: bool, is_bound: bool = False
-    ) -> tuple[Version, bool] | None:
-        if key in self._loads and self._loads[key].version != version:  # another load has ended since
-            self.cancel(key)
-        if key not in self._loads:
-            if source.parts and not version:
-                self._drop_mixes(source, may_refuse=not waits)
-            self._make_room(source.lora_id)
-            self._loads[key] = _Load(source, version, self._stored_as(source, version))
-        load = self._loads[key]
-        load.asked, path = time.monotonic(), version.path if version else source.path
-        replies = self._engine.prepare(source.request, path, LoadRequest(load.load_id, load.stored_as, waits))
+        self, source: Source, version: Version | None, parts: tuple[Version, ...], terms: Terms
+    ) -> Admitted | None:
+        load = self._loads.get(terms.key)
+        if load and (load.version, load.parts) != (version, parts):  # another load has ended since
+            self.cancel(terms.key)
         try:
-            info = _agreed(replies, load)
-            if info and source.parts and not version:
-                self._check_mix(source, info)
+            load = self._loads.get(terms.key) or self._begin(source, version, parts, terms)
+            load.asked, path = time.monotonic(), version.path if version else source.path
+            replies = self._engine.prepare(source.request, path, replace(load.request, waits=terms.waits))
+            if (info := _agreed(replies, load)) is None:
+                return None
+            if not version:
+                self._check_room(source, info)
         except AdapterRefused as refusal:
-            self.cancel(key)
+            self.cancel(terms.key)
             raise refusal.of(source.name) from None
-        if info is None:
-            return None
-        del self._loads[key]
-        if version and (is_bound or info.digest == version.info.digest):
-            self._update(StoreUpdate({load.load_id: version.engine_id}))
+        if version and (source.digest or info.digest == version.info.digest):
+            self._end(terms.key, version)
+        elif terms.commits:
+            version = self._commit(load, info, terms)
         else:
-            version = self._commit(load, info)
-        return version, not all(reply.was_in_memory for reply in replies)
+            return Admitted(info, None)
+        return Admitted(version.info, version, not all(reply.was_in_memory for reply in replies))
 
-    def _drop_mixes(self, source: Source, may_refuse: bool) -> None:
-        """A caller that waits for its loads is the engine's own program, or a request that was admitted."""
-        busy, versions = self._busy(), [each for each in self._versions.values() if each.parts]
-        idle = {v.lora_id: v.parts for v in versions if self._is_current(v) and v.engine_id not in busy}
-        others = [each.parts for each in versions if each.engine_id in busy]
-        others += [load.source.parts for load in self._loads.values() if load.source.parts]
-        try:
-            dropped = mixes.to_drop(source.parts, idle, others, may_refuse)
-        except AdapterRefused as refusal:
-            raise refusal.of(source.name) from None
-        for lora_id in dropped:
-            self._retire(lora_id)
-
-    def _check_mix(self, source: Source, info: AdapterInfo) -> None:
-        if self._differ(source.parts, info.parts):
-            raise changed_since_loaded()
-        holder = self._versions.get(self._current.get(source.lora_id, 0))
-        if holder and holder.path != source.path:
-            raise mixes.id_is_taken()
-
-    def _is_behind(self, version: Version) -> bool:
-        """It is a mix, and one of its adapters has been replaced."""
-        return self._differ(version.parts, version.info.parts) if version.parts else False
-
-    def _differ(self, lora_ids: Sequence[int], digests: Sequence[str]) -> bool:
-        """Offline, a mix may have adapters that were never loaded by themselves."""
-        loaded = ((self._current.get(each), digest) for each, digest in zip(lora_ids, digests, strict=False))
-        return any(each and self._versions[each].info.digest != digest for each, digest in loaded)
-
-    def _busy(self) -> set[int]:
-        earliest = time.monotonic() - _ARRIVAL_SECONDS
-        self._admitted = {each: since for each, since in self._admitted.items() if since > earliest}
-        return {*self._engine.in_use(), *map(self.engine_id_of, self._admitted)}
-
-    def _stored_as(self, source: Source, version: Version | None) -> int:
+    def _begin(
+        self, source: Source, version: Version | None, parts: tuple[Version, ...], terms: Terms
+    ) -> _Load:
+        if parts and not version:
+            # A caller that waits for its loads is the engine's own program, or a request that was admitted.
+            self._drop_mixes(parts, may_refuse=not terms.waits)
         if version:
-            return 0 if version.engine_id in self._missing else version.engine_id
-        is_unknown = not (source.lora_id in self._versions or source.lora_id in self._current)
-        return source.lora_id if is_unknown and not source.is_reload else 0  # a trainer may have added it
-
-    def _commit(self, load: _Load, info: AdapterInfo) -> Version:
-        source, in_use = load.source, self._engine.in_use()
-        old = self._versions.get(self._current.get(source.lora_id, 0))
-        is_same = old and old.info.digest == info.digest
-        has_waiting = old and old.engine_id in in_use and info.takes_prompts_of(old.info)
-        if old and (is_same or (has_waiting and not self._engine.is_running(old.engine_id))):
-            engine_id = old.engine_id
-        else:
-            holder = self._versions.get(source.lora_id)
-            is_taken = holder and (holder.engine_id in in_use or holder.lora_id != source.lora_id)
-            is_taken = is_taken or (self._salts.knows(source.lora_id) and not self._engine.reaches_all())
-            engine_id = next(self._spare_ids) if is_taken else source.lora_id
-        if old and source.is_reload:
-            self._earlier_paths.setdefault(source.lora_id, set()).add(hash(old.path))
-        version = self._make_current(source, engine_id, info)
-        if old and has_waiting:
-            self._engine.move_waiting(old.engine_id, version)
-        replaced = frozenset([old.engine_id] if old and old.engine_id != engine_id else ())
-        self._update(StoreUpdate({load.load_id: engine_id}, replaced))
-        return version
-
-    def _make_current(self, source: Source, engine_id: int, info: AdapterInfo) -> Version:
-        lora_id, name = source.lora_id, source.name
-        # There is no end of mixes, so nothing is remembered of them.
-        salt = info.digest[:32] if source.parts else self._salts.of(name, lora_id, info.digest)
-        version = Version(lora_id, engine_id, name, source.path, info, salt, source.parts)
-        self._versions.pop(engine_id, None)
-        self._versions[engine_id], self._current[lora_id] = version, engine_id
-        self._unloaded.discard(lora_id)
-        return version
-
-    def _retire(self, lora_id: int) -> None:
-        self._current.pop(lora_id, None)
-        self._earlier_paths.pop(lora_id, None)
-        self._unloaded.discard(lora_id)
-        self._admitted.pop(lora_id, None)
-        for mix in (each for each in self._versions.values() if lora_id in each.parts):
-            if self._is_current(mix):
-                self._retire(mix.lora_id)
-
-    def _make_room(self, lora_id: int) -> None:
-        """Before a load, which is refused if it does not fit beside what vLLM has cached."""
-        abandoned = time.monotonic() - _ABANDONED_SECONDS
-        for key in [key for key, load in self._loads.items() if load.asked < abandoned]:
+            stored_as = version.engine_id if self.is_ready(version) else 0
+        else:  # a trainer may have given the workers this id
+            is_known = source.lora_id in self._versions.by_engine_id or self.current(source.lora_id)
+            stored_as = 0 if is_known or source.is_reload else source.lora_id
+        named = {part.lora_id: part for part in parts}
+        if version and not parts:  # a front end names it by its id, and an unfinished request as vLLM does
+            named = dict.fromkeys((version.lora_id, version.engine_id), version)
+        made_from = {lora_id: (each.engine_id, each.info.digest) for lora_id, each in named.items()}
+        request = LoadRequest(uuid.uuid4().hex, stored_as, made_from)
+        load = self._loads[terms.key] = _Load(source, version, parts, request, time.monotonic())
+        # A load is refused if it does not fit beside what vLLM has cached.
+        for key in [key for key, each in self._loads.items() if each.asked < load.asked - _ABANDONED_SECONDS]:
             self.cancel(key)
-        in_use = set(self._engine.in_use()) if self._unloaded else set()
-        for each in [each for each in self._unloaded - {lora_id} if self._current[each] not in in_use]:
-            self._retire(each)
-        if len(self._versions) > len(self._current):
+        if self._versions.retired():
             self._update()
+        return load
 
-    def _refresh(self) -> None:
-        if self._is_outdated:
-            self._update()
+    def _drop_mixes(self, parts: tuple[Version, ...], may_refuse: bool) -> None:
+        in_use, every = self._engine.in_use(), self._versions.mixes()
+        busy = [each for each in every if self._is_busy(each, in_use)]
+        others = [_ids(each.parts) for each in busy]
+        others += [_ids(load.parts) for load in self._loads.values() if load.parts]
+        if may_refuse:
+            mixes.check_room(_ids(parts), others)
+        idle = {each.engine_id: _ids(each.parts) for each in every if each not in busy}
+        for engine_id in mixes.to_drop(_ids(parts), idle, others):
+            self._versions.set_state(self._versions.by_engine_id[engine_id], State.RETIRED)
+
+    def _check_room(self, source: Source, info: AdapterInfo) -> None:
+        holder = self.current(source.lora_id)
+        if holder and (source.parts or holder.parts) and holder.path != source.path:
+            raise mixes.id_is_taken()
+        if info.pools and not self._engine.has_line():  # so every version that exists must fit at once
+            same = self._versions.with_digest(source.lora_id, info.digest)
+            others = [each.info.pools for each in self._versions.by_engine_id.values() if each is not same]
+            if any(sum(name in each for each in others) >= room for name, room in info.pools.items()):
+                raise POOL_IS_FULL.copy()
+
+    def _commit(self, load: _Load, info: AdapterInfo, terms: Terms) -> Version:
+        source, old = load.source, self.current(load.source.lora_id)
+        version = self._versions.with_digest(source.lora_id, info.digest)
+        follows = old and source.is_reload and self._engine.follows_reloads()
+        if old and follows and old is not version and info.takes_prompts_of(old.info):
+            version = old
+            self._update_in_place(old, info)
+        if old and old is not version:
+            self._versions.set_state(old, State.HELD if terms.holds else State.RETIRED)
+        if version is None:
+            engine_id = self._engine_id_for(source.lora_id)
+            self._versions.add(version := Version(source.lora_id, engine_id, "", "", info))
+        if old and source.is_reload:
+            version.earlier_paths = old.earlier_paths
+            version.earlier_paths.add(hash(old.path))
+        version.name, version.path, version.parts = source.name, source.path, load.parts
+        # There is no end of mixes, so nothing is remembered of them.
+        version.salt = (
+            info.digest[:32] if load.parts else self._salts.of(source.name, source.lora_id, info.digest)
+        )
+        is_current = all(part.state is State.CURRENT for part in load.parts)
+        self._versions.set_state(version, State.CURRENT if is_current else State.RETIRED)
+        self._end(terms.key, version, old)
+        return version
+
+    def _engine_id_for(self, lora_id: int) -> int:
+        """Its own id wherever that is free, as a trainer that calls the workers expects."""
+        if holder := self._versions.by_engine_id.get(lora_id):
+            is_free = holder.state is State.RETIRED and holder not in self._needed(self._engine.in_use())
+        else:
+            is_free = True
+        is_cached_elsewhere = self._salts.knows(lora_id) and not self._engine.reaches_all()
+        return lora_id if is_free and not is_cached_elsewhere else next(self._spare_ids)
+
+    def _end(self, key: str, version: Version, old: Version | None = None) -> None:
+        """The load stays listed meanwhile, which keeps a retired version for the caller."""
+        load, self._loads[key].version = self._loads[key], version
+        replaced = {each.engine_id for each in (old, version) if each and each.state is not State.CURRENT}
+        if version.state is State.CURRENT:
+            replaced.discard(version.engine_id)
+            self.evicted.pop(version.lora_id, None)
+        self._places.touch(version.engine_id)
+        self._update(StoreUpdate({load.request.load_id: version.engine_id}, frozenset(replaced)))
+        del self._loads[key]
+
+    def _update_in_place(self, version: Version, info: AdapterInfo) -> None:
+        version.is_updated, version.info = info.takes_prompts_of(version.info), info
+        version.salt = self._salts.of(version.name, version.lora_id, info.digest, is_update=True)
+        self._versions.retire_mixes_of(version)
+        self._engine.follow(version)
+
+    def _is_busy(self, version: Version, in_use: Collection[int]) -> bool:
+        return version.engine_id in in_use or version.admitted > time.monotonic() - _ARRIVAL_SECONDS
+
+    def _needed(self, in_use: Collection[int]) -> set[Version]:
+        """By a request or a load. A mix may have to be made again from its adapters."""
+        known = self._versions.by_engine_id
+        needed = {known[each] for each in in_use if each in known}
+        needed |= {each for each in self._versions.mixes() if self._is_busy(each, ())}
+        needed |= {each for load in self._loads.values() for each in (load.version, *load.parts) if each}
+        return needed | {part for each in needed for part in each.parts}
 
     def _update(self, update: StoreUpdate | None = None) -> None:
         """Tells the workers, hears what they hold, and then has them evict what is too much."""
         in_use = self._engine.in_use()
-        unknown = self._send(update or StoreUpdate(), in_use)
-        for lost in [self._versions[each] for each in self._missing - self._awaited]:
-            if self._is_current(lost) and not lost.info.has_files:  # so there is nothing to read again
-                self._retire(lost.lora_id)
-        retired = (each for each, version in self._versions.items() if not self._is_current(version))
-        forgotten = frozenset([*retired, *unknown]) - set(in_use)
-        self._versions = {each: version for each, version in self._versions.items() if each not in forgotten}
-        stored = {each: self._stored[each] for each in self._versions if each in self._stored}
-        if (
-            evictions := replace(eviction.plan(stored, in_use, self._limits), forgotten=forgotten)
-        ) != _NOTHING:
+        self._send(update or StoreUpdate(), in_use)
+        needed = self._needed(in_use)
+        retired = [each for each in self._versions.retired() if each not in needed]
+        # A trainer gave the workers these, and vLLM evicted them before any request named them. The newest
+        # stay, since a dummy step may have emptied vLLM's cache before their first request.
+        unknown = [each for each in self._places.uncached if each not in self._versions.by_engine_id]
+        forgotten = frozenset([*(each.engine_id for each in retired), *unknown[: -self._limits.slots]])
+        self._versions.forget(retired)
+        evictions = replace(self._places.plan(in_use, {*forgotten, *unknown}), forgotten=forgotten)
+        if evictions != StoreUpdate():
             self._send(evictions, in_use)
         self._is_outdated = False
 
-    def _send(self, update: StoreUpdate, in_use: list[int]) -> set[int]:
-        """Returns what a trainer gave the workers, if vLLM evicted it before any request named it."""
+    def _send(self, update: StoreUpdate, in_use: list[int]) -> None:
         reports = self._engine.update(replace(update, in_use=frozenset(in_use)))
+        self.reports += 1
         for engine_id, info in reports[0].changed.items():
             self._follow_trainer(engine_id, info)
-        everywhere = self._versions.keys() & set.intersection(*(set(each.stored) for each in reports))
-        self._stored = {each: eviction.joined([r.stored[each] for r in reports]) for each in everywhere}
-        self._missing = self._versions.keys() - everywhere
-        self._awaited = self._missing.intersection(in_use)
-        # The newest stay, since a dummy step may have emptied vLLM's cache before their first request.
-        evicted = (
-            [i for i, each in r.stored.items() if not (each.is_cached or i in self._versions)]
-            for r in reports
-        )
-        return {engine_id for ids in evicted for engine_id in ids[: -self._limits.slots]}
+        for engine_id in self._places.follow(reports):
+            version = self._versions.by_engine_id.get(engine_id)
+            if version and version.state is State.CURRENT and not self._places.of(engine_id).in_memory:
+                self._note_evicted(version, in_use)
+
+    def _note_evicted(self, version: Version, in_use: list[int]) -> None:
+        if not (version.info.has_files or self.is_ready(version) or version.engine_id in in_use):
+            self._versions.set_state(version, State.RETIRED)  # there is nothing to read again
+        self.evicted[version.lora_id] = None
+        if len(self.evicted) > _MOST_EVICTED:
+            del self.evicted[next(iter(self.evicted))]
 
     def _follow_trainer(self, engine_id: int, info: AdapterInfo | None) -> None:
-        if (version := self._versions.get(engine_id)) and version.lora_id == engine_id and info:
-            self._make_current(Source(engine_id, version.name, version.path), engine_id, info)
-        elif engine_id in self._current:  # whichever id that version has in the workers
-            self._retire(engine_id)
-
-    def _is_current(self, version: Version) -> bool:
-        return self._current.get(version.lora_id) == version.engine_id
-
-    def _in_memory(self, engine_id: int) -> bool:
-        return engine_id in self._stored and self._stored[engine_id].in_memory
+        version, current = self._versions.by_engine_id.get(engine_id), self.current(engine_id)
+        if current and not (info and current is version):  # whichever id that version has in the workers
+            self._versions.set_state(current, State.RETIRED)
+        if info and version and version.lora_id == engine_id:
+            self._update_in_place(version, info)
+            self._versions.set_state(version, State.CURRENT)
 
 
-_NOTHING = StoreUpdate()
+def _ids(versions: Sequence[Version]) -> mixes.Parts:
+    return tuple(each.lora_id for each in versions)
 
 
 def _agreed(replies: Sequence[Prepared], load: _Load) -> AdapterInfo | None:
-    """None until every worker has answered. Raises a refusal unless all of them have one version."""
+    """None until every worker has answered. Raises a refusal unless all of them have the wanted version."""
     if refusal := next((reply.refusal for reply in replies if reply.refusal), None):
         raise refusal.error(load.source.name)
     if len(infos := [reply.info for reply in replies if reply.info]) < len(replies):
         return None
     # The last stage of a pipeline has the head, and the first has the encoders.
-    info = replace(infos[-1], changes_encoders=any(each.changes_encoders for each in infos))
+    info = replace(
+        infos[-1],
+        changes_encoders=any(each.changes_encoders for each in infos),
+        pools={name: room for each in infos for name, room in each.pools.items()},
+    )
     if not info.has_files:
         return replace(info, digest=infos[0].digest)
     if len({each.digest for each in infos}) > 1:
         raise changed_while_read()
-    if load.version and load.version.info.has_files and info.digest != load.version.info.digest:
+    if load.version:
+        is_other = load.version.info.has_files and info.digest != load.version.info.digest
+    elif load.parts:
+        is_other = list(info.parts) != [part.info.digest for part in load.parts]
+    else:
+        is_other = load.source.digest not in ("", info.digest)
+    if is_other:
         raise changed_since_loaded()
     if not (load.version or replies[0].was_in_memory) and load.source.extras not in (None, info.extras):
         raise changed_while_read()

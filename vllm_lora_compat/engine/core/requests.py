@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat import symbols
@@ -54,25 +55,21 @@ def answer_with_digit(params: SamplingParams) -> None:
     getattr(params, "__dict__", {}).pop("sampling_type", None)  # a cached property
 
 
-def reloaded_meanwhile() -> AdapterRefused:
-    cause = (
-        "it was reloaded with another template, tokenizer or settings while this request was being prepared"
-    )
-    return AdapterRefused(Code.AMBIGUOUS, cause, "Send the request again.")
-
-
 def as_client_error(refusal: AdapterRefused) -> AdapterRefused:
     """New releases answer 500 unless the error is of their own class."""
-    return _client_error_class()(refusal.code, refusal.cause, refusal.remedy, refusal.adapter)
+    is_busy = refusal.code is Code.BUSY and symbols.HTTP_ERROR.exists()
+    theirs = (symbols.HTTP_ERROR if is_busy else symbols.CLIENT_ERROR).get()
+    return _client_error_class(theirs)(refusal.code, refusal.cause, refusal.remedy, refusal.adapter)
 
 
 @functools.cache
-def _client_error_class() -> type[AdapterRefused]:
-    theirs = symbols.CLIENT_ERROR.get()
+def _client_error_class(theirs: type | None) -> type[AdapterRefused]:
     if theirs is None:
         return AdapterRefused
     namespace = {
         "__module__": AdapterRefused.__module__,
         "__reduce__": lambda self: (AdapterRefused, self.args),
+        "message": property(str),
+        "http_status": HTTPStatus.TOO_MANY_REQUESTS,  # only the class for overload has it read
     }
     return type(AdapterRefused.__name__, (AdapterRefused, theirs), namespace)

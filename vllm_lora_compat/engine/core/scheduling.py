@@ -7,23 +7,26 @@ import weakref
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, cast
 
+from vllm_lora_compat import settings
 from vllm_lora_compat.adapter import limits
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function, logger
 from vllm_lora_compat.engine.compat.patching.journal import Changes
-from vllm_lora_compat.engine.core import cache_keys, prompts, requests
+from vllm_lora_compat.engine.core import cache_keys, prompts, requests, waiting
+from vllm_lora_compat.engine.core.connectors import Connectors, connectors_of
 from vllm_lora_compat.engine.core.eviction import Limits
-from vllm_lora_compat.engine.core.registry import Registry, Version
+from vllm_lora_compat.engine.core.registry import Registry, Terms
+from vllm_lora_compat.engine.core.salts import Salts
+from vllm_lora_compat.engine.core.versions import Version
 from vllm_lora_compat.engine.core.workers import Workers, bound_to, source_of
 from vllm_lora_compat.engine.messages import (
     ADMIT,
     CANCEL,
     PARTIAL,
-    RENDERED_WITH,
+    RELEASE,
     SERVED,
     STATUS,
-    UNLOAD,
     VERSION,
     LoadRequest,
     LoadResult,
@@ -38,7 +41,8 @@ if TYPE_CHECKING:
 
 
 class _Engine(Workers):
-    def __init__(self, core: EngineCore) -> None:
+    def __init__(self, core: EngineCore, connectors: Connectors) -> None:
+        super().__init__(connectors)
         self._core: EngineCore = weakref.proxy(core)
 
     def broadcast(self, method: str, *args: object) -> list[object]:
@@ -53,23 +57,33 @@ class _Engine(Workers):
         return super().prepare(request, path, replace(load, is_asleep=is_asleep, may_share=True))
 
     def adapters_in_use(self) -> list[LoRARequest | None]:
-        def place(request: Request) -> tuple[bool, int]:
-            return not request.num_computed_tokens, getattr(request, "priority", 0)
+        withheld = line.withheld if (line := waiting.waiting_of(self._core)) else {}
+
+        def place(request: Request) -> tuple[bool, bool, int]:
+            return (
+                request.request_id in withheld,
+                not request.num_computed_tokens,
+                getattr(request, "priority", 0),
+            )
 
         return [each.lora_request for each in sorted(_unfinished(self._core), key=place)]
 
-    def is_running(self, engine_id: int) -> bool:
-        is_paused = getattr(symbols.PAUSE_STATE.of(self._core.scheduler), "name", "") == "PAUSED_ALL"
-        return not is_paused and any(map(_has_begun, requests_of(self._core, engine_id)))
+    def has_line(self) -> bool:
+        return waiting.is_on()
 
-    def move_waiting(self, engine_id: int, version: Version) -> None:
-        for request in requests_of(self._core, engine_id):
-            if not _has_begun(request):
-                if symbols.MM_FEATURES.of(request):  # trying to schedule it may have claimed cached encodings
-                    symbols.ENCODER_CACHE.of(self._core.scheduler).free(request)
-                _bind(request, version)
-            elif engine_id == version.engine_id:  # in a paused engine, it goes on with the new weights
+    def follows_reloads(self) -> bool:
+        return settings.follows_reloads() or waiting.pause_of(self._core) == "PAUSED_ALL"
+
+    def follow(self, version: Version) -> None:
+        for request in _unfinished(self._core):
+            if not (request.lora_request and request.lora_request.lora_int_id == version.engine_id):
+                continue
+            if _has_begun(request):
                 _mark(request, version)
+                continue
+            if symbols.MM_FEATURES.of(request):  # trying to schedule it may have claimed cached encodings
+                symbols.ENCODER_CACHE.of(self._core.scheduler).free(request)
+            _bind(self._core, request, version)
 
 
 def registry_of(core: EngineCore) -> Registry | None:
@@ -79,15 +93,10 @@ def registry_of(core: EngineCore) -> Registry | None:
 
     def build() -> Registry:
         room = limits.disk_allowance(config.parallel_config.world_size)
-        return Registry(_Engine(core), Limits(config.lora_config.max_loras, room))
+        engine = _Engine(core, connectors := connectors_of(config))
+        return Registry(engine, Limits(config.lora_config.max_loras, room), Salts(connectors.is_lasting))
 
     return this_process.state_of(core, build)
-
-
-def requests_of(core: EngineCore, engine_id: int) -> list[Request]:
-    return [
-        each for each in _unfinished(core) if each.lora_request and each.lora_request.lora_int_id == engine_id
-    ]
 
 
 def _unfinished(core: EngineCore) -> list[Request]:
@@ -100,10 +109,11 @@ def _has_begun(request: Request) -> bool:
     return bool(has_blocks or request.num_computed_tokens or request.num_output_tokens)
 
 
-def _bind(request: Request, version: Version) -> None:
+def _bind(core: EngineCore, request: Request, version: Version) -> None:
     assert request.lora_request is not None
     named, request.lora_request = request.lora_request, bound_to(request.lora_request, version)
-    cache_keys.follow(request, version, is_renamed=named is not request.lora_request)
+    needs_salt = bool(version.salt) and connectors_of(symbols.WHOLE_CONFIG.of(core.model_executor)).needs_salt
+    cache_keys.follow(request, version, named is not request.lora_request, needs_salt)
     _mark(request, version)
 
 
@@ -116,19 +126,24 @@ def add_core_methods(changes: Changes) -> None:
     for name, method in (
         (ADMIT, _admit_over_the_wire),
         (CANCEL, _cancel),
-        (UNLOAD, _unload),
+        (RELEASE, _release),
         (STATUS, status),
     ):
         changes.set(symbols.CORE.get(), name, method)
 
 
 def _admit_over_the_wire(
-    core: EngineCore, fields: object, extras: str | None, key: str = ""
+    core: EngineCore,
+    fields: object,
+    extras: str | None,
+    key: str = "",
+    holds: bool = False,
+    commits: bool = True,
 ) -> dict[str, object]:
     import msgspec  # the engine brings it
 
     request = msgspec.convert(fields, symbols.REQUEST.get()) if isinstance(fields, list) else fields
-    return admit(core, cast("LoRARequest", request), extras, key).to_wire()
+    return admit(core, cast("LoRARequest", request), extras, key, holds, commits).to_wire()
 
 
 def status(core: EngineCore) -> list[dict[str, object]]:
@@ -141,73 +156,70 @@ def _cancel(core: EngineCore, key: str) -> None:
         registry.cancel(key)
 
 
-def _unload(core: EngineCore, lora_id: int) -> None:
+def _release(core: EngineCore, lora_id: int, held: list[str], is_unloaded: bool) -> None:
     if registry := registry_of(core):
-        registry.unload(lora_id)
+        registry.release(lora_id, held, is_unloaded)
 
 
-def admit(core: EngineCore, request: LoRARequest, extras: str | None = None, key: str = "") -> LoadResult:
+def admit(
+    core: EngineCore,
+    request: LoRARequest,
+    extras: str | None = None,
+    key: str = "",
+    holds: bool = False,
+    commits: bool = True,
+) -> LoadResult:
     """With a key, it does not wait for the workers."""
     registry = registry_of(core)
     assert registry is not None
+    terms = Terms(key or reading.load_key(request), not key, commits, holds)
     try:
-        found = registry.admit(source_of(request, extras), key or reading.load_key(request), waits=not key)
+        found = registry.admit(source_of(request, extras), terms)
     except AdapterRefused as refusal:
-        return LoadResult(registry.ready_ids(), None, "", Refusal.of(refusal), registry.memory_bytes())
+        return LoadResult(list(registry.evicted), None, "", Refusal.of(refusal), registry.memory_bytes())
     if found is None:
         return LoadResult()
-    info, is_loaded = found[0].info, found[1]
-    outcome = "" if not is_loaded else PARTIAL if info.is_partial else SERVED
-    return LoadResult(registry.ready_ids(), info, outcome, None, registry.memory_bytes() if is_loaded else 0)
+    outcome = "" if not found.is_loaded else PARTIAL if found.info.is_partial else SERVED
+    size = registry.memory_bytes() if found.is_loaded else 0
+    return LoadResult(list(registry.evicted), found.info, outcome, None, size, found.version is None)
 
 
 def add_request(original: Function) -> Function:
     def add(core: EngineCore, request: Request, *args: object, **kwargs: object) -> object:
-        if not (request.lora_request and (registry := registry_of(core))):
+        if registry := registry_of(core):
+            cache_keys.keep_apart(request)
+        if not (request.lora_request and registry):
             return original(core, request, *args, **kwargs)
         try:
-            version = registry.version_for(source_of(request.lora_request))
+            version = registry.version_for(source_of(request.lora_request), may_be_missing=waiting.is_on())
             _check(core, request, version)
         except AdapterRefused as refusal:
             if not symbols.OUTPUT_QUEUE.name_on(core):
                 raise  # in the caller's own process
             logger.error("Request %s failed: %s", request.request_id, refusal)
             original(core, request, *args, **kwargs)  # which keeps the image caches of both sides in step
-            for client, outputs in failed(core, [request]).items():
+            for client, outputs in waiting.failed(core, [request]).items():
                 has_clients = symbols.CLIENT_INDEX.name_on(request)
                 symbols.OUTPUT_QUEUE.of(core).put_nowait((client, outputs) if has_clients else outputs)
             return None
         prompts.apply(request, version.info)
         if version.info.answers_with_digit and request.sampling_params:
             requests.answer_with_digit(request.sampling_params)
-        _bind(request, version)
-        return original(core, request, *args, **kwargs)
+        _bind(core, request, version)
+        result = original(core, request, *args, **kwargs)
+        if waiting.is_on():
+            (waiting.waiting_of(core) or waiting.Waiting(core, registry)).add(request, version)
+        return result
 
     return add
 
 
 def _check(core: EngineCore, request: Request, version: Version) -> None:
-    """The front end has held it to the version that it knew, which a reload may since have replaced."""
-    tag = getattr(request.lora_request, "base_model_name", None) or ""
-    if tag.startswith(RENDERED_WITH) and version.info.extras not in (None, tag.removeprefix(RENDERED_WITH)):
-        raise requests.reloaded_meanwhile().of(version.name)
     longest = symbols.WHOLE_CONFIG.of(core.model_executor).model_config.max_model_len
     if objection := prompts.objection(request, version.info, longest):
         raise AdapterRefused(Code.UNSUPPORTED_METHOD, "it cannot take this request", objection)
     if version.salt:
         cache_keys.empty_once(core, request, version.salt)
-
-
-def failed(core: EngineCore, lost: list[Request]) -> dict[int, object]:
-    """Ends these requests, and returns the outputs that tell each client."""
-    core.abort_requests([request.request_id for request in lost])
-    reasons = symbols.FINISH_REASON.get()
-    reason = getattr(reasons, "ERROR", reasons.ABORT)
-    by_client: dict[int, list[object]] = {}
-    for request in lost:
-        output = symbols.CORE_OUTPUT.get()(request.request_id, [], finish_reason=reason)
-        by_client.setdefault(symbols.CLIENT_INDEX.of(request, 0), []).append(output)
-    return {client: symbols.CORE_OUTPUTS.get()(outputs=outputs) for client, outputs in by_client.items()}
 
 
 def add_lora(original: Function) -> Function:

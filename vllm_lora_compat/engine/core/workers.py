@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
@@ -12,18 +13,31 @@ from vllm_lora_compat.adapter import mixes
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
-from vllm_lora_compat.engine.core.registry import Registry, Source, Version
+from vllm_lora_compat.engine.core.connectors import Connectors
+from vllm_lora_compat.engine.core.registry import Registry
+from vllm_lora_compat.engine.core.versions import Source, Version
+from vllm_lora_compat.engine.core.waiting import waiting_of
 from vllm_lora_compat.engine.messages import PREPARE, UPDATE, LoadRequest, Prepared, StoreReport, StoreUpdate
+from vllm_lora_compat.engine.process import this_process
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCore, LoRARequest
 
 
 def source_of(request: LoRARequest, extras: str | None = None) -> Source:
-    is_reload = bool(symbols.LOAD_INPLACE.of(request))
-    path = reading.path_of(request)
-    parts = tuple(part.lora_id for part in mixes.parts_of(path))
-    return Source(request.lora_int_id, request.lora_name, path, is_reload, extras, request, parts)
+    is_reload, path = bool(symbols.LOAD_INPLACE.of(request)), reading.path_of(request)
+    if mixes.is_mix(path) and not this_process.exact_mode_has("mixes"):
+        raise mixes.not_a_folder(path)
+    digests = itertools.chain(reading.digests_in(request), itertools.repeat(""))
+    parts = tuple(
+        (
+            replace(source_of(reading.request_for(part.name, part.lora_id, part.path)), digest=digest),
+            part.weight,
+        )
+        for part, digest in zip(mixes.parts_of(path), digests, strict=False)
+    )
+    digest = "" if parts else next(digests)
+    return Source(request.lora_int_id, request.lora_name, path, request, is_reload, digest, extras, parts)
 
 
 def bound_to(request: LoRARequest, version: Version) -> LoRARequest:
@@ -45,6 +59,9 @@ def _with_path(request: LoRARequest, path: str) -> LoRARequest:
 class Workers(abc.ABC):
     """The part of the registry's `Engine` that both of vLLM's generations have in common."""
 
+    def __init__(self, connectors: Connectors) -> None:
+        self.connectors = connectors
+
     @abc.abstractmethod
     def broadcast(self, method: str, *args: object) -> list[Any]:
         """Calls a method of every worker."""
@@ -63,6 +80,7 @@ class Workers(abc.ABC):
         return self.broadcast(UPDATE, update)
 
     def prepare(self, request: object, path: str, load: LoadRequest) -> list[Prepared]:
+        self.connectors.check()
         request = _with_path(cast("LoRARequest", request), path)
         replies: list[Prepared] = self.broadcast(PREPARE, request, load)
         while any(reply.shard_results is not None for reply in replies):
@@ -91,9 +109,13 @@ def remove_lora(registry_of: RegistryOf, original: Function) -> Function:
 
 
 def pin_lora(registry_of: RegistryOf, original: Function) -> Function:
-    def pin(engine: object, lora_id: int) -> object:
-        registry = registry_of(engine)
-        return original(engine, registry.engine_id_of(lora_id) if registry else lora_id)
+    def pin(engine: EngineCore, lora_id: int) -> object:
+        if (registry := registry_of(engine)) is None:
+            return original(engine, lora_id)
+        if (version := registry.current(lora_id)) and (waiting := waiting_of(engine)):
+            waiting.line.check_pin(version)
+        registry.workers_changed()
+        return original(engine, version.engine_id if version else lora_id)
 
     return pin
 

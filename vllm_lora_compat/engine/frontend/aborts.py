@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import copy
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,8 +10,6 @@ from typing import TYPE_CHECKING, TypeVar
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
-from vllm_lora_compat.engine.frontend.folder.profile import BASE, current
-from vllm_lora_compat.engine.messages import RENDERED_WITH
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import EngineCoreRequest, FrontEnd
@@ -96,10 +93,6 @@ def _abort_waiting(front: FrontEnd, request_ids: set[str] | None) -> None:
 def send_request(original: Function) -> Function:
     async def send(client: object, request: EngineCoreRequest, *args: object, **kwargs: object) -> object:
         if (withheld := _withheld.get()) is None:
-            if request.lora_request and (profile := current.get()) is not BASE:
-                # A reload may end before it arrives, and the core then has to tell.
-                request.lora_request = copy.copy(request.lora_request)
-                request.lora_request.base_model_name = RENDERED_WITH + profile.digest
             return await original(client, request, *args, **kwargs)
         withheld.append(request)
         return None

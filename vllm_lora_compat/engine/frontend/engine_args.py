@@ -71,16 +71,21 @@ def create_engine_config(original: Function) -> Function:
             slots.share_batches(config, len(static), self.max_cpu_loras)
         if not (self.max_cpu_loras or settings.is_audit()):
             slots.hold_all(config, len(static))
+        if getattr(self, _DEFAULT_SLOTS, False) and _loads_at_run_time() and not settings.is_audit():
+            slots.leave_slot_for_reloads(config, self.max_cpu_loras)
         return config
 
     return create
 
 
+def _loads_at_run_time() -> bool:
+    return settings.is_on(f"{package.NAME.upper()}_ALLOW_RUNTIME_LORA_UPDATING")
+
+
 def _requested(static: list[str], rank: int, others: Iterable[str] = ()) -> Deployment:
     if problems := settings.problems():  # a bad value stops start-up, not each load
         raise ValueError(" ".join(problems))
-    loads_at_run_time = settings.is_on(f"{package.NAME.upper()}_ALLOW_RUNTIME_LORA_UPDATING")
-    wishes = policy.wishes_for(static, loads_at_run_time, rank, others)
+    wishes = policy.wishes_for(static, _loads_at_run_time(), rank, others)
     is_offline = late.under_construction("__init__", symbols.OFFLINE) is not None
     with _one_thread():
         return Deployment(wishes, policy.survey(wishes, reading.read_path), is_offline=is_offline)

@@ -1,6 +1,6 @@
 """Adds the version of the adapter that produced an answer to its `system_fingerprint`.
 
-Only the core knows that version, since a reload may come between a request's admission and its first step.
+That is the one that its name was resolved to, unless the core says that it has followed a trainer's update.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.frontend import names
 from vllm_lora_compat.engine.messages import VERSION
 
 if TYPE_CHECKING:
@@ -64,10 +65,11 @@ def answering(original: Function) -> Function:
 
 
 class _Versions:
-    """An answer to several prompts may come from several."""
+    """The prompts of one answer may have ended before and after a trainer's update."""
 
     def __init__(self, handler: OpenAIServingChat) -> None:
         self._handler, self._usual, self._seen = handler, handler.system_fingerprint, dict[str, None]()
+        self._resolved = names.version()  # beam search makes its outputs itself
 
     def watch(self, outputs: object) -> object:
         if isinstance(outputs, list):
@@ -75,7 +77,7 @@ class _Versions:
         if isinstance(outputs, AsyncGenerator):
             return self._watch_stream(outputs)
         output = outputs[1] if isinstance(outputs, tuple) else outputs
-        if (version := getattr(output, _ATTRIBUTE, None)) and version not in self._seen:
+        if (version := getattr(output, _ATTRIBUTE, self._resolved)) and version not in self._seen:
             self._seen[version] = None
             self._handler.system_fingerprint = "-lora-".join([str(self._usual), *self._seen])
         return outputs

@@ -1,42 +1,100 @@
-"""The adapters that a front end need not ask the core about, as of the core's last answer."""
+"""What a front end knows of the core's versions, and which of them its clients' requests still hold."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
-from vllm_lora_compat.adapter import mixes
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.deployment import deployment_of
-from vllm_lora_compat.engine.messages import AdapterInfo
+from vllm_lora_compat.engine.messages import RELEASE, AdapterInfo
 from vllm_lora_compat.engine.process import this_process
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import InputProcessor, LoRARequest
 
+UNRESOLVED = ""  # in place of a digest
+
+
+class Holds:
+    """Those on one id. From its first reload or its unloading, the core is told whenever one of them ends."""
+
+    def __init__(self, lora_id: int) -> None:
+        self.by_digest: WeakValueDictionary[str, Hold] = WeakValueDictionary()
+        self.is_unloaded = False
+        self._lora_id = lora_id
+        self._core: tuple[asyncio.AbstractEventLoop, Callable[..., Awaitable[object]]] | None = None
+
+    def report_to(self, client: object) -> None:
+        self._core = asyncio.get_running_loop(), symbols.CALL_CORE_ASYNC.of(client)
+
+    async def report(self) -> None:
+        # A request that is still unresolved may turn out to have any version.
+        if self._core and UNRESOLVED not in (held := list(self.by_digest)):
+            with contextlib.suppress(Exception):  # a core that has stopped keeps nothing
+                await self._core[1](RELEASE, self._lora_id, held, self.is_unloaded)
+
+    def report_soon(self) -> None:
+        """From any thread."""
+        if self._core:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._core[0].call_soon_threadsafe(lambda: asyncio.ensure_future(self.report()))
+
+
+class Hold:
+    """The core keeps a replaced version for as long as this object lives.
+
+    vLLM has no one place where a client's request ends: it may be a stream, or a job in the background.
+    """
+
+    def __init__(self, holds: Holds) -> None:
+        self._holds = holds
+
+    def __del__(self) -> None:
+        self._holds.report_soon()
+
+
+@dataclass
+class Known:
+    path: str  # that was asked about
+    info: AdapterInfo
+    hold: Hold
+    is_evicted: bool = False
+
 
 class KnownAdapters:
     def __init__(self) -> None:
-        self._by_id: dict[int, tuple[str, AdapterInfo]] = {}  # each only for the path that was asked about
+        self._by_id: dict[int, Known] = {}
+        self._holds: WeakValueDictionary[int, Holds] = WeakValueDictionary()
 
-    def get(self, request: LoRARequest) -> AdapterInfo | None:
-        path, info = self._by_id.get(request.lora_int_id, ("", None))
-        return info if path == reading.path_of(request) else None
+    def get(self, request: LoRARequest) -> Known | None:
+        known = self._by_id.get(request.lora_int_id)
+        return known if known and known.path == reading.path_of(request) else None
 
-    def needs_admission(self, request: LoRARequest) -> bool:
-        """The core drops a mix when it likes, and keeps one for a request that it has admitted."""
-        is_always = symbols.LOAD_INPLACE.of(request) or mixes.is_mix(reading.path_of(request))
-        return bool(is_always) or self.get(request) is None
+    def holds_on(self, lora_id: int) -> Holds:
+        return self._holds.get(lora_id) or self._holds.setdefault(lora_id, Holds(lora_id))
+
+    def hold(self, lora_id: int, digest: str) -> Hold:
+        holds = self.holds_on(lora_id)
+        return holds.by_digest.get(digest) or holds.by_digest.setdefault(digest, Hold(holds))
 
     def record(self, request: LoRARequest, info: AdapterInfo) -> None:
-        self._by_id[request.lora_int_id] = (reading.path_of(request), info)
+        if self.holds_on(request.lora_int_id).is_unloaded:
+            return
+        hold = self.hold(request.lora_int_id, info.digest)
+        self._by_id[request.lora_int_id] = Known(reading.path_of(request), info, hold)
+
+    def note_evicted(self, lora_ids: Iterable[int]) -> None:
+        for known in filter(None, map(self._by_id.get, lora_ids)):
+            known.is_evicted = True
 
     def forget(self, lora_id: int) -> None:
         self._by_id.pop(lora_id, None)
-
-    def keep_only(self, lora_ids: Collection[int]) -> None:
-        self._by_id = {lora_id: self._by_id[lora_id] for lora_id in lora_ids if lora_id in self._by_id}
 
     def workers_changed(self) -> None:
         self._by_id = {}

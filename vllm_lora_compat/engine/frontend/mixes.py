@@ -18,6 +18,7 @@ from vllm_lora_compat.refusal import AdapterRefused, Code
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import (
         ChatCompletionRequest,
+        LoadLoRAAdapterRequest,
         LoRARequest,
         OpenAIServingChat,
         OpenAIServingModels,
@@ -81,6 +82,21 @@ def get_adapters(original: Function) -> Function:
         return mix or original(handler, request, *args, **kwargs)
 
     return get
+
+
+def load_lora_adapter(original: Function) -> Function:
+    """A mix's path gives the ids of its parts, and only the server may choose those."""
+
+    async def load(
+        models: object, request: LoadLoRAAdapterRequest, *args: object, **kwargs: object
+    ) -> object:
+        if mixes.is_mix(request.lora_path or ""):
+            return symbols.ERROR_RESPONSE.get()(
+                str(mixes.not_a_folder(request.lora_path).of(request.lora_name))
+            )
+        return await original(models, request, *args, **kwargs)
+
+    return load
 
 
 def new_request_state(original: Function) -> Function:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRARequest
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.002, 0.2  # seconds; each question is a call to every worker
-_ENGINES_DIFFER = "Other data-parallel engines accepted it, so they differ until it loads on all."
 Ask = Callable[..., Awaitable[Any]]
 Record = Callable[[LoadResult], LoadResult]
 
@@ -32,11 +31,14 @@ class _Question:
 _open: WeakKeyDictionary[object, dict[str, _Question]] = WeakKeyDictionary()  # by client and key
 
 
-async def admit(client: object, adapter: LoRARequest, extras: str | None, record: Record) -> LoadResult:
+async def admit(
+    client: object, adapter: LoRARequest, extras: str | None, holds: bool, record: Record
+) -> LoadResult:
     """Requests for one adapter share a question. The load is cancelled when none of them is left."""
     questions, key = _open.setdefault(client, {}), reading.load_key(adapter)
     if key not in questions or questions[key].task.done():
-        questions[key] = _Question(asyncio.ensure_future(_ask_all(client, adapter, extras, key, record)))
+        asking = _ask_all(client, key, (ADMIT, adapter, extras, key, holds), record)
+        questions[key] = _Question(asyncio.ensure_future(asking))
     question = questions[key]
     question.waiters += 1
     try:
@@ -49,34 +51,38 @@ async def admit(client: object, adapter: LoRARequest, extras: str | None, record
                 del questions[key]
 
 
-async def _ask_all(
-    client: Any, adapter: LoRARequest, extras: str | None, key: str, record: Record
-) -> LoadResult:
-    """Data-parallel engines each take their own time."""
-    cores = (functools.partial(symbols.CALL_ONE_CORE.of(client), engine=each) for each in client.core_engines)
-    replies = await asyncio.gather(*(_ask_one(ask, adapter, extras, key) for ask in cores))
-    reply = next((each for each in replies if each.refusal), replies[0])
-    if (
-        not reply.refusal
-        and len({each.info.digest for each in replies if each.info and each.info.has_files}) > 1
-    ):
-        reply = replace(reply, info=None, refusal=Refusal.of(changed_while_read()))
-    if reply.refusal and any(each.outcome for each in replies):
-        remedy = f"{reply.refusal.remedy} {_ENGINES_DIFFER}"
-        reply = replace(reply, refusal=replace(reply.refusal, remedy=remedy))
+async def _ask_all(client: Any, key: str, question: tuple[object, ...], record: Record) -> LoadResult:
+    """Data-parallel engines each take their own time, and none commits until all have read the same files."""
+    cores = [functools.partial(symbols.CALL_ONE_CORE.of(client), engine=each) for each in client.core_engines]
+    try:
+        replies = await asyncio.gather(*(_ask_one(ask, *question, len(cores) == 1) for ask in cores))
+        reply = _agreed(replies)
+        if not reply.refusal and any(each.is_uncommitted for each in replies):
+            reply = _agreed(await asyncio.gather(*(_ask_one(ask, *question, True) for ask in cores)))
+    except asyncio.CancelledError:
+        await _cancel(cores, key)
+        raise
+    if reply.refusal and len(cores) > 1:
+        await _cancel(cores, key)
     return record(reply)
 
 
-async def _ask_one(ask: Ask, adapter: LoRARequest, extras: str | None, key: str) -> LoadResult:
-    delay = _FIRST_DELAY
-    try:
-        # Shielded, since the engine's client does not expect a call to be given up.
-        while (
-            reply := LoadResult.from_wire(await asyncio.shield(ask(ADMIT, adapter, extras, key)))
-        ).is_pending:
-            await asyncio.sleep(delay)
-            delay = min(1.3 * delay, _LONGEST_DELAY)
-    except asyncio.CancelledError:
-        await asyncio.shield(ask(CANCEL, key))
-        raise
+def _agreed(replies: list[LoadResult]) -> LoadResult:
+    reply = next((each for each in replies if each.refusal), replies[0])
+    digests = {each.info.digest for each in replies if each.info and each.info.has_files}
+    if not reply.refusal and len(digests) > 1:
+        return replace(reply, info=None, refusal=Refusal.of(changed_while_read()))
     return reply
+
+
+# The calls are shielded, since the engine's client does not expect one to be given up.
+async def _ask_one(ask: Ask, *question: object) -> LoadResult:
+    delay = _FIRST_DELAY
+    while (reply := LoadResult.from_wire(await asyncio.shield(ask(*question)))).is_pending:
+        await asyncio.sleep(delay)
+        delay = min(1.3 * delay, _LONGEST_DELAY)
+    return reply
+
+
+async def _cancel(cores: Sequence[Ask], key: str) -> None:
+    await asyncio.shield(asyncio.gather(*(ask(CANCEL, key) for ask in cores)))

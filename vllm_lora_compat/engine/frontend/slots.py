@@ -1,4 +1,4 @@
-"""Raises the defaults of --max-loras and --max-cpu-loras for the start-up adapters."""
+"""Raises the defaults of --max-loras and --max-cpu-loras."""
 
 from __future__ import annotations
 
@@ -57,6 +57,15 @@ def share_batches(config: VllmConfig, named: int, on_host: int | None) -> None:
             slots * size / 2**20,
             100 * MEMORY_SHARE,
         )
+
+
+def leave_slot_for_reloads(config: VllmConfig, on_host: int | None) -> None:
+    """For a server that loads adapters at run time. Other nodes may not have been told that it does."""
+    lora = config.lora_config
+    assert lora is not None
+    if lora.max_loras == 1 and on_host != 1 and not deployment_of(lora).features.has_other_nodes:
+        lora.max_loras, lora.max_cpu_loras = 2, max(lora.max_cpu_loras or 0, 2)
+        logger.info("Raised --max-loras to 2, so that an adapter's old version does not hold up the new one.")
 
 
 def _has_experts(config: VllmConfig) -> bool:

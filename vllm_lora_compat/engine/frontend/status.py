@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from vllm_lora_compat.engine.compat import releases, symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.core import scheduling
-from vllm_lora_compat.engine.frontend.admission import profiles_in
+from vllm_lora_compat.engine.frontend.resolving import profiles_in
 from vllm_lora_compat.engine.messages import STATUS, Status
 from vllm_lora_compat.engine.process import this_process
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,6 @@ from vllm_lora_compat.engine.worker.attach.slot_layers import Writable
 from vllm_lora_compat.engine.worker.store.loaded import Loaded, part_of
 from vllm_lora_compat.engine.worker.store.loads import Loads
 from vllm_lora_compat.engine.worker.store.versions import Store
-from vllm_lora_compat.layers.pool import Pool
 from vllm_lora_compat.plan.capacity.room import POOL_IS_FULL, Room
 from vllm_lora_compat.plan.description import ServedModel
 
@@ -40,7 +40,7 @@ class WorkerState:
     routes_encoders: bool = False
     follows_prompts: bool = False  # the runner is one that can serve virtual tokens and invocations
     is_warm: bool = False
-    _pool_users: dict[Pool, set[tuple[int, str]]] = field(default_factory=dict)  # ids, with their digests
+    _in_pools: dict[int, Mapping[str, int]] = field(default_factory=dict)  # by id, least recently used first
     _written: dict[int, list[Writable]] = field(default_factory=dict)
 
     def encoder_slot(self, request: LoRARequest | None) -> int:
@@ -51,14 +51,20 @@ class WorkerState:
             self.manager.activate_adapter(lora.id)
         return self.manager.lora_index_to_id.index(lora.id)
 
-    def claim_pools(self, lora_id: int, loaded: Loaded) -> None:
-        """A full pool would stop a step. Only a program that holds the engine can bring further adapters."""
-        pools = [layer for layer, _ in loaded.writes if isinstance(layer, Pool)]
-        user = {(lora_id, loaded.info.digest)}
-        if any(len(self._pool_users.get(pool, set()) | user) > pool.layer.slots for pool in pools):
-            raise POOL_IS_FULL.copy()
-        for pool in pools:
-            self._pool_users.setdefault(pool, set()).update(user)
+    def make_pooled_room(self, lora_id: int) -> None:
+        """Before it is activated. As with slots, the adapter that was used longest ago gives way."""
+        self._in_pools.pop(lora_id, None)
+        if not ((loaded := part_of(self.manager.list_adapters().get(lora_id))) and loaded.info.pools):
+            return
+        active = self.manager.lora_index_to_id
+        self._in_pools = {i: pools for i, pools in self._in_pools.items() if i in active}
+        for name, room in loaded.info.pools.items():
+            users = [i for i, pools in self._in_pools.items() if name in pools and i in active]
+            if len(users) >= room:
+                if not (idle := [i for i in users if i not in pinned_in(self.manager)]):
+                    raise POOL_IS_FULL.copy()  # never in a step, whose adapters the core has counted
+                self.manager.deactivate_adapter(idle[0])
+        self._in_pools[lora_id] = loaded.info.pools
 
     def fill_slot(self, slot: int, loaded: Loaded | None) -> None:
         for layer in self._written.pop(slot, []):
@@ -82,6 +88,10 @@ class WorkerState:
                 self.manager.remove_adapter(lora_id)
         for slot in list(self._written):
             self.fill_slot(slot, None)
+
+
+def pinned_in(manager: LoRAModelManager) -> set[int]:
+    return set(symbols.PINNED.of(symbols.ACTIVE_ADAPTERS.of(manager), ()))
 
 
 def state_of(manager: object) -> WorkerState | None:

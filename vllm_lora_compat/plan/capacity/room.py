@@ -175,9 +175,7 @@ def fit_to_room(
     for (name, feature), size in plan.needs().items():
         module = model.modules[name]
         obstacle = module.obstacle or room.obstacles.get((name, feature))
-        if is_mix and feature is Feature.ROWS and name in room.pools:
-            blocked[name] = POOL_IS_FULL
-        elif obstacle and obstacle.code is not Code.NO_ROOM:
+        if obstacle and obstacle.code is not Code.NO_ROOM:
             blocked[name] = obstacle
         elif module.is_local and size > room.sizes.get((name, feature), 0):
             lacking[name, feature] = size

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import Function
-from vllm_lora_compat.engine.messages import UNLOAD
+from vllm_lora_compat.engine.frontend import admission, resolving
+from vllm_lora_compat.engine.frontend.known import known_to
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import OpenAIServingModels, UnloadLoRAAdapterRequest
@@ -18,9 +19,15 @@ def unload_lora_adapter(original: Function) -> Function:
     ) -> object:
         adapter = models.lora_requests.get(request.lora_name)
         response = await original(models, request, *args, **kwargs)
-        ask = symbols.CALL_CORE_ASYNC.of(symbols.ASYNC_CORE.of(models.engine_client))
-        if ask and adapter and isinstance(response, str):
-            await ask(UNLOAD, adapter.lora_int_id)
+        front: Any = models.engine_client
+        client = symbols.ASYNC_CORE.of(front)
+        if symbols.CALL_CORE_ASYNC.name_on(client) and adapter and isinstance(response, str):
+            processor = resolving.processor_of(front)
+            holds = known_to(processor).holds_on(adapter.lora_int_id)
+            admission.forget(processor, adapter.lora_int_id)
+            holds.is_unloaded = True
+            holds.report_to(client)
+            await holds.report()
         return response
 
     return unload

@@ -14,8 +14,10 @@ from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import folder_symbols, symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.core import requests
+from vllm_lora_compat.engine.core.connectors import connectors_of
 from vllm_lora_compat.engine.core.eviction import Limits
-from vllm_lora_compat.engine.core.registry import Registry, Version
+from vllm_lora_compat.engine.core.registry import Registry, Terms
+from vllm_lora_compat.engine.core.versions import Version
 from vllm_lora_compat.engine.core.workers import Workers, bound_to, source_of
 from vllm_lora_compat.engine.frontend import metrics
 from vllm_lora_compat.engine.frontend.folder import weights_only
@@ -83,9 +85,9 @@ def _admit(engine: V0Engine, request: LoRARequest) -> tuple[Version, Profile]:
     try:
         profile = profiles.find(request) if profiles else BASE
         extras = profiles.digest_if_new(request, profile) if profiles else None
-        found = registry.admit(source_of(request, extras), reading.load_key(request))
-        assert found is not None
-        version, is_loaded = found
+        found = registry.admit(source_of(request, extras), Terms(reading.load_key(request)))
+        assert found and found.version
+        version, is_loaded = found.version, found.is_loaded
         if profiles and profiles.lacks(request, profile, version.info):
             profile = profiles.find(request, again=True)
         profile = profiles.keep(request, profile, version.info, is_loaded) if profiles else BASE
@@ -96,7 +98,7 @@ def _admit(engine: V0Engine, request: LoRARequest) -> tuple[Version, Profile]:
         outcome = PARTIAL if version.info.is_partial else SERVED
         metrics.count_load(outcome, "", time.monotonic() - started, registry.memory_bytes())
         if profiles:
-            profiles.trim(set(registry.ready_ids()))
+            profiles.note_evicted(registry.evicted, request.lora_int_id)
     return version, profile
 
 
@@ -118,6 +120,7 @@ def registry_of(engine: V0Engine) -> Registry | None:
 
 class _Engine(Workers):
     def __init__(self, engine: V0Engine) -> None:
+        super().__init__(connectors_of(getattr(engine, "vllm_config", None), has_salts=False))
         self._engine: V0Engine = weakref.proxy(engine)
 
     def reaches_all(self) -> bool:
@@ -138,8 +141,11 @@ class _Engine(Workers):
             for queue in (scheduler.running, scheduler.swapped, scheduler.waiting):
                 yield from (group.lora_request for group in queue)
 
-    def is_running(self, engine_id: int) -> bool:
-        return True
+    def has_line(self) -> bool:
+        return False
 
-    def move_waiting(self, engine_id: int, version: Version) -> None:
-        """These releases cannot reload in place, so no request is meant to move."""
+    def follows_reloads(self) -> bool:
+        return False
+
+    def follow(self, version: Version) -> None:
+        """A request's keys were fixed as it arrived."""

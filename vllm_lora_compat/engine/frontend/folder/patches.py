@@ -1,13 +1,15 @@
 """The rows of the patch table that apply the rest of an adapter's folder."""
 
-from vllm_lora_compat.engine.compat import folder_symbols
+from vllm_lora_compat.engine.compat import folder_symbols, symbols
 from vllm_lora_compat.engine.compat.patching.patch import SOURCE, Patch, Target
 from vllm_lora_compat.engine.compat.releases import FIRST_WITH_FOLDERS, Range
+from vllm_lora_compat.engine.frontend import names
 from vllm_lora_compat.engine.frontend.folder import (
     answers,
     chat_checks,
     pooling,
     rendering,
+    routes,
     templates,
     weights_only,
 )
@@ -17,9 +19,10 @@ PATCHES = (
         "adapter-folder",
         (
             Target(folder_symbols.START_PROCESSOR, rendering.start_processor),
-            Target(folder_symbols.CHECK_MODEL, rendering.check_model, ("request",)),
+            Target(folder_symbols.CHECK_MODEL, routes.check_model, ("request",)),
+            Target(symbols.GET_ADAPTERS, names.get_adapters, ("request",)),
             *(
-                Target(symbol, rendering.create_answer, ("request",))
+                Target(symbol, routes.create_answer, ("request",))
                 for symbol in (
                     *(
                         folder_symbols.CREATE_CHAT,

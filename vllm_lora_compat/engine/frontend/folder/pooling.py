@@ -12,7 +12,7 @@ from vllm_lora_compat.engine.compat import pooling_symbols, symbols
 from vllm_lora_compat.engine.compat.package import Function
 from vllm_lora_compat.engine.compat.patching.journal import Journal
 from vllm_lora_compat.engine.compat.patching.patch import Target
-from vllm_lora_compat.engine.frontend.folder import pooling_inputs, pooling_params, rendering
+from vllm_lora_compat.engine.frontend.folder import pooling_inputs, pooling_params, routes
 from vllm_lora_compat.engine.frontend.folder.pooling_params import (
     DIMENSIONS,
     IS_RAW,
@@ -125,7 +125,7 @@ def load_lora_model(original: Function) -> Function:
 
 
 TARGETS = (
-    Target(pooling_symbols.CHECK_POOLING_MODEL, rendering.check_model, ("request",)),
+    Target(pooling_symbols.CHECK_POOLING_MODEL, routes.check_model, ("request",)),
     Target(pooling_symbols.PREPROCESS, pooling_inputs.preprocess, ("io_processor", "ctx")),
     Target(pooling_symbols.RENDER_FOR_POOLING, pooling_inputs.render_text, ("render_params",)),
     Target(pooling_symbols.RENDER_PAIR, pooling_inputs.render_pair, ("render_params",)),

@@ -48,7 +48,9 @@ class Profiles(Applying):
 
     def is_in_doubt(self, request: LoRARequest) -> bool:
         """Its id has had weights, which the workers may or may not still hold."""
-        return request.lora_int_id in self._by_id and not (self._known.get(request) or request.load_inplace)
+        known = self._known.get(request)
+        is_held = known and not known.is_evicted
+        return request.lora_int_id in self._by_id and not (is_held or request.load_inplace)
 
     def _fill(self, profile: Profile, saved: Extras, files: Documents, findings: Findings) -> None:
         super()._fill(profile, saved, files, findings)

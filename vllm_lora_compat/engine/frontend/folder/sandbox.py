@@ -4,7 +4,8 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 
 from vllm_lora_compat import channel
@@ -18,6 +19,10 @@ _START_SECONDS, _MOST_IDLE = 120, 4
 
 class TemplateFailed(ValueError):
     pass
+
+
+class ProcessStopped(TemplateFailed):
+    """That may have been the template's doing, or anything else's on the machine."""
 
 
 class _Parent:
@@ -52,16 +57,26 @@ def render(template: str, conversation: object, **variables: object) -> str:
 
 
 def _ask(only_compiles: bool, arguments: Mapping[str, object]) -> str:
-    """A process ends when its connection is dropped."""
     try:
-        channel.send(process := _take(), {"only_compiles": only_compiles, "arguments": arguments})
+        return _ask_once(_take, only_compiles, arguments)
+    except ProcessStopped:
+        return _ask_once(_parent.fork, only_compiles, arguments)
+
+
+def _ask_once(take: Callable[[], Connection], only_compiles: bool, arguments: Mapping[str, object]) -> str:
+    """A process ends when its connection is dropped."""
+    started = time.monotonic()
+    try:
+        channel.send(process := take(), {"only_compiles": only_compiles, "arguments": arguments})
         if not process.poll(_START_SECONDS):
             raise TimeoutError
         reply, _ = channel.receive(process)
     except TypeError as error:
         raise TemplateFailed(f"it cannot be given one of the request's values: {error}") from None
     except (OSError, EOFError, ValueError):
-        raise TemplateFailed("the process that renders it stopped, or did not answer in time") from None
+        if time.monotonic() - started >= PATIENCE_SECONDS:
+            raise TemplateFailed("the process that renders it did not answer in time") from None
+        raise ProcessStopped("the process that renders it stopped") from None
     if len(_idle) < _MOST_IDLE:
         _idle.append(process)
     if "error" in reply:

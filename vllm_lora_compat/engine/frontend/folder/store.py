@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +37,7 @@ class Store(abc.ABC):
         self.served = served
         self._by_id: dict[int, Profile] = {}
         self._paths: dict[int, str] = {}
+        self._evicted: dict[bool, dict[int, None]] = {False: {}, True: {}}  # by whether they are large
         self._reads: dict[str, Future[Profile]] = {}  # in progress, by key
 
     @abc.abstractmethod
@@ -93,7 +94,6 @@ class Store(abc.ABC):
             return profile
         else:
             self._log(request, profile)
-        self._by_id.pop(request.lora_int_id, None)  # so that the most recent comes last
         self._by_id[request.lora_int_id], self._paths[request.lora_int_id] = profile, reading.path_of(request)
         return profile
 
@@ -103,13 +103,23 @@ class Store(abc.ABC):
     def forget(self, lora_id: int) -> None:
         self._by_id.pop(lora_id, None)
         self._paths.pop(lora_id, None)
+        for evicted in self._evicted.values():
+            evicted.pop(lora_id, None)
 
-    def trim(self, ready: set[int]) -> None:
-        """The others are read again when they are asked for, and refused if their files have changed."""
-        evicted = [each for each in self._by_id if each not in ready]
-        large = [each for each in evicted if self._by_id[each].is_large]
-        for lora_id in (*evicted[:-_MOST_EVICTED], *large[:-_MOST_LARGE]):
-            self.forget(lora_id)
+    def kept(self, request: LoRARequest, info: AdapterInfo | None) -> Profile | None:
+        """If it belongs to this version."""
+        profile = self._kept(request)
+        return profile if profile and info and info.extras in (None, profile.digest) else None
+
+    def note_evicted(self, lora_ids: Iterable[int], asked_for: int) -> None:
+        """Past the limits, a folder is read again when it is asked for, and refused if it has changed."""
+        for lora_id in lora_ids:
+            if profile := self._by_id.get(lora_id):
+                self._evicted[profile.is_large].setdefault(lora_id)
+        for is_large, evicted in self._evicted.items():
+            evicted.pop(asked_for, None)
+            while len(evicted) > (_MOST_LARGE if is_large else _MOST_EVICTED):
+                self.forget(next(iter(evicted)))
 
     def _kept(self, request: LoRARequest) -> Profile | None:
         is_known = self._paths.get(request.lora_int_id) == reading.path_of(request)

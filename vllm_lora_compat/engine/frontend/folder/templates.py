@@ -43,9 +43,12 @@ class Template(str):
         """Measured, since a template may name tools or images and still leave them out."""
 
         def rendered(content: object, **more: object) -> str:
-            with contextlib.suppress(sandbox.TemplateFailed):
+            try:
                 return sandbox.render(str(self), [{"role": "user", "content": content}], **_SPECIAL, **more)
-            return ""
+            except sandbox.ProcessStopped:
+                raise
+            except sandbox.TemplateFailed:
+                return ""
 
         words = [{"type": "text", "text": "Hello"}]
         shown = (
@@ -69,6 +72,11 @@ def checked(text: str, file: str = TEMPLATE_FILE) -> Template:
             raise sandbox.TemplateFailed(f"it is longer than {limits.TEMPLATE_LENGTH:,} characters")
         sandbox.check_compiles(text)
         template.shows  # noqa: B018  # now, and not in a request
+    except sandbox.ProcessStopped as error:  # which says nothing certain about the template
+        cause = f"the chat template in {file} could not be checked, as {error}"
+        raise AdapterRefused(
+            Code.BAD_FILE, cause, "Load it again. If that fails too, correct the file."
+        ) from None
     except sandbox.TemplateFailed as error:
         template.fault = printable(error)
     _checked[key] = template

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from concurrent import futures
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ from vllm_lora_compat.engine.messages import (
     StoreUpdate,
 )
 from vllm_lora_compat.engine.worker.loading import manager_hooks
-from vllm_lora_compat.engine.worker.state import WorkerState, state_of
+from vllm_lora_compat.engine.worker.state import WorkerState, pinned_in, state_of
 from vllm_lora_compat.engine.worker.store.loaded import part_of
 from vllm_lora_compat.engine.worker.store.loads import Load
 from vllm_lora_compat.refusal import AdapterRefused, printable
@@ -49,7 +50,7 @@ def prepare(worker: WorkerBase, request: LoRARequest, asked: LoadRequest) -> Pre
     if (load := state.loads.by_id.get(asked.load_id)) is None:
         load = state.loads.by_id[asked.load_id] = _begin(worker_manager, state, request, asked)
     _advance(state, load, asked)
-    if load.running and not load.running.done():
+    if not load.has_ended or (load.running and not load.running.done()):
         load.report()
         return Prepared()
     loaded = part_of(load.lora)
@@ -72,6 +73,8 @@ def _begin(
     worker_manager: WorkerLoRAManager, state: WorkerState, request: LoRARequest, asked: LoadRequest
 ) -> Load:
     load = Load(request, lambda: worker_manager._load_adapter(request), state.base_version, asked.may_share)
+    kept = {lora_id: state.store.as_read(*version) for lora_id, version in asked.made_from.items()}
+    load.made_from = {lora_id: as_read for lora_id, as_read in kept.items() if as_read}
     entry = state.store.entries.get(asked.stored_as)
     if lora := state.manager.list_adapters().get(asked.stored_as) or (entry and entry.in_memory):
         load.lora, load.was_in_memory = lora, True
@@ -86,14 +89,19 @@ def _advance(state: WorkerState, load: Load, asked: LoadRequest) -> None:
         load.shard_results |= asked.shard_results
         futures.wait([load.running] if load.running else [])
         load.own_results = load.running = None
+    if load.is_stopped and load.running:
+        futures.wait([load.running] if asked.waits else [])
+        if load.running.done():
+            load.running = None
     if not asked.is_asleep:
         state.loads.turns.start_due()
     if asked.waits and load.running and load.running.cancel():  # it was still waiting for its turn
         load.running = None
     if load.running:
         futures.wait([load.running] if asked.waits else [])
-    elif not (load.lora or load.refusal or load.own_results is not None):
+    elif not load.has_ended:
         load.is_asleep = asked.is_asleep
+        load.claim, load.has_claim, load.is_stopped = threading.Lock(), False, False
         if asked.waits or (device.type not in ("cpu", "cuda") and not asked.is_asleep):
             load.attempt()  # other runtimes may belong to one thread
         elif not asked.is_asleep:
@@ -111,10 +119,10 @@ def update(worker: WorkerBase, asked: StoreUpdate) -> StoreReport:
     for lora_id in asked.replaced | asked.forgotten:
         state.manager.remove_adapter(lora_id)
     for lora_id in asked.to_disk:
-        if lora := state.store.entries[lora_id].in_memory:
+        if (entry := state.store.entries.get(lora_id)) and (lora := entry.in_memory):
             state.manager._create_merged_loras_inplace(lora)  # or a step could change it as it is written
     state.store.update(asked)
-    return state.store.report(state.manager.list_adapters())
+    return state.store.report(state.manager.list_adapters(), pinned_in(state.manager))
 
 
 def _end(state: WorkerState, load: Load, lora_id: int) -> None:
@@ -131,7 +139,7 @@ def finish(worker: WorkerBase) -> None:
     """Before the base weights leave the device."""
     worker_manager = _manager_of(worker)
     if state := state_of(worker_manager and worker_manager._adapter_manager):
-        state.loads.turns.wait_for_running()
+        state.loads.wait_for_users_of_weights()
 
 
 def _try_loading(
@@ -154,7 +162,8 @@ def _report_cache(manager: LoRAModelManager | None, asked: StoreUpdate) -> Store
     for lora_id in asked.forgotten if manager else ():
         symbols.REMOVE_ADAPTER.of(manager)(lora_id)
     known = {*asked.ended_loads.values(), *asked.in_use, *(manager.list_adapters() if manager else ())}
-    return StoreReport(dict.fromkeys(known, Stored()))
+    pinned = pinned_in(manager) if manager else set()
+    return StoreReport({each: Stored(is_pinned=each in pinned) for each in known}, is_whole=True)
 
 
 def _manager_of(worker: WorkerBase) -> WorkerLoRAManager | None:

@@ -6,11 +6,12 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from vllm_lora_compat import settings
-from vllm_lora_compat.adapter import mixes
+from vllm_lora_compat.adapter import limits, mixes
 from vllm_lora_compat.adapter.base_names import is_same_model
+from vllm_lora_compat.adapter.digests import Digests
 from vllm_lora_compat.adapter.saved import Adapter
 from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
@@ -21,6 +22,7 @@ from vllm_lora_compat.engine.worker.loading import engine_loader, folder_check, 
 from vllm_lora_compat.engine.worker.model import base_weights
 from vllm_lora_compat.engine.worker.state import UNREADABLE, WorkerState, state_of
 from vllm_lora_compat.engine.worker.store import loads
+from vllm_lora_compat.engine.worker.store.as_read import AsRead
 from vllm_lora_compat.engine.worker.store.loaded import Loaded
 from vllm_lora_compat.mappers.heads import is_in_head
 from vllm_lora_compat.plan import merging, mixing
@@ -72,10 +74,8 @@ def _asks_for_own_format(worker_manager: WorkerLoRAManager, request: LoRARequest
 def _load(
     worker_manager: WorkerLoRAManager, state: WorkerState, request: LoRARequest, original: Function
 ) -> LoRAModel:
-    findings, deployment, weights = Findings(), state.layers.live.deployment, state.served.base
-    assert isinstance(weights, base_weights.EngineWeights)
-    adapter, digests = reading.read_request(request, findings, deployment.trusts)
-    folder_check.check_in_worker(deployment, request, weights.checkpoint.config_folder, findings)
+    findings, deployment = Findings(), state.layers.live.deployment
+    adapter, digests, as_read = _read(state, request, findings)
     served = _as_it_is_now(as_served_to(request, adapter, state.served), [adapter])
     plan = _judge(request, adapter, served, state.room, findings, digests)
     is_partial = settings.mode() == "partial" and (plan.changes or plan.elsewhere)
@@ -96,23 +96,42 @@ def _load(
     loaded = lora_model.build(state, plan, lora, is_partial=refusal is not None)
     _add_old_engine_parts(worker_manager, adapter, lora, request, original)
     loaded.info = reading.with_version(replace(loaded.info, **shown), request, digests())  # type: ignore[arg-type]
-    loaded.uses_base = uses_base
+    loaded.uses_base, loaded.as_read = uses_base, as_read
     return _finished(state, request, lora, loaded, findings)
+
+
+def _read(
+    state: WorkerState, request: LoRARequest, findings: Findings, may_keep: bool = True
+) -> tuple[Adapter, Callable[[], Digests | None], AsRead | None]:
+    """From the version where that was kept, and otherwise from its folder. The last is what to keep now."""
+    if load := loads.current():
+        kept = load.made_from.get(request.lora_int_id)
+    else:
+        entry = state.store.entries.get(request.lora_int_id)
+        kept = entry.as_read if entry and state.store.is_in_step else None
+    if kept:
+        return kept.adapter(findings), kept.digests, None
+    deployment, weights = state.layers.live.deployment, state.served.base
+    assert isinstance(weights, base_weights.EngineWeights)
+    adapter, digests = reading.read_request(request, findings, deployment.trusts)
+    folder_check.check_in_worker(deployment, request, weights.checkpoint.config_folder, findings)
+    is_wanted = _uses_base(adapter) or this_process.exact_mode_has("mixes")
+    if not (may_keep and is_wanted) or reading.is_in_memory(request) or adapter.has_engine_tables:
+        return adapter, digests, None
+    as_read = AsRead(adapter, findings, digests)
+    return adapter, digests, as_read if as_read.size <= limits.disk_allowance(deployment.workers) else None
 
 
 def _load_mix(
     worker_manager: WorkerLoRAManager, state: WorkerState, request: LoRARequest, parts: list[mixes.Part]
 ) -> LoRAModel:
-    """From its adapters' files. The registry makes sure that those are the versions that it serves."""
-    findings, deployment, weights = Findings(), state.layers.live.deployment, state.served.base
-    assert isinstance(weights, base_weights.EngineWeights)
-    weighted, found = [], []
+    """The registry makes sure that its adapters are the versions that were asked for."""
+    findings, weighted, found = Findings(), [], []
     for part in parts:
-        adapter, digests = reading.read_files(part.name, part.path, findings, deployment.trusts)
         own = reading.request_for(part.name, part.lora_id, part.path)
-        folder_check.check_in_worker(deployment, own, weights.checkpoint.config_folder, findings)
+        adapter, digests, _ = _read(state, own, findings, may_keep=False)
         weighted.append(mixing.Weighted(part.name, adapter, part.weight))
-        found.append(digests())
+        found.append(cast("Digests", digests()))
     served = _as_it_is_now(state.served, [each.adapter for each in weighted])
     plan = mixing.judge(weighted, served, state.room, findings)
     if refusal := findings.refusal():
@@ -136,7 +155,8 @@ def _load_mix(
 def _as_it_is_now(served: ServedModel, adapters: list[Adapter]) -> ServedModel:
     if any(adapter.uses_base for adapter in adapters) and this_process.has_lost("base-files"):
         raise unreadable("the plugin cannot tell which files this engine loaded them from")
-    load = loads.current()
+    if load := loads.current():
+        load.claim_weights()
     return base_weights.without_the_device(served) if load and load.is_asleep else served
 
 
@@ -148,7 +168,6 @@ def _finished(
     state: WorkerState, request: LoRARequest, lora: LoRAModel, loaded: Loaded, findings: Findings
 ) -> LoRAModel:
     state.manager._create_merged_loras_inplace(lora)  # its checks, before any request runs
-    state.claim_pools(request.lora_int_id, loaded)
     if symbols.TENSOR_RANK.get()() == 0:
         name = printable(request.lora_name)
         notes = "".join(f"; {note}" for note in findings.notes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,6 +15,7 @@ from vllm_lora_compat.engine.worker.attach.slot_layers import Writable
 from vllm_lora_compat.engine.worker.model.obstacles import unsupported
 from vllm_lora_compat.engine.worker.state import WorkerState
 from vllm_lora_compat.engine.worker.store.loaded import Loaded, set_part
+from vllm_lora_compat.layers.pool import Pool
 from vllm_lora_compat.plan.convert import overflow
 from vllm_lora_compat.plan.convert.planner import Plan
 from vllm_lora_compat.plan.description import Kind, Region
@@ -50,7 +52,8 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel, is_partial: bool) -> 
     attached: set[int] = set()
     may_pin = symbols.MAY_PIN.of(symbols.PLATFORM.get())
     pins = state.layers.builder.layout.device.type == "cuda" and may_pin and may_pin()
-    loaded = Loaded([], info, is_pinned=bool(pins))
+    pools: dict[str, int] = {}
+    loaded = Loaded([], replace(info, pools=pools), is_pinned=bool(pins))
     for module in list(plan.changes):
         for change in plan.changes.pop(module) if model.modules[module].is_local else ():
             try:
@@ -68,6 +71,8 @@ def build(state: WorkerState, plan: Plan, lora: LoRAModel, is_partial: bool) -> 
                     getattr(getattr(holder.layer, "layer", holder.layer), "scale", 1.0),
                 )
                 values = holder.prepare(change)
+                if isinstance(holder.layer, Pool):
+                    pools[module] = holder.layer.layer.slots
                 loaded.writes.append((holder.layer, tuple(map(_pinned, values)) if pins else values))
             except AdapterRefused as refusal:
                 faults.fault(module, refusal)

@@ -52,6 +52,8 @@ def _load_adapter(state: WorkerState, usual: Function, lora_request: LoRARequest
         lora: LoRAModel = usual(lora_request)
         if part_of(lora) is None:
             engine_loader.check_trainers(lora_request)
+            if load := loads.current():
+                load.claim_weights()
             loaded = trainer_loaders.adopt(state, lora, lora_request.lora_name)
             loaded.info = reading.with_version(loaded.info, lora_request)
         if is_direct and state.store.is_in_step:
@@ -75,9 +77,9 @@ def _check_is_unchanged(state: WorkerState, lora: LoRAModel) -> None:
 
 def check_memory(state: WorkerState, lora: LoRAModel) -> None:
     cached = state.manager.list_adapters()
-    others = [size_of(other) for lora_id, other in cached.items() if lora_id != lora.id]
-    evicted = others[0] if others and len(others) >= state.manager.capacity else 0
-    size = sum(others) - evicted + size_of(lora)
+    is_full = len(cached) - (lora.id in cached) >= state.manager.capacity
+    leaving = [cached.get(lora.id), next(iter(cached.values())) if is_full else None]
+    size = state.store.cached_bytes(cached) - sum(map(size_of, leaving)) + size_of(lora)
     limits.check_memory("it and the other cached adapters", size, state.layers.live.deployment.workers)
 
 

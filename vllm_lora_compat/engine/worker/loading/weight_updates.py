@@ -84,8 +84,7 @@ def _replaced(state: WorkerState, model_config: ModelConfig | None) -> None:
     if derived and state.layers.live.deployment.features.keeps_slots_equal:
         _give_up_equal_slots(state, derived)
     for lora_id in derived:
-        if entry := state.store.entries.get(lora_id):
-            entry.in_memory = entry.spill = None
+        state.store.drop_weights(lora_id)
         state.manager.remove_adapter(lora_id)
     this_process.workers_changed()
     if derived:

@@ -75,7 +75,7 @@ def _failure(state: WorkerState, shape: LayerShape) -> str:
     from vllm_lora_compat.layers.linear_kernels import check  # it imports Triton
 
     platform = symbols.PLATFORM.get()
-    has_graphs = symbols.SUPPORTS_GRAPHS.of(platform, platform.is_cuda)()
+    has_graphs = (symbols.SUPPORTS_GRAPHS.of(platform) or platform.is_cuda)()
     try:
         check(shape, in_graph=has_graphs and not state.layers.live.deployment.features.is_eager)
     except Exception as error:  # Triton may raise anything, and the engine's kernels serve as well

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
 def activate_adapter(original: Function) -> Function:
     def activate(manager: LoRAModelManager, lora_id: int) -> object:
+        if (state := state_of(manager)) and state.room.pools:
+            state.make_pooled_room(lora_id)
         is_new = original(manager, lora_id)
-        if is_new and (state := state_of(manager)):
+        if is_new and state:
             lora = manager.list_adapters()[lora_id]
             state.fill_slot(manager.lora_index_to_id.index(lora_id), part_of(lora))
             manager._last_mapping = None  # old releases keep the indices when only the slots have moved

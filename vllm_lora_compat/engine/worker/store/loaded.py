@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from vllm_lora_compat.engine.messages import AdapterInfo
 from vllm_lora_compat.engine.worker.attach.slot_layers import Writable
+from vllm_lora_compat.engine.worker.store.as_read import AsRead
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel
@@ -21,6 +22,7 @@ class Loaded:
     is_merged: bool = False
     is_pinned: bool = False
     uses_base: bool = False  # some of it was worked out from the base model's weights
+    as_read: AsRead | None = None  # until the store takes it
 
 
 _parts: WeakKeyDictionary[LoRAModel, Loaded] = WeakKeyDictionary()

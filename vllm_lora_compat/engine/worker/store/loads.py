@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import torch
 
@@ -20,6 +21,7 @@ from vllm_lora_compat.engine import reading
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.messages import Refusal, ShardResults
+from vllm_lora_compat.engine.worker.store.as_read import AsRead
 from vllm_lora_compat.engine.worker.store.turns import Turns
 from vllm_lora_compat.plan.convert.deriving import Derivations, Exchange, Name, Task
 from vllm_lora_compat.plan.memo import Memo
@@ -36,7 +38,7 @@ _current: ContextVar[Load | None] = ContextVar("load", default=None)
 
 
 class _Interrupted(Exception):
-    """The load was cancelled, or has results for the other workers."""
+    """The load was cancelled, has to wait for the engine to wake, or has results for the other workers."""
 
 
 @dataclass(eq=False)
@@ -46,6 +48,7 @@ class Load:
     base_version: int = 0
     may_share: bool = False
     is_asleep: bool = False
+    made_from: dict[int, AsRead] = field(default_factory=dict)  # by the ids in the request
     # At most one of these three is set, once an attempt has ended.
     lora: LoRAModel | None = None
     refusal: Refusal | None = None
@@ -59,6 +62,10 @@ class Load:
     progress: str = "waiting for its turn"
     running: futures.Future[None] | None = None
     started: float = field(default_factory=time.monotonic)
+    # Whoever takes this first wins: the attempt, to use the base weights, or sleep, to take them away.
+    claim: threading.Lock = field(default_factory=threading.Lock)
+    has_claim: bool = False
+    is_stopped: bool = False  # sleep has the claim
     _reports: int = 0
 
     def attempt(self) -> None:
@@ -77,6 +84,16 @@ class Load:
             self.refusal = Refusal.of(limits.out_of_memory("loading it", error) or other)
         finally:
             _current.reset(token)
+
+    def claim_weights(self) -> None:
+        """Once its files are read. The attempt ends here if the engine has gone to sleep meanwhile."""
+        if not (self.has_claim or self.claim.acquire(blocking=False)):
+            raise _Interrupted
+        self.has_claim = True
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.lora or self.refusal or self.own_results is not None)
 
     def report(self) -> None:
         seconds = time.monotonic() - self.started
@@ -171,6 +188,7 @@ class Loads:
     def __init__(self) -> None:
         self.by_id: dict[str, Load] = {}
         self.turns = Turns()
+        self._started: WeakSet[Load] = WeakSet()
 
     def start(self, load: Load, device: torch.device) -> None:
         def begin() -> Callable[[], None]:
@@ -182,7 +200,13 @@ class Loads:
 
             return run
 
+        self._started.add(load)
         load.running = self.turns.submit(reading.path_of(load.request), begin)
+
+    def wait_for_users_of_weights(self) -> None:
+        """A load that is still reading, perhaps from storage that has stalled, will start again."""
+        running = [load for load in self._started if load.running and load.running.running()]
+        futures.wait([load.running for load in running if load.running and not _is_stopped(load)])
 
     def drop(self, load_id: str) -> Load | None:
         if load := self.by_id.pop(load_id, None):
@@ -190,6 +214,11 @@ class Loads:
             if load.running:
                 load.running.cancel()
         return load
+
+
+def _is_stopped(load: Load) -> bool:
+    load.is_stopped = load.is_stopped or load.claim.acquire(blocking=False)
+    return load.is_stopped
 
 
 def _stream_after_steps(device: torch.device) -> torch.cuda.Stream | None:

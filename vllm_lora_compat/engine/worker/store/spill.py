@@ -1,12 +1,9 @@
-"""Keeps an evicted version in a temporary file that has no name, so that nothing can change or outlive it."""
+"""Keeps an evicted version on disk, in the form that it is served in."""
 
 from __future__ import annotations
 
 import copy
-import shutil
-import tempfile
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -15,27 +12,26 @@ from torch import Tensor
 
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.worker.store.loaded import Loaded, part_of, set_part
+from vllm_lora_compat.engine.worker.store.tensor_file import TensorFile
 from vllm_lora_compat.refusal import printable
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel
 
-_FREE_BYTES = 1 << 30  # that are always left on the disk
 _Value = TypeVar("_Value")
 
 
 class Spill:
     """`lora` can be served at any time. Its tensors are in memory at first, and then mapped from the file."""
 
-    def __init__(self, lora: LoRAModel, writer: ThreadPoolExecutor) -> None:
+    def __init__(self, lora: LoRAModel) -> None:
         self.lora, self.has_failed = lora, False
-        self.written = writer.submit(self._write)
 
     def in_memory(self) -> LoRAModel:
         loaded = _part(self.lora)
         return _copy(self.lora, lambda tensor: tensor.pin_memory() if loaded.is_pinned else tensor.clone())
 
-    def _write(self) -> None:
+    def write(self) -> None:
         originals: list[Tensor] = []
         mapped: list[Tensor] = []
 
@@ -45,20 +41,13 @@ class Spill:
             return mapped[-1]
 
         try:
-            if shutil.disk_usage(tempfile.gettempdir()).free < _part(self.lora).size + _FREE_BYTES:
-                raise OSError(f"{tempfile.gettempdir()} is nearly full")
             lora = _copy(self.lora, placeholder)
-            with tempfile.TemporaryFile() as file:
-                path = f"/dev/fd/{file.fileno()}"
-                torch.save(originals, path)
-                for tensor, saved in zip(
-                    mapped, torch.load(path, "cpu", weights_only=True, mmap=True), strict=True
-                ):
-                    tensor.data = saved
+            for tensor, saved in zip(mapped, TensorFile(originals).tensors(), strict=True):
+                tensor.data = saved
             self.lora = lora
         except (OSError, RuntimeError) as error:
             self.has_failed = True
-            logger.warning("An evicted adapter will be read from its folder again: %s", printable(error))
+            logger.warning("An evicted adapter will have to be loaded again: %s", printable(error))
 
 
 def _part(lora: LoRAModel) -> Loaded:

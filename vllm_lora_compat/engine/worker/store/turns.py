@@ -52,9 +52,6 @@ class Turns:
                 ).start()
         self._waiting = [turn for turn in self._waiting if not (turn.started or turn.future.cancelled())]
 
-    def wait_for_running(self) -> None:
-        futures.wait([turn.future for turn in self._running])
-
     def _has_room(self) -> bool:
         if len(self._running) < AT_ONCE:
             return True

@@ -1,0 +1,48 @@
+"""Keeps the model that a body names on /invocations.
+
+The library behind that route overwrites it with SageMaker's adapter header, and with null if there is none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import json
+from typing import Any
+
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.process import this_process
+
+PATCH = "invocations"
+_MODULE = "model_hosting_container_standards.sagemaker.lora.transforms.inject_to_body"
+
+
+def from_cli_args(original: Function) -> Function:
+    """So that only a server's process imports that library."""
+
+    def build(cls: type, args: Any) -> object:
+        if hasattr(args, "middleware") and args.enable_lora:
+            with contextlib.suppress(ImportError, AttributeError):  # the route then leaves the body alone
+                owner = importlib.import_module(_MODULE).InjectToBodyApiTransform
+                if not hasattr(usual := owner.transform_request, "__wrapped__"):
+                    this_process.journal.of(PATCH).set(owner, "transform_request", _keeping_model(usual))
+        return original(cls, args)
+
+    return build
+
+
+def _keeping_model(original: Function) -> Function:
+    @functools.wraps(original)
+    async def transform(transformer: object, raw_request: Any) -> object:
+        body = None
+        with contextlib.suppress(ValueError):  # the library answers that
+            body = await raw_request.json()
+        named = body.get("model") if isinstance(body, dict) else None
+        result = await original(transformer, raw_request)
+        if isinstance(body, dict) and named and body.get("model") is None:
+            body["model"] = named  # the request keeps this object, and its bytes
+            raw_request._body = json.dumps(body).encode()
+        return result
+
+    return transform

@@ -1,0 +1,165 @@
+"""Puts the line in front of vLLM's scheduler.
+
+A request that has to wait stays among the scheduler's requests, so aborts and connectors treat it as usual.
+It is only kept out of the queues.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora_compat.engine.compat import symbols
+from vllm_lora_compat.engine.compat.package import Function, logger
+from vllm_lora_compat.engine.compat.patching.journal import Journal
+from vllm_lora_compat.engine.core.line import Line
+from vllm_lora_compat.engine.core.registry import Registry
+from vllm_lora_compat.engine.core.versions import Version
+from vllm_lora_compat.engine.deployment import deployment_of
+from vllm_lora_compat.engine.messages import FINISH
+from vllm_lora_compat.engine.process import this_process
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import EngineCore, Executor, Request
+
+PATCH = "background-loads"
+_QUEUES = (symbols.WAITING, symbols.SKIPPED, symbols.HOLDING_BLOCKS, symbols.LOADING_BLOCKS)
+_ATTRIBUTE = "lora_compat_waiting"  # on the core, so that it lives as long
+
+
+class Waiting:
+    def __init__(self, core: EngineCore, registry: Registry) -> None:
+        config = symbols.WHOLE_CONFIG.of(core.model_executor)
+        self._core: EngineCore = weakref.proxy(core)
+        self._has_priorities = config.scheduler_config.policy == "priority"
+        self._is_counted = True
+        self.withheld: dict[str, Request] = {}
+        self.line: Line[Request] = Line(
+            registry,
+            self,
+            config.lora_config.max_loras,
+            config.scheduler_config.max_num_seqs,
+            is_shared=not deployment_of(config.lora_config).is_offline,
+        )
+        self._journal = Journal()
+        this_process.worker_journals.add(self._journal)
+        changes = self._journal.of(PATCH)
+        changes.set(core, _ATTRIBUTE, self)
+        changes.on_undo(self._hand_all_over)
+        # A core binds its step as it starts, and a platform may have a scheduler of its own.
+        for owner, symbol, wrapper in (
+            (core, symbols.CORE_STEP, self._step),
+            (core.scheduler, symbols.FINISH_REQUESTS, self._finish_requests),
+            (core.scheduler, symbols.HAS_UNFINISHED, self._has_unfinished),
+            (core.scheduler, symbols.REQUEST_COUNTS, self._request_counts),
+            (core.scheduler, symbols.MAKE_STATS, self._make_stats),
+        ):
+            changes.set(owner, symbol.name_on(owner), functools.partial(wrapper, symbol.of(owner)))
+
+    def add(self, request: Request, version: Version) -> None:
+        """Once the scheduler has it. A further part of a streamed prompt joins its first part."""
+        if symbols.UNFINISHED.of(self._core.scheduler).get(request.request_id) is request:
+            self.line.add(request, version, request.priority if self._has_priorities else 0)
+
+    def is_finished(self, request: Request) -> bool:
+        return request.is_finished()
+
+    def is_compiling(self, request: Request) -> bool:
+        grammar = symbols.GRAMMAR.of(request.structured_output_request)
+        return isinstance(grammar, Future) and not grammar.done()
+
+    def adapter_of(self, request: Request) -> object:
+        return request.lora_request
+
+    def withhold(self, requests: Sequence[Request]) -> None:
+        scheduler, wanted = self._core.scheduler, set(requests)
+        for queue in filter(None, (symbol.of(scheduler) for symbol in _QUEUES)):
+            if found := [each for each in queue if each in wanted]:
+                queue.remove_requests(found)
+                self.withheld |= {each.request_id: each for each in found}
+        symbols.DEFERRED.of(scheduler, set()).difference_update(wanted)
+
+    def hand_over(self, request: Request) -> None:
+        if self.withheld.pop(request.request_id, None):
+            scheduler = self._core.scheduler
+            symbols.ENQUEUE.of(scheduler, symbols.WAITING.of(scheduler).add_request)(request)
+            if name := symbols.IDLE_STEP.name_on(scheduler):
+                setattr(scheduler, name, None)
+
+    def _hand_all_over(self) -> None:
+        for request in list(self.withheld.values()):
+            self.hand_over(request)
+
+    def _step(self, usual: Function, *args: object, **kwargs: object) -> object:
+        failures = self.line.advance()
+        for requests, refusal in failures:
+            logger.error("%d waiting requests failed: %s", len(requests), refusal)
+        if lost := [request for requests, _ in failures for request in requests]:
+            return failed(self._core, lost), False  # as a step that did not run the model
+        return usual(*args, **kwargs)
+
+    def _finish_requests(
+        self, usual: Function, request_ids: str | Iterable[str] | None, *args: object, **kwargs: object
+    ) -> object:
+        if not self.withheld:
+            return usual(request_ids, *args, **kwargs)
+        named = [request_ids] if isinstance(request_ids, str) else request_ids and list(request_ids)
+        for request_id in list(self.withheld) if named is None else named:
+            self.withheld.pop(request_id, None)
+        return usual(named, *args, **kwargs)
+
+    def _has_unfinished(self, usual: Function) -> bool:
+        return usual() or (bool(self.withheld) and pause_of(self._core) == "UNPAUSED")
+
+    def _request_counts(self, usual: Function) -> tuple[int, int]:
+        running, waiting = usual()
+        return running, waiting + len(self.withheld) * self._is_counted
+
+    def _make_stats(self, usual: Function, *args: object, **kwargs: object) -> Any:
+        self._is_counted = False  # only some releases take this figure from the counts
+        try:
+            stats = usual(*args, **kwargs)
+        finally:
+            self._is_counted = True
+        if stats:
+            stats.num_waiting_reqs += len(self.withheld)
+        return stats
+
+
+def is_on() -> bool:
+    return PATCH in this_process.journal.patches()
+
+
+def waiting_of(core: EngineCore) -> Waiting | None:
+    """None until the core has had a request for an adapter."""
+    return getattr(core, _ATTRIBUTE, None)
+
+
+def pause_of(core: EngineCore) -> str:
+    return getattr(symbols.PAUSE_STATE.of(core.scheduler), "name", "UNPAUSED")
+
+
+def failed(core: EngineCore, lost: list[Request]) -> dict[int, object]:
+    """Ends these requests, and returns the outputs that tell each client."""
+    core.abort_requests([request.request_id for request in lost])
+    reasons = symbols.FINISH_REASON.get()
+    reason = getattr(reasons, "ERROR", reasons.ABORT)
+    by_client: dict[int, list[object]] = {}
+    for request in lost:
+        output = symbols.CORE_OUTPUT.get()(request.request_id, [], finish_reason=reason)
+        by_client.setdefault(symbols.CLIENT_INDEX.of(request, 0), []).append(output)
+    return {client: symbols.CORE_OUTPUTS.get()(outputs=outputs) for client, outputs in by_client.items()}
+
+
+def sleep(original: Function) -> Function:
+    """A load may be reading the weights that are about to leave the device."""
+
+    def run(executor: Executor, *args: object, **kwargs: object) -> object:
+        if symbols.WHOLE_CONFIG.of(executor).lora_config:
+            executor.collective_rpc(FINISH)
+        return original(executor, *args, **kwargs)
+
+    return run

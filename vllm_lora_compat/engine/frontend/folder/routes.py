@@ -1,0 +1,84 @@
+"""Chooses the profile for each of a server's requests."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora_compat.engine.compat import folder_symbols, symbols
+from vllm_lora_compat.engine.compat.package import Function
+from vllm_lora_compat.engine.frontend import mixes, names, resolving
+from vllm_lora_compat.engine.frontend.folder.profile import BASE, OWN_CHAT, Profile, current
+from vllm_lora_compat.engine.frontend.folder.profiles import profiles_of
+from vllm_lora_compat.engine.frontend.folder.refusals import of_request
+from vllm_lora_compat.refusal import AdapterRefused, Code
+
+if TYPE_CHECKING:
+    from vllm_lora_compat.engine.compat.types import ChatCompletionRequest, LoRARequest, OpenAIServingChat
+
+
+def _find(handler: Any, request: Any) -> LoRARequest | None:
+    models = handler.models
+    adapter: LoRARequest | None = models.lora_requests.get(request.model) or mixes.named(
+        models, request.model
+    )
+    if adapter is None and folder_symbols.CREATE_CHAT.name_on(handler):
+        adapter = folder_symbols.ADAPTER_BY_MEDIUM.of(handler)(request)
+    return adapter
+
+
+async def _choose(handler: Any, request: Any) -> None:
+    """For the rest of this HTTP request's task."""
+    if not profiles_of(handler.models):
+        return
+    profile = BASE
+    if resolution := resolving.carried_by(names.choose(handler, request, lambda: _find(handler, request))):
+        if not resolution.is_resolved:
+            with resolution.refusing():
+                await resolution.resolve_async(symbols.ASYNC_CORE.of(handler.models.engine_client))
+        profile = resolution.profile or BASE
+    current.set(profile)
+    if hasattr(request, "messages") or hasattr(request, "instructions"):
+        profile.require(OWN_CHAT)
+    if "Decision" in type(request).__name__ and profile.changes_prompts:
+        cause = "this route keeps the base model's tokenizer and chat template, and its folder has its own"
+        raise of_request(AdapterRefused(Code.SIDE_FILE, cause, "Use /v1/chat/completions."))
+
+
+def check_model(original: Function) -> Function:
+    """Every route calls it before it renders, and a resolver may load the adapter in it."""
+
+    async def check(handler: object, request: object) -> object:
+        error = await original(handler, request)
+        await _choose(handler, request)
+        return error
+
+    return check
+
+
+def create_answer(original: Function) -> Function:
+    """Some of these routes take the tokenizer before they check the model, and all may stream."""
+
+    async def create(
+        handler: OpenAIServingChat, request: ChatCompletionRequest, *args: object, **kwargs: object
+    ) -> object:
+        is_known = request.model in handler.models.lora_requests or handler._is_model_supported(request.model)
+        if is_known or not profiles_of(handler):
+            await _choose(handler, request)
+        elif error := await handler._check_model(request):
+            return error
+        answer = await original(handler, request, *args, **kwargs)
+        is_own_stream = inspect.isasyncgen(answer) and current.get() is not BASE
+        return _streamed(answer, current.get()) if is_own_stream else answer
+
+    return create
+
+
+async def _streamed(events: AsyncGenerator[object, None], profile: Profile) -> AsyncIterator[object]:
+    """The server reads a stream in another task than the one that made it."""
+    current.set(profile)
+    async with contextlib.aclosing(events):
+        async for event in events:
+            yield event
