@@ -18,6 +18,7 @@ from vllm_lora_compat.engine.core.registry import Terms
 from vllm_lora_compat.engine.core.salts import Salts
 from vllm_lora_compat.engine.core.workers import source_of
 from vllm_lora_compat.engine.process import this_process
+from vllm_lora_compat.engine.worker.store import versions
 from vllm_lora_compat.refusal import AdapterRefused, Code
 
 IDS, PLENTY = st.integers(1, 4), 1 << 20
@@ -27,6 +28,7 @@ IDS, PLENTY = st.integers(1, 4), 1 << 20
 def without_an_engine_or_a_clock(monkeypatch):
     monkeypatch.setattr(reading, "request_for", LoRARequest)
     monkeypatch.setattr(this_process, "audited_patches", {"mixes"})
+    monkeypatch.setattr(versions, "_SETTLING_SECONDS", 0)
     monkeypatch.setattr(eviction, "WAITING_BYTES", SIZE)  # so that one version can wait in memory
     monkeypatch.setattr(registry, "_POLL_SECONDS", 0)
     monkeypatch.setattr(registry, "_ARRIVAL_SECONDS", 0)

@@ -6,6 +6,7 @@ error is fatal. Taking them from here instead cannot fail.
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,8 @@ from vllm_lora_compat.engine.worker.store.spill import Spill
 
 if TYPE_CHECKING:
     from vllm_lora_compat.engine.compat.types import LoRAModel, LoRARequest
+
+_SETTLING_SECONDS = 0.25  # a new version is copied into its slot first, while every request waits
 
 
 @dataclass
@@ -74,7 +77,7 @@ class Store:
             entry.spill, entry.as_read = old.spill, old.as_read
         if loaded and loaded.as_read and not entry.as_read:
             entry.as_read = loaded.as_read
-            self._write(lora.id, entry.as_read.write)
+            self._write(lora.id, entry.as_read.write, _SETTLING_SECONDS)
         if loaded:
             loaded.as_read = None
         self._changed.pop(lora.id, None)
@@ -153,11 +156,12 @@ class Store:
             is_pinned=lora_id in self._pinned,
         )
 
-    def _write(self, lora_id: int, write: Callable[[], None]) -> None:
+    def _write(self, lora_id: int, write: Callable[[], None], delay: float = 0) -> None:
         """What is dropped before its turn is neither kept nor written."""
-        wanted, unreported = WeakMethod(write), self._unreported
+        wanted, unreported, due = WeakMethod(write), self._unreported, time.monotonic() + delay
 
         def run() -> None:
+            time.sleep(max(due - time.monotonic(), 0))
             if method := wanted():
                 method()
                 unreported.append(lora_id)  # it may have failed
