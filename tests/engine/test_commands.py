@@ -104,6 +104,13 @@ def test_layers_shows_where_keys_land_and_which_do_not():
 
 @pytest.mark.slow
 @pytest.mark.releases(">=0.35", "==0.6.5")
+def test_layers_needs_no_flags():
+    status, tree = launch(environment(), "layers", base_model("qwen2").path)
+    assert status == 0 and any("qkv_proj" in row["modules"] for row in tree["rows"])
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35", "==0.6.5")
 def test_doctor_lists_the_patches_and_fails_when_the_plugin_would_not_load():
     status, data = launch(environment(), "doctor")
     on = [patch["name"] for patch in data["patches"] if patch["state"] == "on"]

@@ -13,7 +13,15 @@ from tests.support.adapters import LINEAR, NORMS, TABLES, train
 from tests.support.machine import reserve
 from tests.support.models import base_model
 from tests.support.offline import offline, reference
-from tests.support.oracle import EFFECT, PROMPT, TOLERANCE, Completion, assert_matches_base, error
+from tests.support.oracle import (
+    EFFECT,
+    PROMPT,
+    TOLERANCE,
+    Completion,
+    assert_matches_base,
+    assert_matches_peft,
+    error,
+)
 from tests.support.server import FORKED, RUN_TIME_LOADING, RequestFailed, serve
 
 pytestmark = pytest.mark.releases(">=0.11")
@@ -145,6 +153,44 @@ def test_chats_have_the_fingerprint_and_a_mix_has_its_adapters_template(server, 
     )
     with pytest.raises(openai.BadRequestError, match=r"ambiguous.*differ in their chat template"):
         client.chat.completions.create(model="foreign+talking", **options)
+
+
+@has_mixes
+def test_a_part_whose_weight_is_zero_brings_no_template(server, client, base):
+    for seed, (name, template) in enumerate({"brief": TEMPLATE, "wordy": f"Hello Hello {TEMPLATE}"}.items()):
+        load(server, name, train(base, seed=seed).with_file("chat_template.jinja", template.encode()))
+    lengths = {
+        name: client.chat.completions.create(model=name, messages=HELLO, max_tokens=1).usage.prompt_tokens
+        for name in ("brief", "wordy", "brief+wordy*0", "brief*0+wordy")
+    }
+    assert lengths["brief+wordy*0"] == lengths["brief"] < lengths["wordy"] == lengths["brief*0+wordy"]
+
+
+@has_mixes
+def test_verify_tells_two_steps_of_one_run_apart(server, base):
+    step = load(server, "step", train(base))
+    later = step.with_tensors(lambda saved: {key: each * 1.000001 for key, each in saved.items()})
+    found = [
+        command.report("verify", each.path, "--url", server.url, "--model", "step")[1]
+        for each in (step, later)
+    ]
+    assert [(each["verdict"], each["reason"] or "") for each in found] == [
+        ("matches", ""),
+        ("differs", "other version"),
+    ]
+
+
+def test_a_module_that_is_saved_twice_is_applied_once_unless_the_copies_differ(server, base):
+    def twice(factor):
+        return lambda saved: (
+            saved | {key.replace("model.model.", "model."): t * factor for key, t in saved.items()}
+        )
+
+    adapter = train(base)
+    load(server, "twice", adapter.with_tensors(twice(1)))
+    assert_matches_peft(adapter, server.complete("twice"))
+    with pytest.raises(RequestFailed, match="ambiguous"):
+        load(server, "two-ways", adapter.with_tensors(twice(2)))
 
 
 @has_mixes

@@ -158,6 +158,7 @@ ARCHITECTURES = {
     ),
     "bert": Architecture("BertModel", _ENCODER),
     "bert_classifier": Architecture("BertForSequenceClassification", _ENCODER),
+    "bert_masked": Architecture("BertForMaskedLM", _ENCODER),
     "bert_tagger": Architecture("BertForTokenClassification", _ENCODER),
     "roberta_tagger": Architecture("RobertaForTokenClassification", _ENCODER),
     "roberta_classifier": Architecture("XLMRobertaForSequenceClassification", _ENCODER),

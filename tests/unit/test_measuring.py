@@ -1,5 +1,7 @@
 """What is found by asking the tensors, the norms and transformers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,8 @@ from torch import nn
 
 from tests.support.models import DECODER
 from tests.unit.test_planning import EXPERTS, describe
+from vllm_lora_compat.engine.features import Features
+from vllm_lora_compat.engine.worker.model import conflicts
 from vllm_lora_compat.engine.worker.model.conflicts import beside_experts
 from vllm_lora_compat.engine.worker.model.norms import form_of
 from vllm_lora_compat.engine.worker.model.transformers_names import other_names
@@ -77,6 +81,21 @@ def test_transformers_relates_the_names_of_its_releases_to_the_checkpoints():
 
 def test_a_model_that_transformers_lacks_has_no_other_names():
     assert other_names(lambda: transformers.NoSuchModel(), lambda: ["a"])("a") == []
+
+
+def test_every_linear_layer_of_a_part_that_is_split_by_sequence_is_refused():
+    model, root = describe(), torch.nn.Module()
+    root.model = torch.nn.Module()
+    live = SimpleNamespace(description=model, model=root, modules={EXPERTS: None})
+    live.deployment = SimpleNamespace(features=Features())
+    linear = [
+        module
+        for module in model.modules.values()
+        if module.kind is Kind.LINEAR and module.name.startswith("model.layers")
+    ]
+    for root.model.use_sequence_parallel in (False, True):
+        conflicts.mark(live)
+        assert {bool(module.obstacle) for module in linear} == {root.model.use_sequence_parallel}
 
 
 def test_sequence_parallelism_concerns_the_layers_beside_experts_and_the_norms():

@@ -53,7 +53,7 @@ def run() -> Report:
         *(("Warning", warning) for warning in warnings),
     ]
     listed = Table([list(each.values()) for each in patches], ("Patch", "State", "Reason"))
-    return Report(data, [Table(summary), listed], PROBLEM if problems else FINE)
+    return Report(data, [listed, Table(summary)], PROBLEM if problems else FINE)
 
 
 def _kernels(patches: set[str]) -> str:

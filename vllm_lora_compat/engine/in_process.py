@@ -21,7 +21,7 @@ def start_model(arguments: Sequence[str], program: str) -> nn.Module:
     options = engine_args.add_cli_args(parser).parse_args(list(arguments))
     if getattr(options, "kv_cache_memory_bytes", 0) is None:
         options.kv_cache_memory_bytes = _CACHE_BYTES
-        options.gpu_memory_utilization = min(options.gpu_memory_utilization, _SHARE)
+        options.gpu_memory_utilization = min(options.gpu_memory_utilization or _SHARE, _SHARE)
     if symbols.ONE_PROCESS_EXECUTOR.exists():
         options.distributed_executor_backend = "uni"  # the CPU platform would start a worker process
     engine = symbols.ENGINE.get().from_engine_args(engine_args.from_cli_args(options))

@@ -28,7 +28,7 @@ def planned(
     parts: Sequence[Part], base: outline.Base, release: Version, given: serving.Server | None
 ) -> tuple[Plan, ServedModel]:
     """Raises the refusal that the server would. Without one, a server is started for these adapters."""
-    _check_folders([part for part in parts if part.brings])
+    _check_folders([part for part in parts if part.brings and not _is_idle(part)])
     weighted = [
         mixing.Weighted(p.name, new_embeddings.read(p.folder, release, Findings()), p.weight) for p in parts
     ]
@@ -47,6 +47,16 @@ def planned(
     if refusal := findings.refusal():
         raise refusal
     return plan, served
+
+
+def _is_idle(part: Part) -> bool:
+    """As `Profile.is_only_text`, for a part whose weight is zero."""
+    return not part.weight and set(part.brings) <= {
+        "chat template",
+        "system prompt",
+        "end token",
+        "image settings",
+    }
 
 
 def _check_folders(parts: Sequence[Part]) -> None:

@@ -11,7 +11,7 @@ import torch
 import transformers
 from packaging.version import Version
 
-from vllm_lora_compat.adapter import mixes
+from vllm_lora_compat.adapter import digests, mixes
 from vllm_lora_compat.adapter.extras import Extras, read_extras
 from vllm_lora_compat.adapter.extras.pooling import COSINE, named_labels
 from vllm_lora_compat.adapter.extras.sentences import MODULES
@@ -41,9 +41,10 @@ from vllm_lora_compat.plan.capacity.room import RANKS, next_rank, rank_for_mixes
 from vllm_lora_compat.plan.convert.vocabulary import table_length
 from vllm_lora_compat.refusal import Findings, printable
 
-_OTHER_TEXT = "other text"
+_OTHER_TEXT, _OTHER_VERSION = "other text", "other version"
 _CHATTING = ("text", "image", "audio")
 _MEANINGS = {
+    _OTHER_VERSION: "the server holds another version of this adapter.",
     _OTHER_TEXT: "the server does not read or end this adapter's text as its trainer does.",
     judging.MATCHES: "the server applies the adapter as PEFT does.",
     judging.IGNORED: "the server answers as the base model does.",
@@ -100,6 +101,7 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
             modules = {each: part.folder for each, part in named.items()}
             client = running.enter_context(local_server(base, modules, [*flags, *serve_arguments]))
         base_name = client.base_name(name)
+        other_version = "" if terms else _other_version(client, name, folder)
         kind = options.task or _task_on_server(kind, client, base_name)
         _check_readable(saved, kind)
         # vLLM has a route for pairs only where the base model has one label.
@@ -136,7 +138,10 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
             faults += dict.fromkeys(library.faults(task.library, replies, kind == EMBED, found.noise))
     if faults and found.verdict in (judging.MATCHES, judging.CANNOT_TELL):
         found = dataclasses.replace(found, verdict=judging.DIFFERS, reason=_OTHER_TEXT)
+    if other_version and found.verdict in (judging.MATCHES, judging.CANNOT_TELL):
+        found = dataclasses.replace(found, verdict=judging.DIFFERS, reason=_OTHER_VERSION)
     report = _report(found, kind, len(probes), origin, activation)
+    report.blocks += [other_version] * bool(other_version)
     report.blocks += faults
     report.data["chat_faults"] = faults
     if kind != "audio" and any("audio" in module.name for module in adapter.modules):
@@ -150,12 +155,21 @@ def run(options: argparse.Namespace, serve_arguments: Sequence[str]) -> Report:
     return report
 
 
+def _other_version(client: Client, name: str, folder: Path) -> str:
+    """Two steps of one training run may be too alike for their answers to tell them apart."""
+    served = str((client.models().get(name, {}).get("lora_compat") or {}).get("version", ""))
+    own = digests.of_folder(folder).whole if served else ""
+    if served == own or len(served) != len(own):  # tensors from a trainer's memory have no digest
+        return ""
+    return f"The server holds version {printable(served[:12])} of it, and these files are version {own[:12]}."
+
+
 def _read_parts(terms: list[mixes.Term], findings: Findings) -> list[reference.Part]:
     """The one that brings the most comes first: its tables, head and template are the mix's."""
 
     def brought(part: reference.Part) -> tuple[int, bool, bool]:
         templates = read_extras(part.folder, Findings()).templates if len(terms) > 1 else None
-        return table_length(part.adapter), has_head(part.adapter), bool(templates)
+        return table_length(part.adapter), has_head(part.adapter), bool(templates and part.weight)
 
     found = ((folders.adapter_folder(name), weight) for name, weight in terms)
     parts = [

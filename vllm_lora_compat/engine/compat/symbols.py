@@ -310,6 +310,10 @@ LOAD_MODEL = _RUNNER.member("load_model", "probe")
 DUMMY_RUN = _RUNNER.member("_dummy_run", "probe")
 MEMORY_USAGE = _RUNNER.member("model_memory_usage", "probe")
 SPECULATOR = _RUNNER.member("speculator", "probe")
+POOLING_RUNNER = _RUNNER.member("pooling_runner", "probe", "0.17.0")
+DUMMY_POOLING = at(".v1.worker.gpu.pool.pooling_runner:PoolingRunner", "0.17.0").member(
+    "_dummy_pooler_run_task", "probe", "0.27.0"
+)
 MAX_REQUESTS = _RUNNER.member("max_num_reqs", "probe")
 DATA_PARALLEL_SIZE = _PARALLEL_CONFIG.member("data_parallel_size", "probe", "0.8.0")
 CPU_GROUP = at(".distributed.parallel_state:GroupCoordinator").member("cpu_group", "layers probe")

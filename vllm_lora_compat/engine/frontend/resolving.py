@@ -122,7 +122,8 @@ class Resolution:
     def _mixed(self) -> Profile | None:
         if not (self.parts and self._profiles):
             return None
-        return of_mix(self.adapter.lora_name, [part.profile or BASE for part in self.parts])
+        weights = [part.weight for part in mixes.parts_of(reading.path_of(self.adapter))]
+        return of_mix(self.adapter.lora_name, [part.profile or BASE for part in self.parts], weights)
 
     def _extras(self, profile: Profile) -> str | None:
         return self._profiles.digest_if_new(self.adapter, profile) if self._profiles else None

@@ -1,5 +1,6 @@
 """Places each saved module on the module of the served model that it was trained for."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -59,6 +60,12 @@ def place(job: Job, adapter: Adapter) -> Placement:
     return placer.placement
 
 
+def _is_equal(first: object, second: object) -> bool:
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return first.dtype == second.dtype and torch.equal(first, second)
+    return type(first) is type(second) and first == second
+
+
 class _Placer:
     def __init__(self, job: Job, resolver: Resolver) -> None:
         self.placement = Placement()
@@ -91,11 +98,21 @@ class _Placer:
             self.placement.experts.setdefault(target.module.name, []).append(expert)
             return
         members = self.placement.modules.setdefault(target.module.name, [])
+        placed = self._in_engine_order(self._oriented(saved, target), target)
         for other, rival in members:
+            if other.name == target.name and self._is_repeated(rival, placed):
+                self._job.findings.note("found an equal copy under another name", saved.name)
+                return
             if other.start < target.start + target.shape[0] and target.start < other.start + other.shape[0]:
                 cause = f"lands on the same module as {rival.name}"
                 raise AdapterRefused(Code.AMBIGUOUS, cause, "Keep one of the two.")
-        members.append((target, self._in_engine_order(self._oriented(saved, target), target)))
+        members.append((target, placed))
+
+    def _is_repeated(self, first: SavedModule, second: SavedModule) -> bool:
+        """Some trainers save each module under two names, so that PEFT and vLLM each find one."""
+        values = zip(vars(replace(first, name=second.name)).values(), vars(second).values(), strict=True)
+        scale_of = self._job.config.scale_of
+        return all(itertools.starmap(_is_equal, values)) and scale_of(first.name) == scale_of(second.name)
 
     def _oriented(self, saved: SavedModule, target: TargetModule) -> SavedModule:
         if saved.has_spare_inputs and saved.a is not None:

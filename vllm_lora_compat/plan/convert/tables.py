@@ -12,9 +12,9 @@ from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.plan.convert.deriving import Task
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.variants import update_of
-from vllm_lora_compat.plan.description import Kind, TargetModule
+from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModule, TargetModule
 from vllm_lora_compat.plan.resolve.names import WRONG_BASE
-from vllm_lora_compat.refusal import MERGE, AdapterRefused, Code
+from vllm_lora_compat.refusal import MERGE, MERGE_OR_PARTIAL, AdapterRefused, Code
 
 
 def share_tied(job: Job, embedding: SavedModule, head: SavedModule) -> tuple[SavedModule, SavedModule]:
@@ -35,10 +35,22 @@ def share_tied(job: Job, embedding: SavedModule, head: SavedModule) -> tuple[Sav
     return embedding, head
 
 
+def _tied_copy(model: ModelDescription, table: ServedModule) -> str:
+    """A masked-word head may be an ordinary linear layer, under any name."""
+    if not (model.is_tied and table.is_token_table) or model.table(Kind.HEAD):
+        return ""
+    shape = (model.vocabulary, table.shape[1])
+    return next((m.name for m in model.modules.values() if m.kind is Kind.LINEAR and m.shape == shape), "")
+
+
 def table_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Change]:
     tokens, is_head = target.module.shape[0], target.module.kind is Kind.HEAD
     changes: list[Change] = []
     ids, rows = job.derivations.now(Task("rows", target, lambda: _replaced_rows(job, target, saved)))
+    is_shared = job.config.ties_adapters or (len(ids) and saved.copied_weight is None)
+    if is_shared and not is_head and (copy := _tied_copy(job.served.description, target.module)):
+        cause = f"it is tied to {copy}, which the engine keeps as a layer of its own"
+        raise AdapterRefused(Code.UNSUPPORTED_LAYER, cause, MERGE_OR_PARTIAL)
     if len(ids):
         bias = job.base_bias(target, tokens)[ids] if is_head and target.module.has_bias else None
         changes.append(ReplacedRows(ids, rows, bias))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -56,6 +56,11 @@ class Profile:
     def is_large(self) -> bool:
         return bool(self.tokens.tokenizer is not None or self.checks.tokenizer or self.pooling.encoder)
 
+    @property
+    def is_only_text(self) -> bool:
+        """It brings no tokens, labels or pooling."""
+        return self.tokens.tokenizer is None and not any(self.pooling.parts().values())
+
     def summary(self) -> str:
         parts = {
             "chat template": self.templates,
@@ -68,9 +73,12 @@ class Profile:
         return ", ".join(name for name, part in parts.items() if part)
 
 
-def of_mix(name: str, parts: list[Profile]) -> Profile:
+def of_mix(name: str, parts: list[Profile], weights: Sequence[float]) -> Profile:
     """An adapter that brings nothing of its own goes along with the others. Raises a refusal."""
-    first, *others = [each for each in parts if each.summary() or each.checks != Checks()] or parts[:1]
+    # PEFT keeps saved tables and heads at a weight of zero, so their tokens and labels still count.
+    weighted = zip(parts, weights, strict=True)
+    active = [each for each, weight in weighted if weight or not each.is_only_text] or parts
+    first, *others = [each for each in active if each.summary() or each.checks != Checks()] or active[:1]
     for other in (each for each in others if each.digest != first.digest):
         if differing := [what for what, read in _ONE_OF_EACH.items() if read(first) != read(other)]:
             cause = f"'{first.name}' and '{other.name}' differ in their {' and '.join(differing)}"
@@ -79,7 +87,7 @@ def of_mix(name: str, parts: list[Profile]) -> Profile:
         first,
         name=printable(name),
         digest=mixes.joined(each.digest for each in parts),
-        faults={kind: fault for each in parts for kind, fault in each.faults.items()},
+        faults={kind: fault for each in active for kind, fault in each.faults.items()},
         unlogged_warnings=[],
         taken_from=id(first),
     )

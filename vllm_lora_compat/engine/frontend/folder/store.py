@@ -144,7 +144,7 @@ class Store(abc.ABC):
         if parts := mixes.parts_of(reading.path_of(request)):
             own = [self.find(reading.request_for(part.name, part.lora_id, part.path)) for part in parts]
             try:
-                return of_mix(request.lora_name, own)
+                return of_mix(request.lora_name, own, [part.weight for part in parts])
             except AdapterRefused as refusal:
                 raise refusal.of(request.lora_name) from None
         try:

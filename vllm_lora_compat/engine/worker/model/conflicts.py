@@ -26,6 +26,9 @@ def _conflicts(live: LiveModel) -> Iterator[tuple[list[ServedModule], AdapterRef
 
     if features.splits_tokens:
         yield beside_experts(model), obstacles.SPLIT_TOKENS
+    if parts := _split_by_sequence(live):
+        inside = [module for module in of_kind(Kind.LINEAR, Kind.NORM) if module.name.startswith(parts)]
+        yield inside, obstacles.SPLIT_TOKENS
     for flag, kinds in (
         (features.regroups_rows, (Kind.EMBEDDING, Kind.LINEAR, Kind.NORM, Kind.EXPERTS)),
         (features.regroups_ids, (Kind.EMBEDDING,)),
@@ -40,6 +43,18 @@ def _conflicts(live: LiveModel) -> Iterator[tuple[list[ServedModule], AdapterRef
             [module for module in of_kind(Kind.EXPERTS) if _is_shared(live, module)],
             obstacles.SHARED_EXPERTS,
         )
+
+
+def _split_by_sequence(live: LiveModel) -> tuple[str, ...]:
+    """The prefixes of the parts that say they use sequence parallelism.
+
+    The probe cannot tell: it does not run with data parallelism, and some models split only long steps.
+    """
+    return tuple(
+        f"{name}." if name else ""
+        for name, module in live.model.named_modules()
+        if any(value is True and "sequence_parallel" in flag for flag, value in vars(module).items())
+    )
 
 
 def _is_shared(live: LiveModel, experts: ServedModule) -> bool:

@@ -24,6 +24,7 @@ def prompt_obstacle(has_patch: bool, generates: bool = True) -> AdapterRefused |
     )
 
 
+OTHER_ROWS = unsupported("this layer's rows cannot be matched to the requests in a batch")
 NO_TOWERS = AdapterRefused(
     Code.TOWER,
     "this vLLM release cannot apply adapters to towers",
@@ -49,7 +50,7 @@ SHARDED_SAMPLING = AdapterRefused(
 SPLIT_TOKENS = AdapterRefused(
     Code.UNSUPPORTED_LAYER,
     "under sequence parallelism this layer may see only some of the tokens",
-    f"Restart without --enable-expert-parallel. Or: {MERGE_OR_PARTIAL}",
+    f"Restart without sequence parallelism, as from --enable-expert-parallel. Or: {MERGE_OR_PARTIAL}",
 )
 ABSORBED = AdapterRefused(
     Code.UNSUPPORTED_LAYER,

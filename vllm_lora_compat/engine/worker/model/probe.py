@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from vllm_lora_compat.engine.compat import symbols
 from vllm_lora_compat.engine.compat.package import logger
 from vllm_lora_compat.engine.compat.patching.journal import Journal
-from vllm_lora_compat.engine.worker.model import calls
+from vllm_lora_compat.engine.worker.model import calls, pooler_rows
 from vllm_lora_compat.engine.worker.model.bypass import give_up_fusion
 from vllm_lora_compat.engine.worker.model.calls import Call, Rows
 from vllm_lora_compat.engine.worker.model.describe import LiveModel
@@ -40,6 +40,7 @@ class Observed:
     on_many_axes: set[str] = field(default_factory=set)
     on_any_stage: set[str] = field(default_factory=set)  # of a pipeline
     by_token_id: set[str] = field(default_factory=set)  # tables whose row depends on which token it is
+    misfits_in_pooler: set[str] = field(default_factory=set)  # their rows are not the requests
 
     @property
     def called(self) -> set[str]:
@@ -95,7 +96,9 @@ def _observe(runner: ModelRunner, live: LiveModel) -> Observed | None:
     try:
         with torch.inference_mode(), _eager(runner, live):
             looked_up: dict[int, dict[str, list[int]]] = {tokens: {} for tokens in _TOKENS}
-            runs = {tokens: _step(runner, modules, tokens, looked_up[tokens]) for tokens in _TOKENS}
+            outputs: list[Tensor] = []
+            runs = {tokens: _step(runner, modules, tokens, looked_up[tokens], outputs) for tokens in _TOKENS}
+            observed.misfits_in_pooler = pooler_rows.with_other_rows(runner, live, outputs[-1], _REQUESTS)
             first, second = looked_up.values()
             observed.by_token_id = {name for name in first if first[name] != second.get(name)}
             for name in dict.fromkeys(name for run in runs.values() for name in run):
@@ -161,6 +164,7 @@ def _step(
     modules: Mapping[str, nn.Module],
     tokens: int,
     rows: dict[str, list[int]] | None = None,
+    outputs: list[Tensor] | None = None,
 ) -> dict[str, list[Call]]:
     """Steps of two lengths also have two different ids."""
     with calls.recording(modules, rows) as seen, _with_id(runner.model, tokens):
@@ -168,7 +172,9 @@ def _step(
         if is_embedded_apart and runner.is_first_pp_rank:
             model: Any = runner.model  # a dummy step would leave this out
             model.embed_input_ids(torch.full((tokens,), tokens, dtype=torch.int32, device=runner.device))
-        runner._dummy_run(tokens, skip_attn=True, is_profile=True, num_active_loras=0)
+        hidden: Any = runner._dummy_run(tokens, skip_attn=True, is_profile=True, num_active_loras=0)[0]
+    if outputs is not None:
+        outputs.append(hidden)
     return seen
 
 

@@ -9,7 +9,6 @@ from vllm_lora_compat.plan.description import UNUSED_POOLER, Kind, Region, Serve
 
 _IN_ENCODER = (Region.TOWER, Region.CONNECTOR)
 _NOT_CALLED = obstacles.unsupported("the model does not call this layer where an adapter can reach it")
-_OTHER_ROWS = obstacles.unsupported("this layer's rows cannot be matched to the requests in a batch")
 
 
 def settle(live: LiveModel, observed: Observed | None) -> set[str]:
@@ -23,6 +22,8 @@ def settle(live: LiveModel, observed: Observed | None) -> set[str]:
         return set()
     if observed.in_encoder is not None:
         routing.own_encoders()
+    for module in map(modules.__getitem__, observed.misfits_in_pooler):
+        module.obstacle = module.obstacle or obstacles.OTHER_ROWS
     watched = []
     for module in map(modules.__getitem__, observed.watched):
         if module.name in observed.on_any_stage - observed.called:
@@ -36,7 +37,7 @@ def settle(live: LiveModel, observed: Observed | None) -> set[str]:
     others = {
         name
         for name in watched
-        if modules[name].obstacle is _OTHER_ROWS
+        if modules[name].obstacle is obstacles.OTHER_ROWS
         or (name in observed.on_many_axes and modules[name].kind is Kind.LINEAR)
         or (observed.in_encoder is not None and modules[name].region is not Region.LANGUAGE)
     }
@@ -70,7 +71,7 @@ def _settle_one(live: LiveModel, module: ServedModule, observed: Observed) -> No
             or (is_in_encoder and module.kind is Kind.LINEAR)
             or module.name in observed.on_encoded
         ):
-            module.obstacle = module.obstacle or _OTHER_ROWS
+            module.obstacle = module.obstacle or obstacles.OTHER_ROWS
         else:
             live.rows_per_token[module.name] = rows
     elif is_in_encoder or module.name in observed.on_encoded:

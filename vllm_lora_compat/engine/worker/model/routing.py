@@ -86,6 +86,22 @@ class Routing:
         poolers = [by_task[task]] if task in by_task else by_task.values()
         return [module for each in poolers if isinstance(each, nn.Module) for module in each.modules()]
 
+    @functools.cached_property
+    def _in_own_poolers(self) -> set[str]:
+        """Without the probe, only a pooler that has one of the engine's own parts is known to pool first."""
+        pooler = getattr(self._model, "pooler", None)
+        poolers = (symbols.POOLERS_BY_TASK.of(pooler) or {None: pooler}).values()
+        inside = {
+            id(module)
+            for each in poolers
+            if isinstance(each, nn.Module)
+            and not any(".layers.pooler" in type(part).__module__ for part in each.modules())
+            for module in each.modules()
+        }
+        return {
+            name for name, module in self._model.named_modules(remove_duplicate=False) if id(module) in inside
+        }
+
     def region_of(self, name: str, module: nn.Module) -> Region:
         if id(module) in self._pooled or (is_in_head(name) and not self._runs_in_forward(name)):
             return Region.POOLER
@@ -103,6 +119,8 @@ class Routing:
         return any(root in inspect.unwrap(forward).__code__.co_names for forward in forwards if forward)
 
     def obstacle(self, name: str, region: Region) -> AdapterRefused | None:
+        if region is Region.POOLER and not self.expects_probe and name in self._in_own_poolers:
+            return obstacles.OTHER_ROWS
         if region in (Region.LANGUAGE, Region.POOLER):
             return None
         if self._features.graphs_encoders:
