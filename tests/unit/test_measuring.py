@@ -87,7 +87,7 @@ def test_every_linear_layer_of_a_part_that_is_split_by_sequence_is_refused():
     model, root = describe(), torch.nn.Module()
     root.model = torch.nn.Module()
     live = SimpleNamespace(description=model, model=root, modules={EXPERTS: None})
-    live.deployment = SimpleNamespace(features=Features())
+    live.deployment = SimpleNamespace(features=Features(), workers=2)
     linear = [
         module
         for module in model.modules.values()

@@ -266,6 +266,14 @@ def test_a_request_from_before_a_reload_gets_the_new_folder(core):
     assert core.registry.version_for(source(1)).info.digest == "7"
 
 
+def test_a_front_end_that_missed_a_reload_gets_the_new_version_and_never_brings_the_old_one_back(core):
+    for path in ("/1", "/2", "/3"):
+        core.registry.admit(source(1, path != "/1", path=path), Terms())
+    assert core.add(source(1, digest="7")).digest == "19"
+    with pytest.raises(AdapterRefused, match="no longer those"):
+        core.add(source(1, digest="25", path="/4"))
+
+
 def test_where_only_the_first_worker_hears_of_a_load_an_id_is_never_given_other_weights(core):
     core.reaches_all = lambda: False
     first, second = (core.registry.version_for(source(1, path=path)) for path in ("/1", "/2"))

@@ -217,7 +217,13 @@ class Registry:
 
     def _resolved(self, source: Source) -> Version | None:
         updated = (each for each in self._versions.of(source.lora_id) if each.is_updated)
-        return self._versions.with_digest(source.lora_id, source.digest) or next(updated, None)
+        version = self._versions.with_digest(source.lora_id, source.digest) or next(updated, None)
+        if version or not (current := self.current(source.lora_id)):
+            return version
+        # No request holds that version, so this front end has not heard of a reload through another one.
+        if hash(source.digest) not in current.earlier_digests:
+            raise changed_since_loaded().of(source.name)
+        return current
 
     def _named(self, source: Source) -> Version | None:
         version = None if source.is_reload else self._versions.current(source.lora_id)
@@ -314,6 +320,9 @@ class Registry:
         if old and source.is_reload:
             version.earlier_paths = old.earlier_paths
             version.earlier_paths.add(hash(old.path))
+            if info.takes_prompts_of(old.info):
+                version.earlier_digests = old.earlier_digests
+                version.earlier_digests.add(hash(old.info.digest))
         version.name, version.path, version.parts = source.name, source.path, load.parts
         # There is no end of mixes, so nothing is remembered of them.
         version.salt = (

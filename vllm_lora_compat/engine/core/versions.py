@@ -43,6 +43,7 @@ class Version:
     is_updated: bool = False  # a trainer has given it new weights, which its requests follow
     admitted: float = float("-inf")  # when a front end last said that a request is on its way
     earlier_paths: set[int] = field(default_factory=set)  # hashes, as a trainer adds a path at every step
+    earlier_digests: set[int] = field(default_factory=set)  # hashes, of those whose prompts it takes
 
 
 class Versions:

@@ -12,7 +12,7 @@ from vllm_lora_compat.adapter.saved import SavedModule
 from vllm_lora_compat.plan.convert.deriving import Task
 from vllm_lora_compat.plan.convert.job import Job
 from vllm_lora_compat.plan.convert.variants import update_of
-from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModule, TargetModule
+from vllm_lora_compat.plan.description import Kind, ModelDescription, Region, ServedModule, TargetModule
 from vllm_lora_compat.plan.resolve.names import WRONG_BASE
 from vllm_lora_compat.refusal import MERGE, MERGE_OR_PARTIAL, AdapterRefused, Code
 
@@ -40,7 +40,8 @@ def _tied_copy(model: ModelDescription, table: ServedModule) -> str:
     if not (model.is_tied and table.is_token_table) or model.table(Kind.HEAD):
         return ""
     shape = (model.vocabulary, table.shape[1])
-    return next((m.name for m in model.modules.values() if m.kind is Kind.LINEAR and m.shape == shape), "")
+    in_pooler = (module for module in model.modules.values() if module.region is Region.POOLER)
+    return next((module.name for module in in_pooler if module.shape == shape), "")
 
 
 def table_changes(job: Job, target: TargetModule, saved: SavedModule) -> list[Change]:

@@ -26,7 +26,7 @@ def _conflicts(live: LiveModel) -> Iterator[tuple[list[ServedModule], AdapterRef
 
     if features.splits_tokens:
         yield beside_experts(model), obstacles.SPLIT_TOKENS
-    if parts := _split_by_sequence(live):
+    if live.deployment.workers > 1 and (parts := _split_by_sequence(live)):
         inside = [module for module in of_kind(Kind.LINEAR, Kind.NORM) if module.name.startswith(parts)]
         yield inside, obstacles.SPLIT_TOKENS
     for flag, kinds in (
