@@ -106,6 +106,16 @@ def test_experts_that_no_adapter_changes_keep_the_kernels_without_lora(name):
 
 @pytest.mark.slow
 @pytest.mark.releases(">=0.35")
+@pytest.mark.parametrize("name", ["qwen2_moe", "qwen3_moe"])
+def test_the_names_that_peft_was_given_are_enough_to_expect_on_experts(name):
+    targets = ["q_proj", "v_proj", "gate_proj", "up_proj", "down_proj"]
+    adapter = train(base_model(name), target_modules=targets, lora_alpha=32)
+    with offline(adapter.base, TRITON | expect(*targets), **FOR_TRITON) as engine:
+        assert_matches_peft(adapter, *engine.complete([adapter], [PROMPT[:5]], max_tokens=1), HALF_TOLERANCE)
+
+
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
 def test_experts_that_were_built_for_lora_stay_wrapped():
     """Some of those kernels stop without their LoRA layer."""
     adapter = train(base_model("qwen2_moe"), target_modules=r".*shared_expert\.down_proj")

@@ -19,7 +19,9 @@ from vllm_lora_compat.adapter.saved import read_memory
 from vllm_lora_compat.mappers.trainer_prefixes import clean_key
 from vllm_lora_compat.plan.base_weights.checkpoint import Checkpoint, Files
 from vllm_lora_compat.plan.convert.planner import make_plan
+from vllm_lora_compat.plan.convert.vocabulary import longer_tables
 from vllm_lora_compat.plan.description import Kind, ModelDescription, ServedModel, ServedModule, TargetModule
+from vllm_lora_compat.plan.resolve.names import Resolver
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
 ATTENTION = "model.layers.0.self_attn."
@@ -307,3 +309,33 @@ def test_added_tokens_are_refused_beside_a_second_table_that_stays_shorter():
     tables = {f"{name}.weight": torch.randn(400, 128) for name in ("model.embed_tokens", "lm_head")}
     with pytest.raises(AdapterRefused, match=r"vocabulary.*model\.per_layer also has a row for each token"):
         plan(tables, model)
+
+
+@pytest.mark.parametrize(
+    ("saved", "served"),
+    [
+        (
+            "thinker.model.language_model.layers.0.mlp.down_proj",
+            "language_model.model.layers.0.mlp.down_proj",
+        ),
+        ("thinker.model.audio_tower.layers.0.fc1", "audio_tower.layers.0.fc1"),
+        ("model.visual.blocks.0.attn.proj", "visual.blocks.0.attn.proj"),
+        ("v_head.summary", "language_model.score"),
+    ],
+)
+def test_the_names_of_an_omni_model_and_of_a_multimodal_reward_head(saved, served):
+    model = ModelDescription("any", torch.float32, engine_name=lambda name: name.removeprefix("thinker."))
+    model.add(ServedModule(served, Kind.LINEAR, (8, 8)))
+    assert Resolver(model).resolve(saved).target.name == served
+
+
+def test_the_first_workers_rows_of_both_factors_are_told_to_be_gathered():
+    halves = {key: each.chunk(2)[0] for key, each in factors(ATTENTION + "q_proj", 128).items()}
+    with pytest.raises(AdapterRefused, match="FSDP, gather"):
+        plan(halves)
+
+
+def test_speculation_is_named_in_a_remedy_only_where_it_is_on():
+    for has_drafter in (False, True):
+        model = ModelDescription("any", torch.float32, has_drafter=has_drafter)
+        assert ("speculative" in longer_tables(model)) == has_drafter

@@ -331,3 +331,10 @@ def test_a_setting_that_the_base_also_has_is_not_refused(published):
     adapter = edited(published[1], TRANSFORMER, config_args={"add_pooling_layer": False})
     vector = read(adapter.path).load(read(base), WIDTH).finish(torch.ones(WIDTH), None, None)
     assert vector.shape == (24,)
+
+
+def test_check_refuses_a_mix_of_embedders_whose_prompts_differ():
+    first, other = with_prompts(embedder()), edited(embedder(), SETTINGS, prompts={"query": "Find: "})
+    for second, code in ((with_prompts(embedder()), None), (other, "ambiguous")):
+        (found,) = report("check", f"{first.path}+{second.path}", "--base", encoder().path)[1]["adapters"]
+        assert (found["refusal"] and found["refusal"]["code"]) == code, found["refusal"]

@@ -145,6 +145,7 @@ def _residual_init(value: object) -> str:
         return name
     cause = f"init_lora_weights={printable(value)} changed the base weights in a way that cannot be repeated"
     if name == "loftq":
+        cause = "init_lora_weights=loftq replaced the base weights with quantised ones, which were not saved"
         remedy = "Serve the quantised base that it was trained on, and set init_lora_weights to true."
         raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, remedy)
     raise AdapterRefused(Code.NOT_REPRODUCIBLE, cause, CONVERT)

@@ -20,6 +20,8 @@ FROM_TRAINER = (
     "Otherwise merge it in the trainer, and serve that."
 )
 
+_GATHER = "If it was trained with ZeRO-3 or FSDP, gather the weights before saving."
+
 
 def group_tensors(
     tensors: Mapping[str, Tensor], config: AdapterConfig, clean: KeyCleaner, findings: Findings
@@ -45,8 +47,7 @@ def group_tensors(
     if refused := damage.refusal() or (None if modules else findings.refusal()):
         raise refused
     if not modules:
-        remedy = "If it was trained with ZeRO-3 or FSDP, gather the weights before saving."
-        raise AdapterRefused(Code.MISSING_TENSOR, "its weights file is empty", remedy)
+        raise AdapterRefused(Code.MISSING_TENSOR, "its weights file is empty", _GATHER)
     return modules
 
 
@@ -157,13 +158,13 @@ def _check_factors(module: SavedModule, config: AdapterConfig) -> None:
     a, b = module.a, module.b
     unchanged_layer = config.rank_of(module.name) == 0  # mergekit's --sv-epsilon writes these
     if a.ndim < 2 or b.ndim < 2 or not (unchanged_layer or (a.numel() and b.numel())):
-        remedy = "If it was trained with ZeRO-3 or FSDP, gather the weights before saving."
-        raise AdapterRefused(Code.WRONG_SHAPE, "the factors are empty or flat, not matrices", remedy)
+        raise AdapterRefused(Code.WRONG_SHAPE, "the factors are empty or flat, not matrices", _GATHER)
     if not (a.is_floating_point() and b.is_floating_point()):
         raise AdapterRefused(Code.BAD_FILE, "the factors are not floating-point numbers", FROM_TRAINER)
     if a.ndim == 2 and a.shape[0] != b.shape[1]:
         cause = f"the shapes of the factors, {list(a.shape)} and {list(b.shape)}, do not share a rank"
-        raise AdapterRefused(Code.WRONG_SHAPE, cause, FROM_TRAINER)
+        # FSDP2 leaves each worker some of the rows of both factors.
+        raise AdapterRefused(Code.WRONG_SHAPE, cause, _GATHER if len(a) < b.shape[1] else FROM_TRAINER)
 
 
 def _token_ids(rows: Tensor, ids: tuple[int, ...] | None) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from vllm_lora_compat.mappers import (
     pixtral,
     qwen2_5_vl,
     qwen2_vl,
+    thinker,
 )
 from vllm_lora_compat.mappers.rules import Mapper
 
@@ -24,7 +25,18 @@ __all__ = ["ENTRY_POINT_GROUP", "Mapper", "mappers_for"]
 ENTRY_POINT_GROUP = "vllm_lora_compat.mappers"
 BUILT_IN = tuple(
     family.MAPPER
-    for family in (qwen2_vl, qwen2_5_vl, pixtral, gpt2, gpt_oss, backbone, embeddings, heads, experts)
+    for family in (
+        qwen2_vl,
+        qwen2_5_vl,
+        pixtral,
+        gpt2,
+        gpt_oss,
+        backbone,
+        embeddings,
+        heads,
+        experts,
+        thinker,
+    )
 )
 
 

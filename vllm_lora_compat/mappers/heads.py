@@ -6,7 +6,8 @@ ROOT_NAMES = frozenset({"score", "classifier", "pre_classifier", "v_head"})
 
 # `v_head.summary` is TRL's value head, which LLaMA-Factory trains as a reward model's score.
 _HEAD = r"^(.*\.)?(score|classifier|v_head\.summary)$"
-MAPPER = Mapper("classifier head", renames=((_HEAD, "score"), (_HEAD, "classifier")))
+_IN_VLLM = ("score", "classifier", "language_model.score")  # the last is a multimodal model's
+MAPPER = Mapper("classifier head", renames=tuple((_HEAD, name) for name in _IN_VLLM))
 
 
 def is_in_head(module: str) -> bool:

@@ -108,6 +108,7 @@ class ModelDescription:
     checkpoint_names: Callable[[], Collection[str]] = tuple
     vocabulary: int = 0  # the checkpoint's; the tables are larger when room was made for added tokens
     is_tied: bool = False
+    has_drafter: bool = False  # for speculative decoding, beside which the tables cannot grow
     gated_experts: bool = True
     label_tokens: tuple[str, ...] = ()  # where the classifier was cut from these tokens' rows of the head
     pooling_advice: str = "Serve it with --runner pooling --convert classify."

@@ -152,6 +152,7 @@ def _check(
     served = outline.outline(base, release, task, dtype, start_up.tokens, own_tokenizer)
     needs_tokenizer = is_grown and not has_folders
     needs_tokenizer = needs_tokenizer and not adapter.added_tokens.items() <= (served.tokens() or {}).items()
+    served.description.has_drafter = bool(given and given.has_drafter)
     served.reads_adapter_tokenizer |= needs_tokenizer or has_folders
     room = start_up.make_room(served)
     result.warnings += [*start_up.warnings(), *left_out()]

@@ -15,6 +15,8 @@ from vllm_lora_compat.plan.convert.planner import Plan
 from vllm_lora_compat.plan.description import ServedModel
 from vllm_lora_compat.refusal import AdapterRefused, Code, Findings
 
+_FOR_TEXT = {"chat template", "system prompt", "end token", "image settings"}
+
 
 @dataclass(frozen=True)
 class Part:
@@ -28,7 +30,7 @@ def planned(
     parts: Sequence[Part], base: outline.Base, release: Version, given: serving.Server | None
 ) -> tuple[Plan, ServedModel]:
     """Raises the refusal that the server would. Without one, a server is started for these adapters."""
-    _check_folders([part for part in parts if part.brings and not _is_idle(part)])
+    _check_folders([part for part in parts if _counts(part)])
     weighted = [
         mixing.Weighted(p.name, new_embeddings.read(p.folder, release, Findings()), p.weight) for p in parts
     ]
@@ -49,14 +51,12 @@ def planned(
     return plan, served
 
 
-def _is_idle(part: Part) -> bool:
-    """As `Profile.is_only_text`, for a part whose weight is zero."""
-    return not part.weight and set(part.brings) <= {
-        "chat template",
-        "system prompt",
-        "end token",
-        "image settings",
-    }
+def _counts(part: Part) -> bool:
+    """As in a server's `of_mix`, which passes over the settings for text of a part whose weight is zero."""
+    inputs = extras.read_extras(part.folder, Findings()).pooling.inputs
+    if inputs and any(inputs.prompts.values()):
+        return True
+    return bool(set(part.brings) - (set() if part.weight else _FOR_TEXT))
 
 
 def _check_folders(parts: Sequence[Part]) -> None:
@@ -69,5 +69,5 @@ def _check_folders(parts: Sequence[Part]) -> None:
         return part.brings, saved.templates, saved.swift, saved.end_token, saved.end_ids, tokenizer, pooled
 
     for other in (part for part in parts[1:] if brought(part) != brought(parts[0])):
-        cause = f"{parts[0].name} and {other.name} differ in their template, tokenizer or settings"
+        cause = f"{parts[0].name} and {other.name} differ in their template, tokenizer, prompts or settings"
         raise AdapterRefused(Code.AMBIGUOUS, cause, "Mix adapters that were trained on text of one form.")

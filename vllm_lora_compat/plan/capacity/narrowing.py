@@ -10,6 +10,7 @@ from torch import Tensor
 from vllm_lora_compat import settings
 from vllm_lora_compat.adapter.changes import Feature
 from vllm_lora_compat.adapter.saved import Adapter
+from vllm_lora_compat.mappers.experts import PROJECTIONS
 from vllm_lora_compat.plan.capacity.room import RANKS, is_engines_own, next_rank
 from vllm_lora_compat.plan.convert.planner import ChangedRows, Needs
 from vllm_lora_compat.plan.description import Kind, ModelDescription, Region, ServedModule, TargetModule
@@ -53,7 +54,9 @@ def _matches(name: str, known: str, module: ServedModule) -> bool:
     if name == ALL_LINEAR:
         return is_engines_own(module) and module.region is Region.LANGUAGE
     takes_factors = module.kind in (Kind.LINEAR, Kind.EXPERTS) or module.is_token_table
-    return takes_factors and f".{known}".endswith(f".{name}")
+    # PEFT takes the name of a projection to mean the experts' too.
+    inside = [f"{known}.{each}" for each in PROJECTIONS] if module.kind is Kind.EXPERTS else []
+    return takes_factors and any(f".{each}".endswith(f".{name}") for each in (known, *inside))
 
 
 def _rows_of(target: TargetModule) -> range:
@@ -77,7 +80,7 @@ def narrowed(
 
 def may_change_experts(names: Iterable[str]) -> bool:
     """Or their routers and shared experts, which vLLM may fuse into experts that take no LoRA."""
-    return any(name == ALL_LINEAR or _IN_EXPERT_BLOCK.search(f".{name}") for name in names)
+    return any(name in (ALL_LINEAR, *PROJECTIONS) or _IN_EXPERT_BLOCK.search(f".{name}") for name in names)
 
 
 @dataclass(frozen=True)

@@ -42,11 +42,15 @@ def vocabulary_of(served: ServedModel, tables: Collection[SavedModule], capacity
         raise AdapterRefused(Code.VOCABULARY, f"{sizes}, and the new rows were not all saved", remedy)
     if tokens > capacity:
         flag = f"--tokenizer {ADAPTER_PATH} and " * (not served.reads_adapter_tokenizer)
-        remedy = (
-            f"Restart with {flag}{ADAPTER_PATH} added to {settings.RESERVE}, and speculative decoding off."
-        )
+        remedy = longer_tables(model, flag)
         raise AdapterRefused(Code.VOCABULARY, f"{sizes}, and no room was made for the new ones", remedy)
     return tokens
+
+
+def longer_tables(model: ModelDescription, flags: str = "") -> str:
+    """The remedy for tables that have no room for further tokens."""
+    drafter = ", and speculative decoding off" * model.has_drafter
+    return f"Restart with {flags}{ADAPTER_PATH} added to {settings.RESERVE}{drafter}."
 
 
 def check_second_tables(model: ModelDescription, tokens: int, has_virtual_tokens: bool) -> None:

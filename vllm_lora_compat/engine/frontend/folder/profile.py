@@ -101,7 +101,7 @@ _ONE_OF_EACH = {
         "tokenizer": "tokens.tokenizer tokens.respelt",
         "end token": "end_ids",
         "image settings": "image_arguments",
-        "labels or pooling": "pooling.as_saved",
+        "labels, pooling or prompts": "pooling.as_saved",
         "handling of text": "checks",
     }.items()
 }

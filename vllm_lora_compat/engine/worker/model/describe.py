@@ -89,6 +89,7 @@ def describe(manager: LoRAModelManager, deployment: Deployment, routing: Routing
         is_tied=bool(
             getattr(config, "tie_word_embeddings", getattr(text_config, "tie_word_embeddings", False))
         ),
+        has_drafter=deployment.has_drafter,
         gated_experts=not symbols.HAS_UNGATED_EXPERTS.of(manager),
     )
     description.engine_name = _engine_name(model, description.targets)
