@@ -170,7 +170,7 @@ def test_a_chat_that_is_being_rendered_keeps_its_template_and_its_weights(server
     ("route", "body"),
     [
         ("/v1/completions", {"prompt": PROMPT, "max_tokens": 1, "stream": True}),
-        ("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1}),
+        pytest.param("/v1/chat/completions", {"messages": HELLO, "max_tokens": 1}, marks=has_mixes),
         pytest.param("/v1/responses", {"input": "Hello", "max_output_tokens": 1}, marks=has_mixes),
         pytest.param("/v1/messages", {"messages": HELLO, "max_tokens": 1}, marks=has_mixes),
     ],

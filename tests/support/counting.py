@@ -59,17 +59,19 @@ def batch_invariance():
 
 def launches(prompt, adapter):
     """Of each Triton kernel for LoRA, ours or vLLM's, in one step."""
-    from vllm_lora_compat.layers.triton_kernels import shrink_kernel
+    from triton.runtime import interpreter, jit
 
-    launch = "run" if hasattr(shrink_kernel, "run") else "__getitem__"  # in an old interpreter
-    counts, usual = collections.Counter(), getattr(type(shrink_kernel), launch)
+    launcher, launch = (
+        (jit.JITFunction, "run") if torch.cuda.is_available() else (interpreter.GridExecutor, "__call__")
+    )
+    counts, usual = collections.Counter(), getattr(launcher, launch)
 
     def run(kernel, *args, **kwargs):
         if "lora" in kernel.fn.__module__:
             counts[kernel.fn.__name__] += 1
         return usual(kernel, *args, **kwargs)
 
-    with mock.patch.object(type(shrink_kernel), launch, run):
+    with mock.patch.object(launcher, launch, run):
         _one_step(prompt, adapter)
     return counts
 

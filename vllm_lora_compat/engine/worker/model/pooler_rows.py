@@ -19,15 +19,8 @@ if TYPE_CHECKING:
 def with_other_rows(runner: ModelRunner, live: LiveModel, hidden: Tensor, requests: int) -> set[str]:
     """Runs the pooler on a dummy step's output, which has more tokens than requests."""
     pooling = symbols.POOLING_RUNNER.of(runner)
-    # A token classifier is called once for each request, and `attach/pooler.py` follows that.
-    heads = filter(symbols.TOKEN_CLASSIFIER.is_class_of, live.model.modules())
-    followed = {id(module) for head in heads for module in head.modules()}
-    names = [
-        name
-        for name, module in live.description.modules.items()
-        if module.region is Region.POOLER and name in live.modules
-        if followed.isdisjoint([id(live.modules[name]), id(live.outermost(name))])
-    ]
+    modules = live.description.modules.items()
+    names = [name for name, module in modules if module.region is Region.POOLER and name in live.modules]
     if not (pooling and names):
         return set()
     # A pooler may still hold the layer from before it was wrapped.
@@ -37,8 +30,11 @@ def with_other_rows(runner: ModelRunner, live: LiveModel, hidden: Tensor, reques
     journal.of("probe").set(pooling, "max_num_reqs", requests)
     try:
         for each in [task] if task else sorted(pooling.supported_tasks):
-            for modules in filter(None, (inner, outer)):
-                with calls.recording(modules) as seen:
+            # A token classifier is called once for each request, and `attach/pooler.py` follows that.
+            if any(map(symbols.TOKEN_CLASSIFIER.is_class_of, live.routing.pooler_modules(each))):
+                continue
+            for watched in filter(None, (inner, outer)):
+                with calls.recording(watched) as seen:
                     symbols.DUMMY_POOLING.of(pooling)(hidden, each)
                 found |= {name for name, rows in seen.items() if set(rows) != {(requests,)}}
     finally:
