@@ -129,7 +129,16 @@ def test_a_planted_fault_is_caught_and_those_layers_get_vllms_kernels(base, adap
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "options", "reason"),
-    [(OFF, {}, None), ({}, {"max_lora_rank": 128}, "vLLM's on 8, because their rank is above 64")],
+    [
+        (OFF, {}, None),
+        # An older Triton takes over five minutes to interpret vLLM's kernels at this rank.
+        pytest.param(
+            {},
+            {"max_lora_rank": 128},
+            "vLLM's on 8, because their rank is above 64",
+            marks=pytest.mark.releases(">=0.34"),
+        ),
+    ],
     ids=["switched off", "high rank"],
 )
 def test_vllms_kernels_stay(base, adapters, settings, options, reason):

@@ -397,7 +397,7 @@ IDLE_STEP = _SCHEDULER.member("_idle_step", "background-loads", "0.35.0").option
 ENQUEUE = _SCHEDULER.member("_enqueue_waiting_request", "background-loads", "0.18.0")
 FINISH_REQUESTS = _SCHEDULER.member("finish_requests", "background-loads")
 REQUEST_COUNTS = _SCHEDULER.member("get_request_counts", "background-loads", "0.9.1")
-MAKE_STATS = _SCHEDULER.member("make_stats", "background-loads")
+MAKE_STATS = _SCHEDULER.member("make_stats", "background-loads", "0.7.0")
 HAS_UNFINISHED = at(".v1.core.sched.interface:SchedulerInterface", "0.8.2").member(
     "has_unfinished_requests", "background-loads"
 )
