@@ -13,7 +13,7 @@ from vllm_lora_compat.engine.compat.patching.journal import Changes
 from vllm_lora_compat.engine.process import this_process
 from vllm_lora_compat.engine.worker.model import obstacles
 from vllm_lora_compat.engine.worker.model.base_weights import EngineWeights
-from vllm_lora_compat.engine.worker.state import WorkerState, state_of
+from vllm_lora_compat.engine.worker.state import WorkerState, state_of_runner
 from vllm_lora_compat.engine.worker.store.loaded import part_of
 from vllm_lora_compat.layers.slots import SlotLayer
 from vllm_lora_compat.plan.description import Kind
@@ -43,7 +43,7 @@ def transferring(original: Function) -> Function:
         try:
             return original(worker, *args, **kwargs)
         finally:
-            if state := state_of(symbols.ADAPTER_MANAGER.of(symbols.RUNNER_MANAGER.of(worker.model_runner))):
+            if state := state_of_runner(worker.model_runner):
                 _replaced(state, None)
 
     return transfer
