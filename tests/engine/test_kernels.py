@@ -212,8 +212,9 @@ def test_kernels_that_the_compiler_leaves_out_are_refused_with_a_remedy_that_wor
 
 
 def test_a_trainers_factors_that_are_not_finite_never_reach_a_slot(base, adapters):
+    """These factors are finite in float32, and overflow in float16 and in bfloat16."""
     diverged = adapters[0].with_tensors(
-        lambda tensors: [t.fill_(1e5) for k, t in tensors.items() if "lora_B" in k]
+        lambda tensors: [t.fill_(3.4e38) for k, t in tensors.items() if "lora_B" in k]
     )
     with planted(trainers.replace_the_loader, base, TRITON, **EAGER) as engine:
         with pytest.raises(EngineError, match="not-finite"):
