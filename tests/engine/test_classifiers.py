@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from tests.support import oracle
+from tests.support import in_engine, oracle
 from tests.support.adapters import WEIGHTS, train, train_classifier
-from tests.support.machine import IS_OLD, RELEASE, reserve
+from tests.support.machine import FOR_TRITON, IS_OLD, RELEASE, TRITON, reserve
 from tests.support.models import base_model, make_tokenizer
 from tests.support.offline import EngineError, offline
 from tests.support.oracle import PROMPT, TOLERANCE, assert_classifies_as_peft, assert_matches_base
@@ -108,6 +108,20 @@ def test_a_decoder_labels_every_token():
         assert_batch_classifies(engine, "token_classify", adapters)
 
 
+@pytest.mark.slow
+@pytest.mark.releases(">=0.35")
+def test_a_decoder_that_labels_tokens_starts_on_the_gpus_kernels():
+    base = base_model("llama_classifier")
+    adapter = train_classifier(base, 5, model_class="LlamaForTokenClassification", task_type="TOKEN_CLS")
+    pooling = {"runner": "pooling", "convert": "classify", "pooler_config": {"task": "token_classify"}}
+    with offline(base, TRITON, **FOR_TRITON | pooling) as engine:
+        engine.run(in_engine.profile_run)
+        (scores,) = engine.pool("token_classify", [adapter])
+    torch.testing.assert_close(
+        torch.tensor(scores), oracle.logits(adapter.oracle), atol=oracle.HALF_TOLERANCE, rtol=0
+    )
+
+
 @needs_pooling
 @pytest.mark.parametrize(
     ("name", "task_type", "task"),
@@ -133,7 +147,9 @@ def test_encoder_heads(name, task_type, task):
     as_probabilities = task == "classify" and RELEASE.release < (0, 35)
     adapters = [
         train_classifier(base, many, target_modules=["query", "dense"], **options),
-        train_classifier(base, 2, target_modules=["value"], modules_to_save=["LayerNorm"], seed=1, **options),
+        train_classifier(
+            base, 2, target_modules=["value"], modules_to_save=["LayerNorm"], seed=1, spread=1.5, **options
+        ),
         train_classifier(base, few, target_modules=["key", "word_embeddings"], bias="all", seed=2, **options),
     ]
     with offline(base, reserve(*adapters[not is_fixed :]), max_model_len=128) as engine:

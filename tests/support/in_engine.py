@@ -145,6 +145,11 @@ def model_runner():
     return executor.driver_worker.model_runner
 
 
+def profile_run():
+    """The dummy step that a GPU's worker runs at start-up."""
+    model_runner().profile_run()
+
+
 def model_module():
     return type(model_runner().model).__module__
 

@@ -319,7 +319,8 @@ class PooledClassifier(Hooked):
         if len(set(labels)) > 1:
             scores = [row[:count] for row, count in zip(scores, labels, strict=True)]
         else:
-            scores = scores[:, : labels[0] if labels else base.shape[1]]
+            # The engine's LoRA layer may wrap this one, and its kernels take only contiguous rows.
+            scores = scores[:, : labels[0] if labels else base.shape[1]].contiguous()
         return (scores, *result[1:]) if isinstance(result, tuple) else scores
 
 
