@@ -239,6 +239,10 @@ class DummyStep:
         """Records an attention layer's queries, keys and values, and runs it."""
         for index, tensor in enumerate(args[1:4]):
             self._record(f"{name}.{index}", tensor)
+        # A kernel may skip a request with nothing to attend to, such as a dummy one that has no encoder
+        # input. What that memory held before would then look like an adapter's effect.
+        if isinstance(output := kwargs.get("output"), Tensor):
+            output.zero_()
         return original(*args, **kwargs)
 
     def _record(self, name: str, value: object) -> None:

@@ -140,7 +140,7 @@ def _check(state: WorkerState, runner: ModelRunner) -> bool:
     with dummy_step.set_up() as slot:
         by_mode = {mode: _measure(in_model, slot, functools.partial(dummy_step.run, mode)) for mode in modes}
         unseen = [group for group, changes in by_mode[ExecutionMode.EAGER].items() if not is_visible(changes)]
-        faults = dict(_faults_in_model(by_mode))
+        faults = _faults_in_model(by_mode)
         if at_head:
             layout = state.layers.builder.layout
             width = _head_width(state, at_head)
@@ -235,14 +235,14 @@ def _head_width(state: WorkerState, at_head: _Groups) -> int:
     return state.served.description.modules[module].shape[1]
 
 
-def _faults_in_model(
-    by_mode: dict[ExecutionMode, dict[_Group, dict[str, Effect]]],
-) -> Iterator[tuple[_Group, str]]:
-    """Yields each group whose effect departs from that in the mode before, with the fault."""
+def _faults_in_model(by_mode: dict[ExecutionMode, dict[_Group, dict[str, Effect]]]) -> dict[_Group, str]:
+    """Returns the first fault of each group whose effect departs from that in the mode before."""
+    faults: dict[_Group, str] = {}
     for earlier, later in itertools.pairwise(by_mode):
         for group, changes in by_mode[later].items():
             if fault := fault_of(by_mode[earlier][group], changes):
-                yield group, f"{fault} when the model is {later.value}"
+                faults.setdefault(group, f"{fault} when the model is {later.value}")
+    return faults
 
 
 def _measure(groups: _Groups, slot: int, run: Callable[[], StepTensors]) -> dict[_Group, dict[str, Effect]]:
