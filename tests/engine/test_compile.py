@@ -96,7 +96,7 @@ def test_scaled_inputs_virtual_tokens_and_an_invocation_when_replayed(tmp_path):
 @pytest.mark.slow
 def test_experts_beside_slot_layers_when_replayed(tmp_path):
     base = base_model("qwen3_moe")
-    experts = train(base, target_modules=[], target_parameters=EXPERTS, lora_alpha=16)
+    experts = train(base, target_modules=[], target_parameters=EXPERTS, lora_alpha=40)
     dora = train(base, target_modules=["o_proj"], use_dora=True, modules_to_save=NORMS, seed=1)
     with compiled(base, reserve(dora), tmp_path) as engine:
         assert_exact(engine, base, [experts, None, dora])

@@ -221,8 +221,9 @@ def test_mixes_are_pefts_with_those_adapters_active(server, client, base):
 
 @has_mixes
 def test_a_mix_follows_its_adapters_through_reloads_and_evictions(server, client, base):
+    earlier = train(base, spread=1.5)
     first, second = (
-        load(server, "first", train(base).copy()),
+        load(server, "first", earlier.copy()),
         load(server, "second", train(base, seed=1, spread=2)),
     )
     assert_mix(client, "first+second*0.5", [(first, 1), (second, 0.5)])
@@ -232,8 +233,8 @@ def test_a_mix_follows_its_adapters_through_reloads_and_evictions(server, client
     assert status(client)["first"]["state"] == "on disk"
     later = train(base, seed=2)
     shutil.copytree(later.path, first.path, dirs_exist_ok=True)
-    assert_mix(client, "first*0.25", [(train(base), 0.25)])
-    assert_mix(client, "first+second*0.5", [(train(base), 1), (second, 0.5)])
+    assert_mix(client, "first*0.5", [(earlier, 0.5)])
+    assert_mix(client, "first+second*0.5", [(earlier, 1), (second, 0.5)])
     load(server, "first", first, load_inplace=True)
     assert_mix(client, "first+second*0.5", [(later, 1), (second, 0.5)])
     server.call("/v1/unload_lora_adapter", lora_name="second")

@@ -31,7 +31,7 @@ def activated(base, **fields):
 @pytest.fixture(scope="module", params=WORKERS)
 def served(request):
     base = base_model("qwen2")
-    adapters = [train_method(base, case) for case in methods.PROMPTS]
+    adapters = [train_method(base, case, spread=2) for case in methods.PROMPTS]
     with offline(base, reserve(*adapters), tensor_parallel_size=request.param, **OPTIONS) as engine:
         yield engine, base, adapters
 

@@ -30,7 +30,7 @@ def test_an_id_that_is_used_again_gets_no_cached_prefix():
 @pytest.mark.releases(">=0.14")
 def test_new_tower_weights_get_no_cached_image():
     base = base_model("qwen2_vl")
-    first, second = (train(base, target_modules=TOWER, seed=seed) for seed in (1, 2))
+    first, second = (train(base, target_modules=TOWER, seed=seed, spread=2) for seed in (1, 2))
     adapter = first.copy()
     with offline(base, reserve("tower")) as engine:
         assert_matches_peft(first, *engine.complete([adapter], [None]))

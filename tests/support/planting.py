@@ -83,7 +83,8 @@ def embed_in_the_encoder():
     from vllm.model_executor.models.qwen2_vl import Qwen2VLForConditionalGeneration as Model
 
     def embed_multimodal(self, **inputs):
-        mark = self.language_model.embed_input_ids(torch.full((1000,), 17)).mean(0)
+        ids = torch.full((1000,), 17, device=next(self.parameters()).device)
+        mark = self.language_model.embed_input_ids(ids).mean(0)
         return [image + mark for image in usual(self, **inputs)]
 
     usual, Model.embed_multimodal = Model.embed_multimodal, embed_multimodal

@@ -96,6 +96,7 @@ _PUBLISHED = {
     "qwen3_asr_encoder": {"conv_chunksize": 500, "downsample_hidden_size": 32},
     "qwen3_omni_moe_audio_encoder": {"downsample_hidden_size": 32},
     "qwen3_omni_moe_vision_encoder": {"image_size": 64, "apply_vit_abs_pos_embed": True},
+    "qwen3_next": {"linear_num_value_heads": 2 * HEADS},
     # transformers tells the published layout of the experts from its own by their shape.
     "qwen3_vl_moe_text": {"norm_topk_prob": True, "moe_intermediate_size": 48},
     "xlm-roberta": {"position_embedding_type": "absolute"},
