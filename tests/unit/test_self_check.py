@@ -1,11 +1,14 @@
 """What the self-check makes of the changes that it sees."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from vllm_lora_compat.engine.worker.startup.dummy_step import (
     NO_NUMBERS,
     NOT_FINITE,
+    DummyStep,
     changes_of,
     fault_alone,
     fault_of,
@@ -78,3 +81,15 @@ def test_drift_is_no_change():
         "steady": (2, 0),
         "drifting": (0, 0),
     }
+
+
+def test_what_attention_does_not_write_is_zero():
+    """As on a GPU, where cross-attention skips a request that has no encoder input."""
+
+    def attend_to_the_first_request(_layer, _query, _key, value, output):
+        output[0] = value[0]
+
+    step = DummyStep(SimpleNamespace(max_num_reqs=2, decode_query_len=1), manager=None)
+    output = torch.full_like(USUAL, torch.nan)
+    step._attend("attention", attend_to_the_first_request, None, USUAL, USUAL, USUAL, output=output)
+    assert torch.equal(output[0], USUAL[0]) and not output[1].any()
