@@ -117,9 +117,7 @@ def test_a_decoder_that_labels_tokens_starts_on_the_gpus_kernels():
     with offline(base, TRITON, **FOR_TRITON | pooling) as engine:
         engine.run(in_engine.profile_run)
         (scores,) = engine.pool("token_classify", [adapter])
-    torch.testing.assert_close(
-        torch.tensor(scores), oracle.logits(adapter.oracle), atol=oracle.HALF_TOLERANCE, rtol=0
-    )
+    assert_classifies_as_peft(adapter, scores, tolerance=oracle.HALF_TOLERANCE)
 
 
 @needs_pooling

@@ -43,7 +43,7 @@ def test_batch_invariance_gives_a_row_one_result_in_any_batch(process):
 
 
 @pytest.mark.slow
-@pytest.mark.releases(">=0.35" if GPU_DTYPE else ">=0.36")
+@pytest.mark.releases(">=0.36")
 def test_offsets_past_32_bits(process):
     error, effect = process.run(kernels.error_past_32_bits)
     assert error < 0.01 and effect > 1

@@ -90,10 +90,12 @@ def greedy(model, prompt, count):
     return tokens
 
 
-def assert_classifies_as_peft(adapter, actual, prompt=PROMPT, transform=lambda scores: scores):
+def assert_classifies_as_peft(
+    adapter, actual, prompt=PROMPT, transform=lambda scores: scores, tolerance=TOLERANCE
+):
     actual = torch.as_tensor(actual)
-    torch.testing.assert_close(actual, transform(logits(adapter.oracle, prompt)), atol=TOLERANCE, rtol=0)
-    assert (actual - transform(logits(adapter.untuned(), prompt))).abs().max() > EFFECT * TOLERANCE
+    torch.testing.assert_close(actual, transform(logits(adapter.oracle, prompt)), atol=tolerance, rtol=0)
+    assert (actual - transform(logits(adapter.untuned(), prompt))).abs().max() > EFFECT * tolerance
 
 
 def log_softmax(scores):

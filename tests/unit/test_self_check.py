@@ -9,10 +9,12 @@ from vllm_lora_compat.engine.worker.startup.dummy_step import (
     NO_NUMBERS,
     NOT_FINITE,
     DummyStep,
+    ExecutionMode,
     changes_of,
     fault_alone,
     fault_of,
 )
+from vllm_lora_compat.engine.worker.startup.self_check import _faults_in_model
 
 USUAL = torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
 EFFECT = USUAL.flip(1)[0]
@@ -93,3 +95,13 @@ def test_what_attention_does_not_write_is_zero():
     output = torch.full_like(USUAL, torch.nan)
     step._attend("attention", attend_to_the_first_request, None, USUAL, USUAL, USUAL, output=output)
     assert torch.equal(output[0], USUAL[0]) and not output[1].any()
+
+
+def test_a_fault_names_the_first_mode_that_has_it():
+    working, spoilt = changes(output=WORKS), changes(output=seen(torch.nan))
+    by_mode = {
+        ExecutionMode.EAGER: {"norms": working},
+        ExecutionMode.COMPILED: {"norms": spoilt},
+        ExecutionMode.REPLAYED: {"norms": spoilt},
+    }
+    assert _faults_in_model(by_mode) == {"norms": f"{NOT_FINITE} when the model is compiled"}
